@@ -1,0 +1,31 @@
+"""Choosing the subcommand, and reporting bad input."""
+
+import sys
+from collections.abc import Sequence
+
+import tdmarl
+from tdmarl._errors import UsageError, check_choice
+from tdmarl.cli import _eval, _train
+
+_COMMANDS = {"train": _train, "eval": _eval}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. Returns the exit status: 2 for bad input, 130 if interrupted."""
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print("usage: tdmarl COMMAND [options]    (tdmarl COMMAND --help lists them)\n")
+        for name, module in _COMMANDS.items():
+            print(f"  {name:<6} {module.__doc__}")
+        return 0
+    if command == "--version":
+        print(f"tdmarl {tdmarl.__version__}")
+        return 0
+    try:
+        check_choice("command", command, _COMMANDS)
+        return _COMMANDS[command].run(arguments)
+    except UsageError as error:
+        print("tdmarl: error:", *str(error).splitlines(), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

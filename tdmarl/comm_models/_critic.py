@@ -1,0 +1,126 @@
+"""The value function of one group."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+from torchrl.modules import PopArtValueNorm
+
+from tdmarl import keys
+from tdmarl._errors import UsageError, check_choice
+from tdmarl._masks import present
+from tdmarl.comm_models._features import Features, group_names, group_spec
+from tdmarl.comm_models._mlp import MLP, Layer
+
+
+class Critic(TensorDictModuleBase):
+    """Writes one value per agent to `(group, "state_value")`, in the units of the reward.
+
+    A central critic (MAPPO) runs once per row and has one output for each slot. A local one
+    (IPPO) runs on each agent's own observation.
+
+    Args:
+        env: a tdmarl env, or a TorchRL env with groups. Only its specs and device are used.
+        group: the group's name.
+        inputs: `"state"`, the env's global state; `"team"`, the observations of every group;
+            `"auto"`, the state if there is one and else the team; or `"local"`.
+            A central critic also sees which slots are empty.
+        hidden: the sizes of the hidden layers.
+        activation: `"tanh"`, `"relu"`, `"elu"`, `"gelu"` or `"silu"`.
+        share_params: for a local critic, one network for all agents, or one for each slot.
+        normalize: the network learns standardised values. `MAPPOLoss` keeps the statistics,
+            `value_norm`, up to date.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> env = make_env("vmas/balance", num_envs=4, n_agents=3)
+        >>> Critic(env, "agents")(env.reset())["agents", "state_value"].shape
+        torch.Size([4, 3, 1])
+    """
+
+    ignores_empty_slots = True
+
+    def __init__(
+        self,
+        env: EnvBase,
+        group: str,
+        *,
+        inputs: str = "auto",
+        hidden: Sequence[int] = (64, 64),
+        activation: str = "tanh",
+        share_params: bool = True,
+        normalize: bool = True,
+    ) -> None:
+        super().__init__()
+        check_choice("critic input", inputs, ("auto", "state", "team", "local"))
+        slots = group_spec(env, group).shape[-1]
+        has_state = keys.STATE in env.observation_spec.keys()  # noqa: SIM118
+        if inputs == "state" and not has_state:
+            raise UsageError("the env has no global state; use the critic input 'team'")
+        self.group = group
+        self.inputs = ("state" if has_state else "team") if inputs == "auto" else inputs
+        names = [group] if inputs == "local" else group_names(env)
+        self._slots = {name: group_spec(env, name).shape[-1] for name in names}
+        if self.inputs == "state":
+            features = [Features(env.observation_spec, keys.STATE)]
+            width = features[0].width
+            self.in_keys = [keys.STATE]
+        else:
+            features = [Features(group_spec(env, name), keys.OBSERVATION) for name in names]
+            width = sum(f.width * n for f, n in zip(features, self._slots.values(), strict=True))
+            self.in_keys = [(name, keys.OBSERVATION) for name in names]  # type: ignore[misc]
+        self.features = nn.ModuleList(features)
+        if inputs == "local":
+            separate = None if share_params else slots
+            self.net = MLP(features[0].width, 1, hidden, activation, slots=separate)
+        else:
+            self.net = MLP(width + sum(self._slots.values()), slots, hidden, activation)
+        self.value_norm = _PopArt(self.net.layers[-1]) if normalize else None
+        self.out_keys = [(group, keys.VALUE)]
+        self.to(env.device)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        agents = tensordict.get(self.group)
+        if self.inputs == "local":
+            value = self.net(self.features[0](agents, agents.batch_size, present(agents)))
+        else:
+            value = self.net(self._central_inputs(tensordict)).unsqueeze(-1)
+        if self.value_norm is not None:
+            value = self.value_norm.denormalize(value)
+        agents.set(keys.VALUE, value)
+        return tensordict
+
+    def _central_inputs(self, tensordict: TensorDictBase) -> Tensor:
+        groups = [tensordict.get(name) for name in self._slots]
+        masks = [present(agents) for agents in groups]
+        if self.inputs == "state":
+            parts = [self.features[0](tensordict, tensordict.batch_size, None)]
+        else:
+            parts = [
+                features(agents, agents.batch_size, mask).flatten(-2)
+                for features, agents, mask in zip(self.features, groups, masks, strict=True)
+            ]
+        for agents, mask in zip(groups, masks, strict=True):
+            parts.append(parts[0].new_zeros(agents.shape) if mask is None else (~mask).float())
+        return torch.cat(parts, -1)
+
+
+class _PopArt(PopArtValueNorm):
+    """Also rescales the critic's last layer, so that new statistics don't move its values."""
+
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__(beta=0.9)  # updated once per batch, so it remembers about ten
+        self._head = (head,)  # in a tuple: the layer belongs to the network, not to this module
+
+    @torch.no_grad()
+    def update(self, value_target: Tensor) -> None:
+        (head,) = self._head
+        assert isinstance(head, Layer)
+        zero = value_target.new_zeros(1)
+        old_mean, old_scale = self.denormalize(zero), self.scale()
+        super().update(value_target)
+        head.weight.mul_(old_scale / self.scale())
+        head.bias.copy_(self.normalize(head.bias * old_scale + old_mean))

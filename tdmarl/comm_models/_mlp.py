@@ -1,0 +1,86 @@
+"""A multilayer perceptron with one set of weights, or one for each slot."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tdmarl._errors import check_choice, check_range
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "relu": F.relu,
+    "elu": F.elu,
+    "gelu": F.gelu,
+    "silu": F.silu,
+}
+
+
+class Layer(nn.Module):
+    """The weights `[*slots, outputs, inputs]` and biases of a linear map, orthogonal at first."""
+
+    def __init__(self, inputs: int, outputs: int, slots: tuple[int, ...], gain: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(*slots, outputs, inputs))
+        self.bias = nn.Parameter(torch.zeros(*slots, outputs))
+        for matrix in self.weight.detach().view(-1, outputs, inputs):
+            nn.init.orthogonal_(matrix, gain)
+
+
+class MLP(nn.Module):
+    """`[..., inputs]` to `[..., outputs]`. With `slots`, dimension -2 picks the weights."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        hidden: Sequence[int],
+        activation: str,
+        *,
+        slots: int | None = None,
+        output_gain: float = 1.0,
+    ) -> None:
+        super().__init__()
+        check_choice("activation", activation, ACTIVATIONS)
+        for width in hidden:
+            check_range("each hidden size", width, 1)
+        self.activation, self.slots = activation, slots
+        gains = [math.sqrt(2)] * len(hidden) + [output_gain]
+        self.layers = nn.ModuleList(
+            Layer(*sizes, () if slots is None else (slots,), gain)
+            for sizes, gain in zip(
+                itertools.pairwise([inputs, *hidden, outputs]), gains, strict=True
+            )
+        )
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.slots is None:
+            outputs = self._run(inputs.reshape(-1, inputs.shape[-1]))
+        else:
+            by_slot = inputs.reshape(-1, self.slots, inputs.shape[-1]).transpose(0, 1)
+            outputs = self._run(by_slot).transpose(0, 1)
+        return outputs.reshape(*inputs.shape[:-1], outputs.shape[-1])
+
+    def _run(self, x: Tensor) -> Tensor:
+        # On a CPU, tanh costs more than the matrix product before it, and three times what a
+        # sigmoid does. tanh(z) = 2 sigmoid(2z) - 1, and the constants fold into the weights.
+        fold = self.activation == "tanh" and x.is_cpu
+        last = len(self.layers) - 1
+        for depth, layer in enumerate(self.layers):
+            assert isinstance(layer, Layer)
+            weight: Tensor = layer.weight
+            bias: Tensor = layer.bias
+            if fold and depth > 0:
+                weight, bias = 2 * weight, bias - weight.sum(-1)
+            if fold and depth < last:
+                weight, bias = 2 * weight, 2 * bias
+            if self.slots is None:
+                x = F.linear(x, weight, bias)
+            else:
+                x = torch.baddbmm(bias.unsqueeze(-2), x, weight.mT)
+            if depth < last:
+                x = x.sigmoid_() if fold else ACTIVATIONS[self.activation](x)
+        return x

@@ -1,0 +1,101 @@
+"""What the adapters share: specs in the common layout, and resets of some envs of a batch."""
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import Binary, Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from tdmarl import keys
+from tdmarl.envs._spaces import Leaf
+
+
+@dataclass(frozen=True)
+class Group:
+    """Agents with the same spaces."""
+
+    agents: list[str]
+    observation: list[Leaf]
+    action: Leaf
+    has_action_mask: bool = False
+
+
+class TeamEnv(EnvBase):
+    """A batch of multi-agent envs in the layout of `tdmarl.keys`."""
+
+    def __init__(
+        self,
+        groups: Mapping[str, Group],
+        num_envs: int,
+        device: torch.device,
+        *,
+        state: Leaf | None = None,
+    ) -> None:
+        super().__init__(device=device, batch_size=[num_envs])
+        self.group_map = {name: list(group.agents) for name, group in groups.items()}
+        self._groups = groups
+        self.is_closed = False
+
+        def flag(*shape: int) -> Categorical:
+            return Categorical(2, shape, dtype=torch.bool)
+
+        observation, action, reward = (Composite(shape=[num_envs]) for _ in range(3))
+        for name, group in groups.items():
+            slots = (num_envs, len(group.agents))
+            # The agents' end flags are observations: in the done spec, TorchRL would take
+            # each death for the end of a trajectory.
+            entries = Composite(
+                {key: flag(*slots) for key in (keys.ALIVE, keys.MASK)}
+                | {key: flag(*slots, 1) for key in (keys.IS_INIT, keys.TERMINATED, keys.TRUNCATED)},
+                shape=slots,
+            )
+            for leaf in group.observation:
+                entries[(keys.OBSERVATION, *leaf.key)] = leaf.spec(slots, with_zero=True)
+            if group.has_action_mask:
+                choices = int(group.action.space.n)
+                entries[keys.ACTION_MASK] = Binary(shape=(*slots, choices), dtype=torch.bool)
+            observation[name] = entries
+            action[name] = Composite({keys.ACTION: group.action.spec(slots)}, shape=slots)
+            reward[name] = Composite({keys.REWARD: Unbounded((*slots, 1))}, shape=slots)
+        if state is not None:
+            observation[keys.STATE] = state.spec((num_envs,), with_zero=True)
+        ends = {key: flag(num_envs, 1) for key in (keys.DONE, keys.TERMINATED, keys.TRUNCATED)}
+        self.full_observation_spec = observation.to(device)
+        self.full_action_spec = action.to(device)
+        self.full_reward_spec = reward.to(device)
+        self.full_done_spec = Composite(ends, shape=[num_envs]).to(device)
+
+    @abc.abstractmethod
+    def _restart(self, envs: np.ndarray) -> TensorDictBase:
+        """Start new episodes where `envs` (`[num_envs]`, bool) holds. Returns every env's row."""
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        if kwargs.get("seed") is not None:
+            self._set_seed(kwargs["seed"])
+        chosen = None if tensordict is None else tensordict.get("_reset", None)
+        if chosen is None:
+            return self._restart(np.ones(self.batch_size, bool))
+        return self._restart(chosen.reshape(-1).cpu().numpy())
+
+    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Reset the envs that are done. Unlike TorchRL's version, this reads the device once."""
+        envs = self._ended(tensordict)
+        return tensordict.update(self._restart(envs)) if envs.any() else tensordict
+
+    def _ended(self, tensordict: TensorDictBase) -> np.ndarray:
+        return tensordict.get(keys.DONE).reshape(-1).cpu().numpy()
+
+    def _rows(
+        self, root: Mapping[str, Any], groups: Mapping[str, Mapping[Any, Any]]
+    ) -> TensorDictBase:
+        """One row per env, from the root's entries and each group's."""
+        nested = {
+            name: TensorDict(entries, [*self.batch_size, len(self.group_map[name])], self.device)
+            for name, entries in groups.items()
+        }
+        return TensorDict({**root, **nested}, self.batch_size, self.device)

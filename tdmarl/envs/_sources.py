@@ -1,0 +1,146 @@
+"""From the name of an env to a function that builds it."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tdmarl._errors import UsageError, check_choice, unknown
+
+
+def resolve(source: str) -> Callable[..., Any]:
+    """The factory that `source` names: of a VMAS scenario, or of an env."""
+    if source.startswith("vmas/") and ":" not in source:
+        from tdmarl.envs._vmas import scenario_class
+
+        check_choice("env", source, _vmas_names())
+        return scenario_class(source.removeprefix("vmas/"))
+    if source.startswith("pettingzoo/") and ":" not in source:
+        return _pettingzoo_factory(source)
+    where, colon, name = source.rpartition(":")
+    if not colon or not where:
+        raise unknown("env", source, _vmas_names() + _pettingzoo_names())
+    module = _load_file(Path(where).expanduser()) if where.endswith(".py") else _import(where)
+    factory = getattr(module, name, None)
+    if not callable(factory):
+        choices = [key for key, item in vars(module).items() if callable(item) and key[0] != "_"]
+        raise unknown(f"callable in {where}:", name, choices)
+    return factory
+
+
+def absolute(source: str) -> str:
+    """`source` in a form that names the same env from any working directory."""
+    where, _, name = source.rpartition(":")
+    return f"{Path(where).expanduser().resolve()}:{name}" if where.endswith(".py") else source
+
+
+def call(factory: Callable[..., Any], options: Mapping[str, Any]) -> Any:
+    """`factory(**options)`, with a plain error for an option that it doesn't take."""
+    try:
+        return factory(**options)
+    except TypeError as error:
+        match = re.search(r"unexpected keyword argument '(.+?)'", str(error))
+        if match is None or match[1] not in options:
+            raise
+        raise unknown("env option", match[1], _option_names(factory)) from error
+
+
+def _option_names(factory: Callable[..., Any]) -> list[str]:
+    """Factories tend to pass `**kwargs` down, so this looks at the env's constructors too."""
+    takers = [factory]
+    try:
+        env = factory().unwrapped
+    except Exception:  # it has required options; its own signature is all there is to go by
+        pass
+    else:
+        takers += [type(env), type(getattr(env, "env", env))]
+        env.close()
+    names = [
+        parameter.name
+        for taker in takers
+        for parameter in inspect.signature(taker).parameters.values()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    ]
+    return sorted(set(names))
+
+
+def _vmas_names() -> list[str]:
+    from tdmarl.envs._vmas import SCENARIOS
+
+    return [f"vmas/{name}" for name in SCENARIOS]
+
+
+def _pettingzoo_names() -> list[str]:
+    import pettingzoo
+
+    return [f"pettingzoo/{name}" for name in pettingzoo.parallel_registry]
+
+
+def _pettingzoo_factory(source: str) -> Callable[..., Any]:
+    import pettingzoo
+    from pettingzoo.env_registry.exceptions import FailedToImport, PettingZooRegistryError
+
+    name = source.removeprefix("pettingzoo/")
+    try:
+        spec = pettingzoo.spec("parallel", name)
+    except (PettingZooRegistryError, ValueError) as error:
+        if name in pettingzoo.aec_registry:
+            raise UsageError(f"{source} is turn-based (AEC); only Parallel envs work") from error
+        raise unknown("env", source, _pettingzoo_names()) from error
+
+    def make(**options: Any) -> Any:
+        try:
+            return pettingzoo.make("parallel", spec, **options)
+        except FailedToImport as error:
+            raise UsageError(
+                f"{source} can't be imported ({error.__cause__}); "
+                f"run pip install 'pettingzoo[{spec.namespace}]'"
+            ) from error
+
+    return make
+
+
+def _import(name: str) -> ModuleType:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"{name!r} is neither a module nor a .py file; use MODULE:CALLABLE")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        missing = error.name or ""
+        if not f"{name}.".startswith(f"{missing}."):
+            raise  # the module is there, and one of its own imports failed
+        parent = missing.rpartition(".")[0]
+        if parent:
+            found = pkgutil.iter_modules(getattr(sys.modules[parent], "__path__", []), f"{parent}.")
+            raise unknown("env module", name, [module.name for module in found]) from error
+        raise UsageError(
+            f"no module named {missing!r}; install it, or name your file as FILE.py:CALLABLE"
+        ) from error
+
+
+def _load_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        siblings = [str(sibling) for sibling in path.parent.glob("*.py")]
+        if siblings:
+            raise unknown("env file", str(path), siblings)
+        raise UsageError(f"env file {str(path)!r} doesn't exist; check the path")
+    return _run_file(path.resolve(), path.stat().st_mtime_ns)
+
+
+@functools.cache
+def _run_file(path: Path, modified: int) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"_tdmarl_env_{abs(hash(path))}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # like a script, it may import the files beside it
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,58 @@
+"""A random stream of its own for each VMAS env."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from vmas.simulator.environment import Environment
+
+
+class RandomStream:
+    """Scenarios draw from the global generators. Within `active()`, those hold this stream.
+
+    VMAS swaps generators too, but all its envs share one state, it leaves CUDA's generator out,
+    and an exception skips the swap back.
+    """
+
+    def __init__(self, device: torch.device, seed: int) -> None:
+        self._cuda = device if device.type == "cuda" else None
+        self.seed(seed)
+
+    def seed(self, seed: int) -> None:
+        """Start the stream as VMAS's `reset(seed=seed)` would."""
+        self._state = [
+            torch.Generator().manual_seed(seed).get_state(),
+            np.random.RandomState(seed).get_state(),
+            random.Random(seed).getstate(),
+        ]
+        if self._cuda is not None:
+            self._state.append(torch.Generator(self._cuda).manual_seed(seed).get_state())
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """For calls to the scenario, and to `Environment` methods through `unseeded`."""
+        callers = self._swap(self._state)
+        try:
+            # Batched resets need the version counters that inference tensors lack.
+            with torch.inference_mode(False):
+                yield
+        finally:
+            self._state = self._swap(callers)
+
+    def _swap(self, new: list[Any]) -> list[Any]:
+        old = [torch.get_rng_state(), np.random.get_state(), random.getstate()]
+        torch.set_rng_state(new[0])
+        np.random.set_state(new[1])
+        random.setstate(new[2])
+        if self._cuda is not None:
+            old.append(torch.cuda.get_rng_state(self._cuda))
+            torch.cuda.set_rng_state(new[3], self._cuda)
+        return old
+
+
+def unseeded(method: str) -> Any:
+    """A method of `Environment` without the decorator that swaps in VMAS's shared stream."""
+    return getattr(Environment, method).__wrapped__

@@ -1,0 +1,52 @@
+"""The TensorDict layout that every part of tdmarl shares.
+
+A per-agent entry lives at `(group, KEY)` with shape `[*B, N, ...]`, where `B` is the batch shape
+and `N` the group's slots. `docs/data.md` has the full table.
+"""
+
+from typing import Final
+
+__all__ = [
+    "ACTION",
+    "ACTION_MASK",
+    "ADVANTAGE",
+    "ALIVE",
+    "DONE",
+    "IS_INIT",
+    "LOG_PROB",
+    "MASK",
+    "NEXT",
+    "OBSERVATION",
+    "RAW_ACTION",
+    "REWARD",
+    "STATE",
+    "TERMINATED",
+    "TRUNCATED",
+    "VALUE",
+    "VALUE_TARGET",
+]
+
+# Written by the env.
+OBSERVATION: Final = "observation"
+ACTION_MASK: Final = "action_mask"
+ALIVE: Final = "alive"  # an agent is in the slot
+MASK: Final = "mask"  # it acts at this step, so this is a training sample
+IS_INIT: Final = "is_init"  # first step of a life in this slot
+REWARD: Final = "reward"
+TERMINATED: Final = "terminated"  # in a group: of a life; at the root: of the episode
+TRUNCATED: Final = "truncated"
+
+# Written by the env, at the root only.
+STATE: Final = "state"
+DONE: Final = "done"
+NEXT: Final = "next"
+
+# Written by the policy.
+ACTION: Final = "action"
+RAW_ACTION: Final = "raw_action"  # a continuous action before it is squashed into its bounds
+LOG_PROB: Final = "action_log_prob"
+
+# Written by the critic and the advantage estimate, all in the units of the reward.
+VALUE: Final = "state_value"
+ADVANTAGE: Final = "advantage"
+VALUE_TARGET: Final = "value_target"

@@ -1,0 +1,94 @@
+"""Generalised advantage estimation for each agent's own life."""
+
+from collections.abc import Callable
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from tdmarl import keys
+from tdmarl._masks import blank, present
+
+
+def gae(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    *,
+    gamma: float,
+    lmbda: float,
+    alive: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Advantages and value targets. Every tensor is `[*B, T, N]`: time, then slots.
+
+    A life's return ends where it is `terminated`. It goes on as `next_value` where it is only
+    `truncated`, and at the last step. Nothing crosses from one life to the next.
+
+    Args:
+        alive: an agent is in the slot. The other slots may hold anything.
+        mask: the agent acts. Rewards of the steps at which it waits go to its last decision:
+            `gamma` applies per step, and `lmbda` per decision. Results are 0 where it doesn't act.
+
+    Examples:
+        >>> one, no = torch.ones(1, 1), torch.zeros(1, 1, dtype=torch.bool)
+        >>> gae(one, 4 * one, 10 * one, terminated=no, truncated=~no, gamma=0.9, lmbda=0.95)
+        (tensor([[6.]]), tensor([[10.]]))
+    """
+    alive = mask if alive is None else alive
+    mask = alive if mask is None else mask
+    goes_on = ~(terminated | truncated)
+    goes_on[..., -1, :] = False
+    trace = torch.full_like(reward, lmbda)
+    if alive is not None and mask is not None:
+        goes_on &= alive & alive.roll(-1, -2)
+        trace = trace.where(mask.roll(-1, -2), 1)
+    trace = blank(trace, goes_on)
+    # target[t] = reward[t] + gamma * ((1 - trace[t]) * next_value[t] + trace[t] * target[t + 1])
+    bootstrap = blank((1 - trace) * next_value, ~terminated & (trace < 1))
+    target = blank(reward + gamma * bootstrap, alive).movedim(-2, 0).contiguous()
+    steps, carried = target.unbind(), (gamma * trace).movedim(-2, 0).contiguous().unbind()
+    for t in reversed(range(len(steps) - 1)):
+        steps[t].addcmul_(carried[t], steps[t + 1])
+    target = target.movedim(0, -2).contiguous()
+    return blank(target - value, mask), blank(target, mask)
+
+
+def life_ends(following: TensorDictBase, group: str, slots: torch.Size) -> tuple[Tensor, Tensor]:
+    """`terminated` and `truncated`, `[*B, N]`: an agent's own flags, or else the episode's."""
+
+    def flag(data: TensorDictBase, key: str) -> Tensor:
+        value = data.get(key, None)
+        if value is None:
+            return torch.zeros((), dtype=torch.bool, device=following.get(keys.DONE).device)
+        return value.reshape(*slots[:-1], -1)
+
+    agents = following.get(group)
+    own_terminated, own_truncated = flag(agents, keys.TERMINATED), flag(agents, keys.TRUNCATED)
+    terminated = own_terminated | (flag(following, keys.TERMINATED) & ~own_truncated)
+    truncated = (own_truncated | flag(following, keys.DONE)) & ~terminated
+    return terminated.expand(slots), truncated.expand(slots)
+
+
+def next_values(
+    batch: TensorDictBase,
+    value: Tensor,
+    truncated: Tensor,
+    critic: Callable[[TensorDictBase], Tensor],
+) -> Tensor:
+    """The value `[*B, T, N]` of each row's `next`.
+
+    That is the next row's value, so `critic` only runs where the two differ and it matters: on the
+    last step and on truncations. Finding those rows waits for the device, once.
+    """
+    needed = truncated.any(-1)
+    needed[..., -1] = True
+    rows = needed.nonzero(as_tuple=True)
+    following = batch.get(keys.NEXT)[rows]
+    for name, agents in following.items():
+        if isinstance(agents, TensorDictBase) and keys.ALIVE not in agents and keys.MASK in agents:
+            # A stock env has no `alive`, and clears `mask` beside an agent's last observation.
+            agents.set(keys.ALIVE, agents.get(keys.MASK) | present(batch.get(name))[rows])  # type: ignore[index]
+    return value.roll(-1, -2).index_put_(rows, critic(following))

@@ -1,0 +1,223 @@
+"""The MAPPO and IPPO loss of one group."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torch.distributions import Distribution
+from torchrl.modules import ValueNorm
+from torchrl.objectives import LossModule
+
+from tdmarl import keys
+from tdmarl._errors import UsageError, check_choice, check_range
+from tdmarl._masks import acting, blank, masked_mean, present
+from tdmarl.losses import _ppo
+from tdmarl.losses._gae import gae, life_ends, next_values
+
+
+class MAPPOLoss(LossModule):
+    """PPO with one ratio, advantage and value per agent. With a local critic, this is IPPO.
+
+    Call `compute_advantages` once on each collected batch, then the loss on minibatches of its
+    rows. The loss returns `loss_objective`, `loss_critic` and `loss_entropy`, to be summed, and
+    the detached figures `entropy`, `kl` and `clip_fraction`. Each is a mean over the agents that
+    act; empty slots may hold anything. `set_keys` changes the entries that it reads and writes.
+
+    Args:
+        actor: tdmarl's `Actor`, or any module with `get_dist`, such as `ProbabilisticActor`.
+        critic: tdmarl's `Critic`, or any module that writes `(group, "state_value")`,
+            `[*B, N, 1]`, in the units of the reward.
+        group: the group's name.
+        gamma: the discount per env step.
+        lmbda: GAE's trace decay.
+        clip_epsilon: how far a probability ratio may move from 1 with a gain.
+        clip_value: the same for a value, in normalised units if values are normalised.
+        entropy_coeff: the weight of the entropy bonus.
+        critic_coeff: the weight of the critic's loss.
+        loss_critic_type: `"smooth_l1"`, `"l2"` or `"l1"`.
+        normalize_advantage: standardise a minibatch's advantages for each `"agent"` slot,
+            over the whole `"group"`, or `"none"`.
+        value_norm: scales the critic's loss. By default the critic's own, if it has one.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import Actor, Critic
+        >>> env = make_env("vmas/balance", num_envs=4)
+        >>> actor = Actor(env, "agents")
+        >>> loss = MAPPOLoss(actor, Critic(env, "agents"), "agents")
+        >>> with torch.no_grad():
+        ...     batch = loss.compute_advantages(env.rollout(5, actor))
+        >>> sorted(loss(batch.reshape(-1)).keys())
+        ['clip_fraction', 'entropy', 'kl', 'loss_critic', 'loss_entropy', 'loss_objective']
+    """
+
+    @dataclass
+    class _AcceptedKeys:
+        """Full keys, apart from `reward`, which is looked up under `"next"`."""
+
+        action: NestedKey = None
+        sample_log_prob: NestedKey = None
+        reward: NestedKey = None
+        value: NestedKey = None
+        advantage: NestedKey = None
+        value_target: NestedKey = None
+
+    def __init__(
+        self,
+        actor: TensorDictModuleBase,
+        critic: TensorDictModuleBase,
+        group: str,
+        *,
+        gamma: float = 0.99,
+        lmbda: float = 0.9,
+        clip_epsilon: float = 0.2,
+        clip_value: float | None = None,
+        entropy_coeff: float = 0.01,
+        critic_coeff: float = 1.0,
+        loss_critic_type: str = "smooth_l1",
+        normalize_advantage: str = "agent",
+        value_norm: ValueNorm | None = None,
+    ) -> None:
+        super().__init__()
+        check_range("gamma", gamma, 0, 1)
+        check_range("lmbda", lmbda, 0, 1)
+        check_range("clip_epsilon", clip_epsilon, 0)
+        check_range("clip_value", clip_value, 0)
+        check_range("entropy_coeff", entropy_coeff, 0)
+        check_range("critic_coeff", critic_coeff, 0)
+        check_choice("loss_critic_type", loss_critic_type, ("smooth_l1", "l2", "l1"))
+        check_choice("normalize_advantage", normalize_advantage, ("agent", "group", "none"))
+        if getattr(actor, "group", group) != group:
+            raise UsageError(f"the actor is for group {actor.group!r}; give {group!r} its own")
+        own_norm = getattr(critic, "value_norm", None)
+        if own_norm is not None and value_norm not in (None, own_norm):
+            raise UsageError("the critic has its own value_norm; build it with normalize=False")
+        self.actor_network, self.critic_network, self.group = actor, critic, group
+        self.value_norm = value_norm if own_norm is None else own_norm
+        self.gamma, self.lmbda = gamma, lmbda
+        self.clip_epsilon, self.clip_value = clip_epsilon, clip_value
+        self.entropy_coeff, self.critic_coeff = entropy_coeff, critic_coeff
+        self.loss_critic_type, self.normalize_advantage = loss_critic_type, normalize_advantage
+        self._tensor_keys = self.default_keys()
+
+    def default_keys(self) -> _AcceptedKeys:
+        group, actor = self.group, self.actor_network
+        return self._AcceptedKeys(
+            action=getattr(actor, "sample_key", (group, keys.ACTION)),
+            sample_log_prob=getattr(actor, "log_prob_key", (group, keys.LOG_PROB)),
+            reward=(group, keys.REWARD),
+            value=(group, keys.VALUE),
+            advantage=(group, keys.ADVANTAGE),
+            value_target=(group, keys.VALUE_TARGET),
+        )
+
+    @torch.no_grad()
+    def compute_advantages(self, batch: TensorDictBase) -> TensorDictBase:
+        """Write values, advantages and value targets into `batch`, and update `value_norm`.
+
+        The last batch dimension is time, with consecutive steps, as collectors give it.
+        """
+        names, following = self.tensor_keys, batch.get(keys.NEXT)
+        check_choice("group", self.group, [k for k, v in batch.items() if v.ndim > batch.ndim])
+        agents = batch.get(self.group)
+        mask = acting(agents)
+        value = self._value(batch)
+        terminated, truncated = life_ends(following, self.group, value.shape)
+        advantage, target = gae(
+            _read(following, names.reward).reshape(*batch.shape, -1).expand_as(value),
+            value,
+            next_values(batch, value, truncated, self._value),
+            terminated,
+            truncated,
+            gamma=self.gamma,
+            lmbda=self.lmbda,
+            alive=present(agents),
+            mask=mask,
+        )
+        batch.set(names.value, blank(value, mask).unsqueeze(-1))
+        batch.set(names.advantage, advantage.unsqueeze(-1))
+        batch.set(names.value_target, target.unsqueeze(-1))
+        samples = target if mask is None else target[mask]
+        if self.value_norm is not None and samples.numel():
+            self.value_norm.update(samples.reshape(-1, 1))
+        return batch
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        names = self.tensor_keys
+        agents = tensordict.get(self.group)
+        mask = acting(agents)
+
+        def per_agent(key: NestedKey) -> Tensor:
+            return blank(_read(tensordict, key).detach().reshape(agents.shape), mask)
+
+        advantage, target = per_agent(names.advantage), per_agent(names.value_target)
+        if self.normalize_advantage != "none":
+            per_slot = self.normalize_advantage == "agent"
+            advantage = _ppo.standardize(advantage, mask, per_slot=per_slot)
+
+        dist = self.actor_network.get_dist(_inputs(tensordict, self.actor_network))
+        log_prob = dist.log_prob(blank(_read(tensordict, names.action).detach(), mask))
+        log_ratio = blank(log_prob - per_agent(names.sample_log_prob), mask)
+        ratio = log_ratio.exp()
+        gain = _ppo.clipped_gain(ratio, advantage, self.clip_epsilon)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.entropy_coeff != 0):
+            entropy = masked_mean(_entropy(dist), mask)
+
+        value = blank(self._value(tensordict), mask)
+        old_value = None if self.clip_value is None else per_agent(names.value)
+        if self.value_norm is not None:
+            # Only differences enter the loss, so the normaliser's mean drops out.
+            scale = self.value_norm.scale()
+            value, target = value / scale, target / scale
+            old_value = None if old_value is None else old_value / scale
+        error = _ppo.value_error(value, target, old_value, self.clip_value, self.loss_critic_type)
+
+        moved = ratio.detach() - 1
+        return TensorDict(
+            loss_objective=-masked_mean(gain, mask),
+            loss_critic=self.critic_coeff * masked_mean(error, mask),
+            loss_entropy=-self.entropy_coeff * entropy,
+            entropy=entropy.detach(),
+            kl=masked_mean(moved - log_ratio.detach(), mask),
+            clip_fraction=masked_mean((moved.abs() > self.clip_epsilon).float(), mask),
+        )
+
+    def _value(self, tensordict: TensorDictBase) -> Tensor:
+        outputs = self.critic_network(_inputs(tensordict, self.critic_network))
+        return _read(outputs, self.tensor_keys.value).squeeze(-1)
+
+
+def _inputs(tensordict: TensorDictBase, module: TensorDictModuleBase) -> TensorDictBase:
+    """A copy for `module` to write to, with zeros in the empty slots of what it reads."""
+    inputs = tensordict.exclude(keys.NEXT).copy()
+    if getattr(module, "ignores_empty_slots", False):
+        return inputs
+    for key in module.in_keys:
+        mask = present(inputs.get(key[0])) if isinstance(key, tuple) else None
+        if mask is not None and key[-1] != keys.ACTION_MASK:
+            entry: Any = inputs.get(key)
+            is_nested = isinstance(entry, TensorDictBase)
+            inputs.set(
+                key, entry.apply(lambda x, m=mask: blank(x, m)) if is_nested else blank(entry, mask)
+            )
+    return inputs
+
+
+def _read(tensordict: TensorDictBase, key: NestedKey) -> Tensor:
+    value = tensordict.get(key, None)
+    if value is None:
+        raise UsageError(
+            f"the data has no entry {key!r}; collect it with the loss's actor and call "
+            "compute_advantages on it, or name another entry with set_keys"
+        )
+    return value
+
+
+def _entropy(dist: Distribution) -> Tensor:
+    try:
+        return dist.entropy()
+    except NotImplementedError:
+        return -dist.log_prob(dist.rsample())

@@ -1,0 +1,46 @@
+"""The maths of PPO. Tensors are `[*B, N]`, and a mask of `None` holds everywhere."""
+
+import torch
+from torch import Tensor
+from torchrl.objectives.utils import distance_loss
+
+from tdmarl._masks import blank
+
+
+def standardize(advantage: Tensor, mask: Tensor | None, *, per_slot: bool) -> Tensor:
+    """Zero mean and unit variance over the samples of the group, or of each slot.
+
+    A slot with a single sample has no spread of its own, and takes the group's statistics.
+    """
+    flat = advantage.reshape(-1, advantage.shape[-1])
+    if mask is None:
+        return _standardize(flat, None, per_slot and len(flat) > 1).view_as(advantage)
+    mask = mask.reshape(flat.shape)
+    result = _standardize(flat, mask, per_slot=False)
+    if per_slot:
+        result = _standardize(flat, mask, per_slot=True).where(mask.sum(0) > 1, result)
+    return result.view_as(advantage)
+
+
+def _standardize(values: Tensor, mask: Tensor | None, per_slot: bool) -> Tensor:
+    dims = (0,) if per_slot else (0, 1)
+    count = (torch.ones_like(values) if mask is None else mask).sum(dims)
+    centred = blank(values - blank(values, mask).sum(dims) / count.clamp(min=1), mask)
+    variance = centred.square().sum(dims) / (count - 1).clamp(min=1)
+    return centred / variance.sqrt().clamp(min=1e-6)
+
+
+def clipped_gain(ratio: Tensor, advantage: Tensor, epsilon: float) -> Tensor:
+    """PPO's surrogate, to be maximised."""
+    return torch.minimum(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon) * advantage)
+
+
+def value_error(
+    value: Tensor, target: Tensor, old_value: Tensor | None, clip: float | None, distance: str
+) -> Tensor:
+    """The distance to the target. With `clip`, moving further from `old_value` gains nothing."""
+    error = distance_loss(target, value, distance)
+    if clip is None or old_value is None:
+        return error
+    clipped = old_value + (value - old_value).clamp(-clip, clip)
+    return torch.maximum(error, distance_loss(target, clipped, distance))

@@ -1,0 +1,68 @@
+"""Measuring a policy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase, ExplorationType
+
+from tdmarl._errors import UsageError, check_range
+from tdmarl.collectors import Collector, EpisodeTracker
+
+
+def evaluate(
+    env: EnvBase,
+    policy: Callable[[TensorDictBase], TensorDictBase] | None,
+    episodes: int = 100,
+    *,
+    sample: bool = False,
+    max_steps: int = 100_000,
+) -> dict[str, Any]:
+    """Reset `env` and play `episodes` whole episodes.
+
+    Each env of the batch owes a fixed number of them, so short ones aren't favoured.
+
+    Args:
+        env: a batched env with a `group_map`.
+        policy: `None` plays at random.
+        episodes: how many to play.
+        sample: draw actions from the policy, instead of taking the likeliest.
+        max_steps: an episode longer than this is an error.
+
+    Returns:
+        `episodes`; the means `length` and `return` (summed over all agents); `return_std`; and
+        the mean `GROUP/return` (summed over the group's agents).
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> evaluate(make_env("vmas/simple", num_envs=2, max_steps=5), None, episodes=3)["length"]
+        5.0
+    """
+    check_range("episodes", episodes, 1)
+    envs = env.batch_size.numel()
+    mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
+    collector = Collector(env, policy, frames_per_batch=envs, exploration_type=mode)
+    track = EpisodeTracker(env.group_map)
+    owed = [len(range(i, episodes, envs)) for i in range(envs)]
+    started = [0] * envs
+    played = []
+    for step, batch in enumerate(collector, 1):
+        for episode in track(batch).cpu():
+            i = int(episode["env"])
+            started[i] = step
+            if owed[i]:
+                owed[i] -= 1
+                played.append(episode)
+        if len(played) == episodes:
+            break
+        if step - min(s for s, left in zip(started, owed, strict=True) if left) >= max_steps:
+            raise UsageError(f"an episode ran for {max_steps} steps; give the env a time limit")
+    table: TensorDictBase = torch.stack(played)
+    return {
+        "episodes": episodes,
+        "length": table["length"].double().mean().item(),
+        "return": table["return"].mean().item(),
+        "return_std": table["return"].std(correction=0).item(),
+        **{f"{g}/return": table["group_return", g].mean().item() for g in env.group_map},
+    }

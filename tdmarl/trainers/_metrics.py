@@ -1,0 +1,109 @@
+"""A Trainer hook that counts, and reports one line per iteration."""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.trainers import Trainer, TrainerHookBase
+from tqdm import tqdm
+
+from tdmarl._masks import acting
+from tdmarl.collectors import EpisodeTracker
+from tdmarl.trainers._stepper import PPOStepper
+
+
+class Metrics(TrainerHookBase):
+    """Reports each iteration to a JSON-lines file, a progress bar and the Trainer's logger.
+
+    `docs/training.md` lists the metrics. Build the Trainer with `progress_bar=False`, then call
+    `Metrics(stepper).register(trainer)`.
+
+    Args:
+        stepper: the Trainer's stepper.
+        path: the file to append to, if any.
+        progress: whether to show a progress bar, with the return and env steps per second.
+
+    Attributes:
+        latest: the metrics of the last iteration.
+    """
+
+    def __init__(
+        self, stepper: PPOStepper, path: str | Path | None = None, *, progress: bool = True
+    ) -> None:
+        self.latest: dict[str, float | None] = {}
+        self._stepper, self._path, self._progress = stepper, path, progress
+        self._tracker: EpisodeTracker | None = None
+        self._totals: dict[str, float] = {"env_steps": 0, "episodes": 0, "seconds": 0.0}
+
+    def register(self, trainer: Trainer, name: str = "metrics") -> None:
+        self._trainer = trainer
+        trainer.register_module(name, self)
+        trainer.register_op("setup", self._start)
+        trainer.register_op("post_steps_log", self._report)
+        trainer.register_op("shutdown", lambda: self._bar.close())
+
+    def _start(self) -> None:
+        self._bar = tqdm(
+            total=self._trainer.total_frames,
+            initial=self._totals["env_steps"],
+            unit=" steps",
+            unit_scale=True,
+            disable=not self._progress,
+        )
+        self._clock = time.perf_counter()
+
+    def _report(self, batch: TensorDictBase) -> None:
+        figures = self._count(batch) | self._stepper.metrics()
+        now = time.perf_counter()
+        elapsed, self._clock = now - self._clock, now
+        self._totals["seconds"] += elapsed
+        figures = self._totals | {"steps_per_second": batch.numel() / elapsed} | figures
+        self.latest = {key: v if math.isfinite(v) else None for key, v in figures.items()}
+        if self._path is not None:
+            with open(self._path, "a", encoding="utf-8") as file:
+                file.write(json.dumps(self.latest, allow_nan=False) + "\n")
+        if self._trainer.logger is not None:
+            scalars = {_file_safe(k): v for k, v in self.latest.items() if v is not None}
+            self._trainer.logger.log_metrics(scalars, step=int(self._totals["env_steps"]))
+        if self.latest["return"] is not None:
+            self._bar.set_postfix_str(f"return {self.latest['return']:.2f}", refresh=False)
+        self._bar.update(min(batch.numel(), self._bar.total - self._bar.n))
+
+    def _count(self, batch: TensorDictBase) -> dict[str, float]:
+        """Adds the batch to the totals. Returns means over the episodes that ended, or NaN."""
+        # Groups that don't learn count too.
+        groups = [
+            name
+            for name, entry in batch.get("next").items()
+            if isinstance(entry, TensorDictBase) and "reward" in entry
+        ]
+        self._tracker = self._tracker or EpisodeTracker(groups)
+        episodes = self._tracker(batch)
+        means = {"return": episodes["return"].mean(), "length": episodes["length"].double().mean()}
+        steps = {}
+        for group in groups:
+            agents = batch.get(group)
+            mask = acting(agents)
+            means[f"{group}/return"] = episodes["group_return", group].mean()
+            steps[f"{group}/agent_steps"] = agents.numel() if mask is None else int(mask.sum())
+        for key, count in {"env_steps": batch.numel(), "episodes": len(episodes), **steps}.items():
+            self._totals[key] = self._totals.get(key, 0) + count
+        return dict(zip(means, torch.stack(list(means.values())).tolist(), strict=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._totals)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._totals = dict(state_dict)
+
+
+def _file_safe(key: str) -> str:
+    """The CSV logger makes a path of a metric's name, and group names come from the user."""
+    group, slash, name = key.rpartition("/")
+    return quote(group, safe="").replace(".", "%2E") + slash + name

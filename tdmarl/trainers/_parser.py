@@ -1,0 +1,109 @@
+"""Reading a `Config` from flags and files, with one-line errors."""
+
+import dataclasses
+import json
+import re
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+import yaml
+from jsonargparse import ArgumentParser
+from jsonargparse.typing import register_type
+
+from tdmarl._errors import UsageError, check_choice, unknown
+from tdmarl.trainers._config import GROUP_OPTIONS, JSON, BatchConfig, Config, Count, GroupConfig
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, bool) or not float(value).is_integer():
+        raise ValueError(value)
+    return int(float(value))
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    value = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(value, dict):
+        raise ValueError(value)
+    return value
+
+
+register_type(Count, int, _count, type_check=lambda value, _: type(value) is int)
+register_type(JSON, dict, _mapping, type_check=lambda value, _: type(value) is dict)
+
+_TYPES = {
+    **typing.get_type_hints(Config),
+    **{f"batch.{name}": kind for name, kind in typing.get_type_hints(BatchConfig).items()},
+}
+_EXPECTED = {
+    int: "a whole number",
+    Count: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    JSON: """a JSON object, such as '{"name": 3}'""",
+    list[int]: "a list of whole numbers, such as [64,64]",
+}
+
+
+class Parser(ArgumentParser):
+    """Raises `UsageError` where argparse would print its usage and exit."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "allow_abbrev": False, "exit_on_error": False})
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise self._explain(" ".join(message.split())) from ex
+
+    def _explain(self, message: str) -> UsageError:
+        flags = [flag for flag in self._option_string_actions if not flag.endswith("+")]
+        if match := re.match(r"unrecognized arguments:.*? (--[^ =]+)", message):
+            return unknown("option", match[1], flags)
+        if match := re.search(
+            r"Option '(.+?)' is not|Group '(.+?)' does not accept option '(.+?)'", message
+        ):
+            name = match[1] or f"{match[2]}.{match[3]}"
+            return unknown("key", name, [flag.lstrip("-") for flag in flags])
+        match = re.match(r'Parser key "(.+?)": .*(?:Got|Given) value:? (.*)', message)
+        if match is None or match[1] not in _TYPES:
+            return UsageError(message)
+        name, value, kind = match[1], match[2], _TYPES[match[1]]
+        if typing.get_origin(kind) is Literal:
+            return unknown(name, value, typing.get_args(kind))
+        for option in (kind, *typing.get_args(kind)):
+            if option in _EXPECTED:
+                return UsageError(f"{name} must be {_EXPECTED[option]}, not {value!r}")
+        return UsageError(message)
+
+
+def add_options(parser: Parser) -> Parser:
+    """Add every option of `Config` but `env`, which is positional on the command line."""
+    parser.add_class_arguments(Config, skip={"env"})
+    return parser
+
+
+def to_config(options: Mapping[str, Any]) -> Config:
+    """The config for parsed options, with those of each group checked like the common ones."""
+    per_group = {}
+    for group, given in options["per_group"].items():
+        for name in given:
+            check_choice(f"option for group {group!r}:", name, GROUP_OPTIONS)
+        parser = Parser()
+        parser.add_class_arguments(GroupConfig)
+        per_group[group] = parser.parse_object(given, defaults=False).as_dict()
+    return Config(**{**options, "batch": BatchConfig(**options["batch"]), "per_group": per_group})
+
+
+def read_config(path: Path) -> Config:
+    parser = add_options(Parser())
+    parser.add_argument("--env", type=str, required=True)
+    return to_config(parser.parse_path(path).as_dict())
+
+
+def dump_config(config: Config) -> str:
+    """YAML with every option, so that later changes of a default leave the run as it was."""
+    options = {"env": config.env} | dataclasses.asdict(config)
+    try:
+        return yaml.safe_dump(json.loads(json.dumps(options)), sort_keys=False)
+    except TypeError as error:
+        raise UsageError(f"the config can't be saved ({error}); use plain values") from error

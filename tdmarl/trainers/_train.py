@@ -1,0 +1,169 @@
+"""A whole run: from a config to a run folder, and back to a policy."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import math
+import random
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict.nn import TensorDictSequential
+from torchrl.envs import EnvBase
+from torchrl.record.loggers import Logger, get_logger
+from torchrl.trainers import Trainer
+
+from tdmarl._errors import UsageError
+from tdmarl.collectors import Collector
+from tdmarl.envs._make import is_vectorised
+from tdmarl.envs._sources import absolute
+from tdmarl.trainers._build import build_actor, build_env, build_learner
+from tdmarl.trainers._config import Config
+from tdmarl.trainers._metrics import Metrics
+from tdmarl.trainers._run import ByGroup, RunFolder
+from tdmarl.trainers._stepper import PPOStepper
+
+_SECONDS_BETWEEN_CHECKPOINTS = 300
+
+
+def train(config: Config, out: str | Path) -> dict[str, float | None]:
+    """Train, and write the run to the new folder `out`. Returns the last iteration's metrics.
+
+    SIGINT or SIGTERM ends the run after the current iteration, with a checkpoint.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     config = Config(env="vmas/simple", frames=512, progress=False)
+        ...     train(config, out)["env_steps"]
+        512
+    """
+    run = RunFolder(out)
+    run.check_free()
+    if config.logger in ("tensorboard", "wandb") and not importlib.util.find_spec(config.logger):
+        raise UsageError(f"the {config.logger} logger isn't installed; pip install {config.logger}")
+    num_envs = config.num_envs or _default_num_envs(config)
+    config = dataclasses.replace(config, env=absolute(config.env), num_envs=num_envs)
+
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(config.seed)
+    # Hashed, so that runs with neighbouring seeds share no env, nor a run with its evaluation.
+    env_seed = int(np.random.SeedSequence(config.seed).generate_state(1)[0]) // 2
+    with contextlib.ExitStack() as stack:
+        env = build_env(config, num_envs, env_seed)
+        stack.callback(env.close, raise_if_closed=False)
+        stepper = PPOStepper([build_learner(env, g, config._for_group(g)) for g in env.group_map])
+        run.create(config)
+        logger = _logger(config, run, stack)
+        trainer, metrics = _trainer(config, env, stepper, run, logger)
+        if threading.current_thread() is threading.main_thread():
+            stack.enter_context(trainer.stop_on_signal())
+        trainer.train()
+    return metrics.latest
+
+
+def _default_num_envs(config: Config) -> int:
+    return min(256 if is_vectorised(config.env) else 16, config.batch.size)
+
+
+def _logger(config: Config, run: RunFolder, stack: contextlib.ExitStack) -> Logger | None:
+    if config.logger == "none":
+        return None
+    name = run.path.resolve().name if config.logger == "wandb" else config.logger
+    logger = get_logger(config.logger, str(run.logs), name)
+    experiment = logger.experiment
+    stack.callback(experiment.finish if config.logger == "wandb" else experiment.close)
+    return logger
+
+
+def _trainer(
+    config: Config, env: EnvBase, stepper: PPOStepper, run: RunFolder, logger: Logger | None
+) -> tuple[Trainer, Metrics]:
+    losses = {group: learner.loss for group, learner in stepper.learners.items()}
+    actors = {group: loss.actor_network for group, loss in losses.items()}
+    critics = {group: loss.critic_network for group, loss in losses.items()}
+    collector = Collector(
+        env,
+        TensorDictSequential(*actors.values()),
+        frames_per_batch=config.batch.size,
+        total_frames=config.frames,
+    )
+    trainer = Trainer(
+        collector=collector,
+        total_frames=config.frames,
+        frame_skip=1,
+        optim_steps_per_batch=None,
+        loss_module=stepper.losses,
+        optimization_stepper=stepper,
+        logger=logger,
+        progress_bar=False,
+    )
+    metrics = Metrics(stepper, run.metrics, progress=config.progress)
+    metrics.register(trainer)
+    saved_at = -math.inf
+
+    def save(batch: object) -> None:
+        nonlocal saved_at
+        latest = metrics.latest
+        for group in actors:
+            if latest.get(f"{group}/grad_norm", 0) is None:
+                raise UsageError(
+                    f"the gradients of group {group!r} stopped being finite by env step "
+                    f"{latest['env_steps']}; check the env for NaN or inf, or lower lr"
+                )
+        seconds = latest["seconds"] or 0.0
+        last = trainer._stop_training or trainer.collected_frames >= config.frames
+        if last or seconds - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS:
+            saved_at = seconds
+            run.save(
+                trainer.collected_frames,
+                actors=ByGroup(actors),
+                critics=ByGroup(critics),
+                learners=stepper,
+                metrics=metrics,
+            )
+
+    trainer.register_op("post_steps_log", save)
+    return trainer, metrics
+
+
+def load_run(
+    path: str | Path,
+    *,
+    num_envs: int | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    env_kwargs: Mapping[str, Any] | None = None,
+) -> tuple[EnvBase, TensorDictSequential]:
+    """A new copy of a run's env, and the policy of its latest checkpoint.
+
+    This imports the module or file that the run's config names as its env.
+
+    Args:
+        path: the run folder.
+        num_envs: as in training by default.
+        seed: the env's seed.
+        device: where to put both, wherever the run was trained.
+        env_kwargs: env options to change.
+
+    Examples:
+        >>> import tempfile
+        >>> from tdmarl.trainers import evaluate
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     _ = train(Config(env="vmas/simple", frames=512, progress=False), out)
+        ...     env, policy = load_run(out, num_envs=4, env_kwargs={"max_steps": 5})
+        >>> evaluate(env, policy, episodes=4)["length"]
+        5.0
+    """
+    run = RunFolder(path)
+    config = run.read_config()
+    options = {**config.env_kwargs, **(env_kwargs or {})}
+    config = dataclasses.replace(config, device=device, env_kwargs=options)
+    env = build_env(config, num_envs or config.num_envs or _default_num_envs(config), seed)
+    actors = {group: build_actor(env, group, config._for_group(group)) for group in env.group_map}
+    run.load(actors=ByGroup(actors))
+    return env, TensorDictSequential(*actors.values())
