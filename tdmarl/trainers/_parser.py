@@ -1,5 +1,6 @@
 """Reading a `Config` from flags and files, with one-line errors."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -17,16 +18,18 @@ from tdmarl.trainers._config import GROUP_OPTIONS, JSON, BatchConfig, Config, Co
 
 
 def _count(value: Any) -> int:
-    if isinstance(value, bool) or not float(value).is_integer():
-        raise ValueError(value)
-    return int(float(value))
+    with contextlib.suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and float(value).is_integer():
+            return int(float(value))
+    raise ValueError(value)
 
 
 def _mapping(value: Any) -> dict[str, Any]:
-    value = json.loads(value) if isinstance(value, str) else value
-    if not isinstance(value, dict):
-        raise ValueError(value)
-    return value
+    with contextlib.suppress(json.JSONDecodeError):
+        mapping = json.loads(value) if isinstance(value, str) else value
+        if isinstance(mapping, dict):
+            return mapping
+    raise ValueError(value)
 
 
 register_type(Count, int, _count, type_check=lambda value, _: type(value) is int)
@@ -52,6 +55,15 @@ class Parser(ArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "allow_abbrev": False, "exit_on_error": False})
 
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise UsageError(f"{path} isn't UTF-8 text; save it as UTF-8") from error
+        except OSError as error:
+            raise UsageError(f"can't read {path}: {error.strerror}") from error
+        return self.parse_string(text, str(path), *args, **kwargs)
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise self._explain(" ".join(message.split())) from ex
 
@@ -64,7 +76,11 @@ class Parser(ArgumentParser):
         ):
             name = match[1] or f"{match[2]}.{match[3]}"
             return unknown("key", name, [flag.lstrip("-") for flag in flags])
-        match = re.match(r'Parser key "(.+?)": .*(?:Got|Given) value:? (.*)', message)
+        if message.startswith("Unexpected config:"):
+            return UsageError("the config isn't a mapping; write its options as 'name: value'")
+        match = re.match(
+            r'Parser key "(.+?)": .*(?:(?:Got|Given) value:?|Not of type \w+:) (.*)', message
+        )
         if match is None or match[1] not in _TYPES:
             return UsageError(message)
         name, value, kind = match[1], match[2], _TYPES[match[1]]

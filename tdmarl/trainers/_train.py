@@ -75,8 +75,9 @@ def _logger(config: Config, run: RunFolder, stack: contextlib.ExitStack) -> Logg
         return None
     name = run.path.resolve().name if config.logger == "wandb" else config.logger
     logger = get_logger(config.logger, str(run.logs), name)
-    experiment = logger.experiment
-    stack.callback(experiment.finish if config.logger == "wandb" else experiment.close)
+    if config.logger != "csv":  # which flushes each line, and has nothing to call
+        experiment = logger.experiment
+        stack.callback(experiment.finish if config.logger == "wandb" else experiment.close)
     return logger
 
 

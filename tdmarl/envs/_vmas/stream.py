@@ -45,7 +45,8 @@ class RandomStream:
     def _swap(self, new: list[Any]) -> list[Any]:
         old = [torch.get_rng_state(), np.random.get_state(), random.getstate()]
         torch.set_rng_state(new[0])
-        np.random.set_state(new[1])
+        name, words, *rest = new[1]
+        np.random.set_state((name, words.tolist(), *rest))  # a list is read 15 times as fast
         random.setstate(new[2])
         if self._cuda is not None:
             old.append(torch.cuda.get_rng_state(self._cuda))

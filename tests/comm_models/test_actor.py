@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from helpers import collect
+from torch import distributions
+from torchrl.envs import ExplorationType, set_exploration_type
+from toy_envs import Scripted
+
+from tdmarl import make_env
+from tdmarl.comm_models import Actor
+from tdmarl.comm_models._heads import Choices, SquashedNormal
+from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
+
+
+def env_with(space):
+    return make_env(Scripted, num_envs=2, action_spaces={"a_0": space, "a_1": space})
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Discrete(3, start=-1),
+        spaces.MultiDiscrete([2, 3]),
+        spaces.MultiDiscrete([[2, 3], [4, 5]], start=[[0, 1], [-1, 7]]),
+        spaces.MultiBinary(3),
+        spaces.Box(np.array([-0.1, 2.0]), np.array([0.1, 7.0]), dtype=np.float64),
+        spaces.Box(0, np.inf, (2, 2)),
+        spaces.Box(-1, 1, ()),
+    ],
+    ids=str,
+)
+def test_actions_are_valid_with_one_log_probability_per_agent(space):
+    env = env_with(space)  # it checks the actions that it receives
+    actor = Actor(env, "a")
+    batch = collect(env, actor, 20)
+    assert batch["a", "action_log_prob"].shape == (2, 20, 2)
+    again = actor.get_dist(batch).log_prob(batch[actor.sample_key])
+    torch.testing.assert_close(again, batch["a", "action_log_prob"])
+
+
+def test_a_saturated_action_scores_a_ratio_of_one():
+    env = env_with(spaces.Box(-1, 1, (2,)))
+    actor = Actor(env, "a")
+    actor.net.layers[-1].bias.data[:2] = 20
+    batch = collect(env, actor, 3)
+    assert (batch["a", "action"] == 1).all()
+    ratio = (
+        actor.get_dist(batch).log_prob(batch[actor.sample_key]) - batch["a", "action_log_prob"]
+    ).exp()
+    ratio.sum().backward()
+    torch.testing.assert_close(ratio, torch.ones_like(ratio))
+    assert all(parameter.grad.isfinite().all() for parameter in actor.parameters())
+
+
+def test_the_squashed_density_is_that_of_torch():
+    loc, scale, sample = torch.randn(5, 2), torch.rand(5, 2) + 0.1, torch.randn(5, 2)
+    half_range = torch.tensor([0.5, 3.0])
+    squash = [distributions.TanhTransform(), distributions.AffineTransform(0, half_range)]
+    reference = distributions.TransformedDistribution(distributions.Normal(loc, scale), squash)
+    torch.testing.assert_close(
+        SquashedNormal(loc, scale, half_range, torch.Size([2])).log_prob(sample),
+        reference.log_prob(half_range * sample.tanh()).sum(-1),
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+
+def test_choices_are_drawn_with_their_probabilities():
+    probabilities = torch.tensor([0.1, 0.2, 0.7])
+    counts = Choices(probabilities.log(), torch.Size()).sample((20_000,)).bincount()
+    torch.testing.assert_close(counts / 20_000, probabilities, atol=0.01, rtol=0)
+
+
+def test_an_illegal_action_is_never_chosen_and_the_likeliest_is_on_request():
+    env = env_with(spaces.Discrete(3))
+    actor, row = Actor(env, "a"), env.reset().expand(100, 2).clone()
+    row["a", "action_mask"] = torch.tensor([True, False, True]).expand(100, 2, 2, 3)
+    assert actor(row)["a", "action"].unique().tolist() == [0, 2]
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        assert len(actor(row)["a", "action"].unique(dim=0)) == 1
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("slots", [None, 3])
+def test_the_network_equals_plain_layers(activation, slots):
+    net, inputs = MLP(4, 2, [8, 5], activation, slots=slots), torch.randn(6, 3, 4)
+    x = inputs
+    for layer in net.layers:
+        layer.bias.data.normal_()
+        x = (layer.weight @ x.unsqueeze(-1)).squeeze(-1) + layer.bias
+        x = x if layer is net.layers[-1] else ACTIVATIONS[activation](x)
+    torch.testing.assert_close(net(inputs), x, atol=1e-5, rtol=1e-5)

@@ -1,0 +1,23 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, max_examples=60, deadline=None, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    torch.manual_seed(0)

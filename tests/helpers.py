@@ -1,0 +1,54 @@
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tdmarl.collectors import Collector
+
+
+def collect(env, policy, steps):
+    """`[envs, steps]` rows, with resets."""
+    collector = Collector(env, policy, frames_per_batch=steps * env.batch_size[0])
+    return next(iter(collector)).clone()
+
+
+def gradients(loss, batch):
+    """The loss's terms, and the gradient of their sum as one vector."""
+    terms = loss(batch)
+    total = sum(term for key, term in terms.items() if key.startswith("loss_"))
+    parts = torch.autograd.grad(total, list(loss.parameters()), materialize_grads=True)
+    return terms.detach(), torch.cat([part.flatten() for part in parts])
+
+
+class HostReads:
+    """Records the operations that would make the host wait for a GPU."""
+
+    def __init__(self):
+        self.seen = seen = []
+
+        class Operators(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                name = func.overloadpacket.__name__
+                by_mask = name.startswith("index") and any(
+                    getattr(index, "dtype", None) == torch.bool
+                    for index in (args[1] if isinstance(args[1], list) else ())
+                )
+                if by_mask or name in ("_local_scalar_dense", "nonzero", "masked_select", "equal"):
+                    seen.append(name)
+                return func(*args, **(kwargs or {}))
+
+        class Copies(TorchFunctionMode):  # on a CPU, these never reach the dispatcher
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                if getattr(func, "__name__", "") in ("tolist", "numpy", "__array__"):
+                    seen.append(func.__name__)
+                return func(*args, **(kwargs or {}))
+
+        self._modes = Operators(), Copies()
+
+    def __enter__(self):
+        for mode in self._modes:
+            mode.__enter__()
+        return self
+
+    def __exit__(self, *exception):
+        for mode in reversed(self._modes):
+            mode.__exit__(*exception)

@@ -1,0 +1,40 @@
+import pytest
+import torch
+from helpers import collect, gradients
+from torchrl.envs import check_env_specs
+
+from tdmarl import make_env
+from tdmarl.collectors import minibatches
+from tdmarl.comm_models import Actor, Critic
+from tdmarl.losses import MAPPOLoss
+from tdmarl.trainers import Config, evaluate, load_run, train
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.mark.parametrize("source", ["vmas/navigation", "toy_envs:Scripted"])
+def test_data_stays_on_the_gpu(source):
+    env = make_env(source, num_envs=4, seed=0, device="cuda")
+    check_env_specs(env)
+    batch = collect(env, Actor(env, next(iter(env.group_map))), 120)
+    assert all(tensor.is_cuda for tensor in batch.values(True, True))
+    assert batch["next", "done"].any()
+
+
+def test_the_loss_equals_the_cpus_and_never_waits_for_the_gpu():
+    env = make_env("toy_envs:Scripted", num_envs=4)
+    loss = MAPPOLoss(Actor(env, "a"), Critic(env, "a"), "a")
+    batch = loss.compute_advantages(collect(env, loss.actor_network, 8))
+    _, expected = gradients(loss, batch)
+    loss, batch = loss.cuda(), batch.cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        _, gradient = gradients(loss, next(minibatches(batch, batch.numel())))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(gradient.cpu(), expected, atol=1e-4, rtol=1e-3)
+
+
+def test_a_policy_learnt_on_the_gpu_plays_on_the_cpu(tmp_path):
+    train(Config(env="toy_envs:Matching", frames=12_288, device="cuda", progress=False), tmp_path)
+    assert evaluate(*load_run(tmp_path))["return"] == 3
