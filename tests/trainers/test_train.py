@@ -99,7 +99,7 @@ def test_the_csv_logger_keeps_a_group_name_from_becoming_a_path(tmp_path):
     run(tmp_path / "run", logger="csv", groups={"../../../../x": ["a_0", "a_1"]})
     (file,) = tmp_path.rglob("agent_steps.csv")
     assert file.is_relative_to(tmp_path / "run" / "logs" / "csv" / "scalars")
-    assert file.read_text().split() == ["32,48", "64,96", "96,144"]
+    assert file.read_text().split() == ["32,48.0", "64,96.0", "96,144.0"]
 
 
 def test_a_signal_ends_the_run_with_a_checkpoint(tmp_path, monkeypatch):
