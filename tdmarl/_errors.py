@@ -9,6 +9,13 @@ class UsageError(ValueError):
     """Bad input. The message is one line: the thing, the cause and the way out."""
 
 
+class ContractError(UsageError):
+    """An env broke a promise of its own API."""
+
+    def __str__(self) -> str:
+        return f"the env breaks its contract: {self.args[0]}"
+
+
 def unknown(kind: str, name: object, choices: Collection[str]) -> UsageError:
     """The error for a name that isn't among `choices`, with the nearest one."""
     message = f"unknown {kind} {name!r}"

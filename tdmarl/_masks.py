@@ -3,17 +3,65 @@
 A mask of `None` means that it holds everywhere, and costs nothing.
 """
 
+from typing import Any
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.data import Composite
 
 from tdmarl import keys
 
 
+def groups_in(data: Any) -> list[str]:
+    """The groups of a TensorDict or a spec: its nested entries with a dimension of slots."""
+    return [
+        name
+        for name, entry in data.items()
+        if isinstance(entry, TensorDictBase | Composite) and entry.ndim > data.ndim
+    ]
+
+
+def flag(data: TensorDictBase, key: str) -> Tensor:
+    """A flag with the shape of `data`; false if `data` has none."""
+    value = data.get(key, None)
+    if value is None:
+        device = data.device or next(iter(data.values(True, True))).device
+        return torch.zeros(data.shape, dtype=torch.bool, device=device)
+    return value.reshape(data.shape)
+
+
 def present(group: TensorDictBase) -> Tensor | None:
-    """`[*B, N]`: an agent is in the slot. Stock TorchRL envs have at most `mask` to say so."""
-    alive = group.get(keys.ALIVE, None)
-    return group.get(keys.MASK, None) if alive is None else alive
+    """`[*B, N]`: an agent is in the slot. Stock TorchRL envs say so with `mask` and `done`."""
+    if (alive := group.get(keys.ALIVE, None)) is not None:
+        return alive
+    mask = group.get(keys.MASK, None)
+    if mask is not None and keys.DONE in group:
+        return mask | ~flag(group, keys.DONE)
+    return mask
+
+
+def living(group: TensorDictBase) -> Tensor:
+    """`[*B, N]`: an agent is in the slot, and not just for its last observation."""
+    goes_on = ~(flag(group, keys.TERMINATED) | flag(group, keys.TRUNCATED))
+    there = present(group)
+    return goes_on if there is None else there & goes_on
+
+
+def took_part(row: TensorDictBase, following: TensorDictBase, group: str) -> Tensor | None:
+    """`[*B, N]`: the slots that a step is about: agents that stay, leave or have just arrived."""
+    before, after = row.get(group, None), following.get(group)
+    there = present(after)
+    if before is None or before.shape != after.shape or present(before) is None:
+        return there
+    return living(before) if there is None else living(before) | there
+
+
+def env_rewards(row: TensorDictBase, following: TensorDictBase, group: str) -> Tensor:
+    """`[*B, N, 1]`: the env's own rewards for a step, whatever transforms have made of them."""
+    agents = following.get(group)
+    reward = agents.get(keys.ENV_REWARD if keys.ENV_REWARD in agents else keys.REWARD)
+    return blank(reward, took_part(row, following, group))
 
 
 def acting(group: TensorDictBase) -> Tensor | None:

@@ -12,6 +12,10 @@ __all__ = [
     "ADVANTAGE",
     "ALIVE",
     "DONE",
+    "ENV_REWARD",
+    "EPISODE_RETURN",
+    "IDLE",
+    "INFO",
     "IS_INIT",
     "LOG_PROB",
     "MASK",
@@ -20,6 +24,10 @@ __all__ = [
     "RAW_ACTION",
     "REWARD",
     "STATE",
+    "SUCCESS",
+    "TEAM_RETURN",
+    "TEAM_VALUE",
+    "TEAM_VALUE_TARGET",
     "TERMINATED",
     "TRUNCATED",
     "VALUE",
@@ -35,11 +43,19 @@ IS_INIT: Final = "is_init"  # first step of a life in this slot
 REWARD: Final = "reward"
 TERMINATED: Final = "terminated"  # in a group: of a life; at the root: of the episode
 TRUNCATED: Final = "truncated"
+INFO: Final = "info"
 
 # Written by the env, at the root only.
 STATE: Final = "state"
 DONE: Final = "done"
 NEXT: Final = "next"
+SUCCESS: Final = "success"  # tasks: the episode is a success if it ends now
+IDLE: Final = "idle"  # vector envs: this step only resets the env, and is no transition
+
+# Written by transforms.
+ENV_REWARD: Final = "env_reward"  # the reward before any sharing, clipping or scaling
+EPISODE_RETURN: Final = "episode_return"  # the env's rewards so far in this life
+TEAM_RETURN: Final = "team_return"  # at the root: the same for all agents, in this episode
 
 # Written by the policy.
 ACTION: Final = "action"
@@ -50,3 +66,5 @@ LOG_PROB: Final = "action_log_prob"
 VALUE: Final = "state_value"
 ADVANTAGE: Final = "advantage"
 VALUE_TARGET: Final = "value_target"
+TEAM_VALUE: Final = "team_value"  # for credit after exit; the same in every slot
+TEAM_VALUE_TARGET: Final = "team_value_target"

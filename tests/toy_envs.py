@@ -2,9 +2,10 @@
 
 from typing import ClassVar
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
-from pettingzoo import ParallelEnv
+from pettingzoo import AECEnv, ParallelEnv
 
 
 class Scripted(ParallelEnv):
@@ -86,3 +87,78 @@ class Matching(ParallelEnv):
         rewards = {a: self.reward * float(actions[a] == self.shown[a]) for a in actions}
         ends = dict.fromkeys(actions, True), dict.fromkeys(actions, False)
         return self.shown, rewards, *ends, {agent: {} for agent in actions}
+
+
+class Turns(AECEnv):
+    """`order` says who moves. A move pays the mover 1 and the others 100; `deaths` are by move."""
+
+    metadata: ClassVar = {"name": "turns"}
+
+    def __init__(self, order=("a_0", "a_1", "a_0", "a_1"), deaths=None):
+        super().__init__()
+        self.order, self.deaths = order, deaths or {}
+        self.possible_agents = sorted(set(order))
+
+    def observation_space(self, agent):
+        return spaces.Box(-np.inf, np.inf, (2,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def observe(self, agent):
+        return np.array([self.t, number(agent)], np.float32)
+
+    def reset(self, seed=None, options=None):
+        self.t, self.agents, self.agent_selection = 0, list(self.possible_agents), self.order[0]
+        self.rewards, self._cumulative_rewards = (dict.fromkeys(self.agents, 0) for _ in range(2))
+        self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in range(2))
+        self.infos = {agent: {} for agent in self.agents}
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover]:
+            return self._was_dead_step(action)
+        self.t += 1
+        self.rewards = {agent: 1 if agent == mover else 100 for agent in self.agents}
+        over = self.t == len(self.order)
+        self.terminations = {a: over or self.deaths.get(self.t) == a for a in self.agents}
+        self.agent_selection = mover if over else self.order[self.t]
+        self._deads_step_first()
+
+
+class Countdown(gymnasium.Env):
+    """Observes and earns its step, and ends after `length`. `space` may replace the observation."""
+
+    def __init__(self, length=3, space=None, action_space=None, ends="terminated"):
+        self.length, self.ends, self.sampled = length, ends, space is not None
+        self.observation_space = spaces.Box(0, 99, (1,)) if space is None else space
+        self.action_space = spaces.Discrete(2) if action_space is None else action_space
+
+    def _observe(self):
+        self.last = self.observation_space.sample() if self.sampled else np.float32([self.t])
+        return self.last
+
+    def reset(self, seed=None, options=None):
+        self.observation_space.seed(seed)
+        self.t = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        assert self.t < self.length
+        self.t += 1
+        over = self.t == self.length
+        ends = over and self.ends == "terminated", over and self.ends == "truncated"
+        return self._observe(), float(self.t), *ends, {"step": self.t, "text": "hello"}
+
+
+def tampered(change, **options):
+    """A `Scripted` env whose step's outputs pass through `change(step, outputs)`, in place."""
+
+    class Tampered(Scripted):
+        def step(self, actions):
+            outputs = super().step(actions)
+            change(self.t, outputs)
+            return outputs
+
+    return Tampered(**options)

@@ -46,5 +46,7 @@ def run(arguments: list[str]) -> int:
     print(f"return {result['return']:.3f}, summed over agents (sd {result['return_std']:.3f})")
     for group, agents in env.group_map.items():
         total = result[f"{group}/return"]
-        print(f"  {group}: {total / len(agents):.3f} per agent, {len(agents)} in the group")
+        print(f"  {group}: {total / len(agents):.3f} per slot, of which it has {len(agents)}")
+    if "success" in result:
+        print(f"success {result['success']:.1%}")
     return 0

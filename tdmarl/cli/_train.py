@@ -4,6 +4,7 @@ import argparse
 import shlex
 
 from tdmarl._errors import UsageError
+from tdmarl.envs._sources import SOURCES
 from tdmarl.trainers import train
 from tdmarl.trainers._parser import Parser, add_options, to_config
 
@@ -16,7 +17,7 @@ def run(arguments: list[str]) -> int:
         "env",
         nargs="?",
         default=argparse.SUPPRESS,
-        help="vmas/SCENARIO, pettingzoo/FAMILY/NAME, MODULE:CALLABLE or FILE.py:CALLABLE.",
+        help=SOURCES,
     )
     parser.add_argument("--config", action="config", help="A YAML or JSON file of options.")
     parser.add_argument("--out", help="The run folder, which must be new or empty.")

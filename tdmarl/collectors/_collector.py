@@ -1,5 +1,6 @@
 """A synchronous collector that stays on the env's device."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdmarl import keys
+from tdmarl._actions import random_actions
 from tdmarl._errors import UsageError, check_range
 
 
@@ -22,7 +24,7 @@ class Collector(BaseCollector):
 
     Args:
         env: an env with one batch dimension, from tdmarl or TorchRL.
-        policy: writes the actions into a TensorDict. Random actions by default.
+        policy: writes the actions into a TensorDict. Random legal actions by default.
         frames_per_batch: env steps in a batch, rounded up to a whole step of all envs.
         total_frames: env steps in all, rounded up likewise; the last batch may be shorter.
             -1 never stops.
@@ -54,7 +56,8 @@ class Collector(BaseCollector):
             )
         check_range("frames_per_batch", frames_per_batch, 1)
         check_range("total_frames", total_frames, -1)
-        self.env, self.policy = env, env.rand_action if policy is None else policy
+        self.env = env
+        self.policy = functools.partial(random_actions, env) if policy is None else policy
         self.exploration_type = exploration_type
         self._envs = env.batch_size[0]
         self.requested_frames_per_batch = frames_per_batch
@@ -76,7 +79,7 @@ class Collector(BaseCollector):
             if self.pre_collect_hook is not None:
                 self.pre_collect_hook()
             batch = self._collect(self._steps_for(frames))
-            self._frames += batch.numel()
+            self._frames += env_steps(batch)
             if self.post_collect_hook is not None:
                 self.post_collect_hook(batch)
             yield batch
@@ -94,6 +97,8 @@ class Collector(BaseCollector):
         assert self._storage is not None
         batch = self._storage.data[:, :steps].copy()
         batch.set(("collector", "traj_ids"), self._trajectory_ids(batch))
+        if keys.IDLE in batch:  # TorchRL's Trainer counts by this entry
+            batch.set(("collector", "mask"), ~batch.get(keys.IDLE).squeeze(-1))
         return batch
 
     def _trajectory_ids(self, batch: TensorDictBase) -> Tensor:
@@ -123,6 +128,11 @@ class Collector(BaseCollector):
     def shutdown(self, timeout: float | None = None, close_env: bool = True) -> None:
         if close_env and not self.env.is_closed:
             self.env.close()
+
+
+def env_steps(batch: TensorDictBase) -> int:
+    """The rows of `batch` that are transitions."""
+    return batch.numel() - (int(batch.get(keys.IDLE).sum()) if keys.IDLE in batch else 0)
 
 
 class _Storage:

@@ -7,14 +7,15 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._masks import blank, present
+from tdmarl._masks import blank, env_rewards, flag
 
 
 class EpisodeTracker:
     """Call it on consecutive `[envs, time]` batches to get the episodes that end in each.
 
     The result has one row per episode: its `env`, its `length` in env steps, its `return` (the
-    rewards summed over all agents), and each group's share in `("group_return", group)`.
+    env's own rewards, summed over all agents), each group's share in `("group_return", group)`,
+    and its `success` if the env reports one.
 
     Examples:
         >>> from tdmarl import make_env
@@ -31,16 +32,12 @@ class EpisodeTracker:
         self._open: Tensor | None = None  # [envs, 1, groups + 1]: returns, then length, so far
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        rewards = [
-            blank(batch.get((keys.NEXT, group, keys.REWARD)), present(batch.get(group))).sum(
-                (-2, -1)
-            )
-            for group in self._groups
-        ]
-        totals = torch.stack([*rewards, torch.ones_like(rewards[0])], -1).double().cumsum(1)
+        following = batch.get(keys.NEXT)
+        rewards = [env_rewards(batch, following, group).sum((-2, -1)) for group in self._groups]
+        totals = torch.stack([*rewards, ~flag(batch, keys.IDLE)], -1).double().cumsum(1)
         if self._open is not None:
             totals += self._open
-        done = batch.get((keys.NEXT, keys.DONE)).reshape(batch.shape)
+        done = flag(following, keys.DONE)
         # An episode's sum is the running total less the total at the previous end.
         steps = torch.arange(1, done.shape[1] + 1, device=done.device)
         last_end = blank(steps.expand_as(done), done).cummax(1).values
@@ -50,7 +47,7 @@ class EpisodeTracker:
         totals[:, 1:] -= at_last_end[:, :-1]
         env, step = done.nonzero(as_tuple=True)
         *returns, length = totals[env, step].unbind(-1)
-        return TensorDict(
+        episodes = TensorDict(
             {
                 "env": env,
                 "length": length.long(),
@@ -59,3 +56,6 @@ class EpisodeTracker:
             },
             batch_size=env.shape,
         )
+        if keys.SUCCESS in following:
+            episodes.set(keys.SUCCESS, flag(following, keys.SUCCESS)[env, step])
+        return episodes

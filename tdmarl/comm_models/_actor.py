@@ -17,7 +17,8 @@ from tdmarl.comm_models._mlp import MLP
 class Actor(TensorDictModuleBase):
     """Chooses the actions of all agents of a group in one pass, each from its own observation.
 
-    Writes `action` and `action_log_prob` in the group, and `raw_action` if actions are continuous.
+    Writes `action` and `action_log_prob` in the group, and `raw_action` if actions are continuous
+    or nested.
     It samples, unless TorchRL's exploration type asks for anything else. For several groups,
     put their actors in a `TensorDictSequential`.
 
@@ -27,6 +28,8 @@ class Actor(TensorDictModuleBase):
         hidden: the sizes of the hidden layers.
         activation: `"tanh"`, `"relu"`, `"elu"`, `"gelu"` or `"silu"`.
         share_params: one network for all agents, or one for each slot.
+        normalize_observation: standardise float observations, by the batches given to
+            `update_normalization`. The statistics are part of the `state_dict`.
 
     Attributes:
         sample_key: the entry that the distribution of `get_dist` scores.
@@ -48,11 +51,12 @@ class Actor(TensorDictModuleBase):
         hidden: Sequence[int] = (64, 64),
         activation: str = "tanh",
         share_params: bool = True,
+        normalize_observation: bool = False,
     ) -> None:
         super().__init__()
         spec = group_spec(env, group)
         self.group = group
-        self.features = Features(spec, keys.OBSERVATION)
+        self.features = Features(spec, keys.OBSERVATION, normalize=normalize_observation)
         self.head = make_head(env.full_action_spec[group, keys.ACTION], spec.ndim, group)
         self.net = MLP(
             self.features.width,
@@ -69,10 +73,14 @@ class Actor(TensorDictModuleBase):
         )
         self.to(env.device)
 
+    def update_normalization(self, batch: TensorDictBase) -> None:
+        """Call this after training on `batch`, so that training sees what acting saw."""
+        self.features.update(batch.get(self.group), present(batch.get(self.group)))
+
     def get_dist(self, tensordict: TensorDictBase) -> Distribution:
         """The distribution of `sample_key`, with one log-probability per agent."""
         agents = tensordict.get(self.group)
-        features = self.features(agents, agents.batch_size, present(agents))
+        features = self.features(agents, present(agents))
         return self.head(self.net(features), agents.get(keys.ACTION_MASK, None))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -1,5 +1,6 @@
 """The value function of one group."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -33,6 +34,9 @@ class Critic(TensorDictModuleBase):
         share_params: for a local critic, one network for all agents, or one for each slot.
         normalize: the network learns standardised values. `MAPPOLoss` keeps the statistics,
             `value_norm`, up to date.
+        normalize_observation: as for `Actor`.
+        team: estimate the team's value instead, for credit after exit. It is written to every
+            slot of `(group, "team_value")`.
 
     Examples:
         >>> from tdmarl import make_env
@@ -53,6 +57,8 @@ class Critic(TensorDictModuleBase):
         activation: str = "tanh",
         share_params: bool = True,
         normalize: bool = True,
+        normalize_observation: bool = False,
+        team: bool = False,
     ) -> None:
         super().__init__()
         check_choice("critic input", inputs, ("auto", "state", "team", "local"))
@@ -60,16 +66,19 @@ class Critic(TensorDictModuleBase):
         has_state = keys.STATE in env.observation_spec.keys()  # noqa: SIM118
         if inputs == "state" and not has_state:
             raise UsageError("the env has no global state; use the critic input 'team'")
-        self.group = group
+        if inputs == "local" and team:
+            raise UsageError("a team's value needs a central critic; use the critic input 'auto'")
+        self.group, self._key = group, keys.TEAM_VALUE if team else keys.VALUE
+        features_of = functools.partial(Features, normalize=normalize_observation)
         self.inputs = ("state" if has_state else "team") if inputs == "auto" else inputs
         names = [group] if inputs == "local" else group_names(env)
         self._slots = {name: group_spec(env, name).shape[-1] for name in names}
         if self.inputs == "state":
-            features = [Features(env.observation_spec, keys.STATE)]
+            features = [features_of(env.observation_spec, keys.STATE)]
             width = features[0].width
             self.in_keys = [keys.STATE]
         else:
-            features = [Features(group_spec(env, name), keys.OBSERVATION) for name in names]
+            features = [features_of(group_spec(env, name), keys.OBSERVATION) for name in names]
             width = sum(f.width * n for f, n in zip(features, self._slots.values(), strict=True))
             self.in_keys = [(name, keys.OBSERVATION) for name in names]  # type: ignore[misc]
         self.features = nn.ModuleList(features)
@@ -77,30 +86,38 @@ class Critic(TensorDictModuleBase):
             separate = None if share_params else slots
             self.net = MLP(features[0].width, 1, hidden, activation, slots=separate)
         else:
-            self.net = MLP(width + sum(self._slots.values()), slots, hidden, activation)
+            self.net = MLP(
+                width + sum(self._slots.values()), 1 if team else slots, hidden, activation
+            )
         self.value_norm = _PopArt(self.net.layers[-1]) if normalize else None
-        self.out_keys = [(group, keys.VALUE)]
+        self.out_keys = [(group, self._key)]
         self.to(env.device)
+
+    def update_normalization(self, batch: TensorDictBase) -> None:
+        """Call this after training on `batch`."""
+        sources = [batch] if self.inputs == "state" else map(batch.get, self._slots)
+        for features, data in zip(self.features, sources, strict=True):
+            features.update(data, None if data is batch else present(data))  # type: ignore[operator]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         agents = tensordict.get(self.group)
         if self.inputs == "local":
-            value = self.net(self.features[0](agents, agents.batch_size, present(agents)))
+            value = self.net(self.features[0](agents, present(agents)))
         else:
             value = self.net(self._central_inputs(tensordict)).unsqueeze(-1)
         if self.value_norm is not None:
             value = self.value_norm.denormalize(value)
-        agents.set(keys.VALUE, value)
+        agents.set(self._key, value.expand(*agents.shape, 1))
         return tensordict
 
     def _central_inputs(self, tensordict: TensorDictBase) -> Tensor:
         groups = [tensordict.get(name) for name in self._slots]
         masks = [present(agents) for agents in groups]
         if self.inputs == "state":
-            parts = [self.features[0](tensordict, tensordict.batch_size, None)]
+            parts = [self.features[0](tensordict, None)]
         else:
             parts = [
-                features(agents, agents.batch_size, mask).flatten(-2)
+                features(agents, mask).flatten(-2)
                 for features, agents, mask in zip(self.features, groups, masks, strict=True)
             ]
         for agents, mask in zip(groups, masks, strict=True):

@@ -12,39 +12,58 @@ from torchrl.envs import EnvBase
 from tdmarl import keys
 from tdmarl._errors import check_choice
 from tdmarl._masks import blank
+from tdmarl._moments import Moments
+from tdmarl.comm_models._cnn import CNN, is_image
 
 
 class Features(nn.Module):
-    """Flattens and joins the entries under `key`: indices one-hot, bytes scaled to [0, 1].
+    """Joins the entries under `key`: indices one-hot, bytes scaled to [0, 1], images by a CNN.
 
     Args:
         spec: the spec of the TensorDict that holds `key`.
         key: a tensor or a nested TensorDict.
+        normalize: standardise the other floats, by the data given to `update`.
     """
 
-    def __init__(self, spec: Composite, key: str) -> None:
+    def __init__(self, spec: Composite, key: str, *, normalize: bool = False) -> None:
         super().__init__()
         paths = Composite({key: spec[key]}).keys(include_nested=True, leaves_only=True)
         self.paths: list[NestedKey] = sorted(paths, key=str)
         self._sizes = [_categories(spec[path], spec.ndim) for path in self.paths]
-        self.width = sum(
-            sum(sizes) if sizes else math.prod(spec[path].shape[spec.ndim :])
-            for path, sizes in zip(self.paths, self._sizes, strict=True)
-        )
+        self.images, self.moments, self.width = nn.ModuleDict(), nn.ModuleDict(), 0
+        for i, (path, sizes) in enumerate(zip(self.paths, self._sizes, strict=True)):
+            shape, dtype = spec[path].shape[spec.ndim :], spec[path].dtype
+            if not sizes and is_image(shape, dtype):
+                self.images[str(i)] = cnn = CNN(shape)
+                self.width += cnn.width
+                continue
+            self.width += sum(sizes) or shape.numel()
+            if normalize and not sizes and dtype not in (torch.uint8, torch.bool):
+                self.moments[str(i)] = Moments(tuple(shape))
 
-    def forward(self, data: TensorDictBase, batch: torch.Size, present: Tensor | None) -> Tensor:
-        """`[*batch, width]`, with zeros where `present` (`[*batch]`) doesn't hold."""
+    def forward(self, data: TensorDictBase, present: Tensor | None) -> Tensor:
+        """`[*data.shape, width]`, with zeros where `present` doesn't hold."""
         parts = []
-        for path, sizes in zip(self.paths, self._sizes, strict=True):
+        for i, (path, sizes) in enumerate(zip(self.paths, self._sizes, strict=True)):
             value = data.get(path)
-            value = value.reshape(*batch, math.prod(value.shape[len(batch) :]))
+            if not sizes:
+                value = value / 255 if value.dtype == torch.uint8 else value.float()
+            if str(i) in self.images:
+                value = self.images[str(i)](blank(value, present))
+            elif str(i) in self.moments:
+                value = self.moments[str(i)].standardize(value)  # type: ignore[operator]
+            value = value.reshape(*data.shape, math.prod(value.shape[data.ndim :]))
             if sizes:
                 # Compared, not scattered: `one_hot` reads its input back to check the range.
                 columns = zip(value.split(1, -1), sizes, strict=True)
                 parts += [(c == torch.arange(n, device=c.device)).float() for c, n in columns]
             else:
-                parts.append(value / 255 if value.dtype == torch.uint8 else value.float())
+                parts.append(value)
         return blank(parts[0] if len(parts) == 1 else torch.cat(parts, -1), present)
+
+    def update(self, data: TensorDictBase, present: Tensor | None) -> None:
+        for i, moments in self.moments.items():
+            moments.update(data.get(self.paths[int(i)]).float(), present)  # type: ignore[operator]
 
 
 def _categories(spec: TensorSpec, batch_dims: int) -> list[int]:

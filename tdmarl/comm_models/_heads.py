@@ -1,103 +1,43 @@
-"""From a network's outputs to a distribution over one agent's action.
-
-Every distribution has the batch shape `[*B, N]`: one log-probability and one entropy per agent.
-"""
+"""From a network's outputs to a distribution, and from its samples to actions."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn import functional as F
-from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
+from torchrl.data import (
+    Binary,
+    Bounded,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    TensorSpec,
+    Unbounded,
+)
 
 from tdmarl import keys
 from tdmarl._errors import UsageError
+from tdmarl.comm_models._distributions import Choices, Joint, SquashedNormal
 from tdmarl.comm_models._features import per_sample
 
-_LOG_2 = math.log(2)
-_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _MIN_SCALE = 0.01
 _UNIT_SCALE = math.log(math.expm1(1 - _MIN_SCALE))  # an output of 0 gives a scale of 1
-
-
-class Choices(Distribution):
-    """Independent categorical choices, from logits `[*batch, *event, options]`.
-
-    Unlike torch's `Categorical`, it never reads a tensor back to check it.
-    """
-
-    arg_constraints: ClassVar[dict[str, Any]] = {}
-
-    def __init__(self, logits: Tensor, event: torch.Size) -> None:
-        super().__init__(logits.shape[: -1 - len(event)], event, validate_args=False)
-        self.logits = logits.log_softmax(-1)
-
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        noise = torch.rand(*sample_shape, *self.logits.shape, device=self.logits.device)
-        gumbel = noise.clamp_(min=torch.finfo(noise.dtype).tiny).log_().neg_().log_().neg_()
-        return (self.logits.detach() + gumbel).argmax(-1)
-
-    @property
-    def mode(self) -> Tensor:
-        return self.logits.argmax(-1)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        chosen = self.logits.gather(-1, value.long().unsqueeze(-1))
-        return _sum_event(chosen.squeeze(-1), self.event_shape)
-
-    def entropy(self) -> Tensor:
-        return -_sum_event((self.logits.exp() * self.logits).sum(-1), self.event_shape)
-
-
-class SquashedNormal(Distribution):
-    """A Gaussian whose samples are squashed into bounds where `half_range` isn't 0.
-
-    Samples are the values *before* squashing, and `log_prob` takes those: an action at its bound
-    can't be mapped back. The density is that of the squashed action.
-    """
-
-    arg_constraints: ClassVar[dict[str, Any]] = {}
-    has_rsample = True
-
-    def __init__(self, loc: Tensor, scale: Tensor, half_range: Tensor, event: torch.Size) -> None:
-        super().__init__(loc.shape[: loc.ndim - len(event)], event, validate_args=False)
-        self.loc, self.scale = loc, scale
-        self._squashed = half_range > 0
-        self._log_half_range = half_range.where(self._squashed, 1).log()
-        self._log_norm = scale.log() + _LOG_SQRT_2PI
-
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
-        noise = self.loc.new_empty((*sample_shape, *self.loc.shape)).normal_()
-        return torch.addcmul(self.loc, self.scale, noise)
-
-    @property
-    def mode(self) -> Tensor:
-        return self.loc
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        gaussian = -0.5 * ((value - self.loc) / self.scale).square() - self._log_norm
-        slope = 2 * (_LOG_2 - value - F.softplus(-2 * value)) + self._log_half_range
-        return _sum_event(gaussian - slope.where(self._squashed, 0), self.event_shape)
-
-    def entropy(self) -> Tensor:
-        """An estimate from one sample, as there is no closed form."""
-        return -self.log_prob(self.rsample())
-
-
-def _sum_event(values: Tensor, event: torch.Size) -> Tensor:
-    return values.flatten(-len(event)).sum(-1) if event else values
+_MAX_OPTIONS = 1024
 
 
 class DiscreteHead(nn.Module):
-    """For Discrete, MultiDiscrete and MultiBinary actions."""
+    """For Discrete, MultiDiscrete and MultiBinary actions, and whole numbers from `start` on."""
 
-    sample_key = keys.ACTION
     exists: Tensor | None
+    start: Tensor | None
 
-    def __init__(self, sizes: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, sizes: Tensor, dtype: torch.dtype, start: Tensor | None = None) -> None:
         super().__init__()
+        self.sample_key = keys.ACTION if start is None else keys.RAW_ACTION
+        self.register_buffer("start", start, persistent=False)
         self.event, self._options, self._dtype = sizes.shape, int(sizes.max()), dtype
         self.width = sizes.numel() * self._options
         exists = torch.arange(self._options, device=sizes.device) < sizes.unsqueeze(-1)
@@ -112,7 +52,7 @@ class DiscreteHead(nn.Module):
         return Choices(logits, self.event)
 
     def action(self, sample: Tensor) -> Tensor:
-        return sample.to(self._dtype)
+        return (sample if self.start is None else sample + self.start).to(self._dtype)
 
 
 class ContinuousHead(nn.Module):
@@ -143,16 +83,52 @@ class ContinuousHead(nn.Module):
         # Contiguous, since elementwise kernels are many times slower on short strided rows.
         loc, spread = (half.reshape(shape).contiguous() for half in outputs.chunk(2, -1))
         scale = F.softplus(spread + _UNIT_SCALE) + _MIN_SCALE
-        return SquashedNormal(loc, scale, self.half_range, self.event)
+        return SquashedNormal(loc, scale, self.half_range, self.event, legal)
 
     def action(self, sample: Tensor) -> Tensor:
+        # An env may fail on the NaN that its own NaN observation causes, and hide that cause.
+        sample = sample.nan_to_num()
         squashed = torch.addcmul(self.centre, self.half_range, sample.tanh())
         return squashed.where(self.half_range > 0, sample).clamp(self.low, self.high)
 
 
-def make_head(spec: TensorSpec, batch_dims: int, group: str) -> DiscreteHead | ContinuousHead:
+class NestedHead(nn.Module):
+    """For Dict and Tuple actions."""
+
+    sample_key = keys.RAW_ACTION
+
+    def __init__(self, spec: Composite, batch_dims: int, group: str) -> None:
+        super().__init__()
+        self._paths = sorted(spec.keys(True, True), key=str)
+        self._heads: list[Any] = [make_head(spec[path], batch_dims, group) for path in self._paths]
+        self.parts = nn.ModuleList(self._heads)
+        self.width = sum(head.width for head in self._heads)
+
+    def forward(self, outputs: Tensor, legal: Tensor | None) -> Distribution:
+        pieces = outputs.split([head.width for head in self._heads], -1)
+        return Joint([head(piece, None) for head, piece in zip(self._heads, pieces, strict=True)])
+
+    def action(self, sample: Tensor) -> TensorDictBase:
+        action = TensorDict(batch_size=sample.shape[:-1], device=sample.device)
+        pieces = sample.split([head.event.numel() for head in self._heads], -1)
+        for path, head, piece in zip(self._paths, self._heads, pieces, strict=True):
+            action.set(path, head.action(piece.reshape(action.shape + head.event)))
+        return action
+
+
+Head = DiscreteHead | ContinuousHead | NestedHead
+
+
+def make_head(spec: TensorSpec, batch_dims: int, group: str) -> Head:
     """The head for an action spec whose first `batch_dims` dimensions are envs and slots."""
     event = spec.shape[batch_dims:]
+    if isinstance(spec, Composite):
+        return NestedHead(spec, batch_dims, group)
+    if isinstance(spec, Bounded) and not spec.dtype.is_floating_point:
+        start = per_sample(spec.space.low, spec, batch_dims, torch.amin).long()
+        sizes = per_sample(spec.space.high, spec, batch_dims, torch.amax).double() - start + 1
+        if sizes.max() <= _MAX_OPTIONS:
+            return DiscreteHead(sizes.long(), spec.dtype, start)
     if isinstance(spec, MultiCategorical):
         return DiscreteHead(per_sample(spec.nvec, spec, batch_dims, torch.amax), spec.dtype)
     if isinstance(spec, Categorical):
@@ -169,5 +145,6 @@ def make_head(spec: TensorSpec, batch_dims: int, group: str) -> DiscreteHead | C
         return ContinuousHead(bounds[0], bounds[1], event)
     raise UsageError(
         f"group {group!r} has {type(spec).__name__} actions of {spec.dtype}, which aren't "
-        "supported; use indices (categorical_actions=True in TorchRL's envs) or floats"
+        "supported; use indices (categorical_actions=True in TorchRL's envs), floats, "
+        f"or whole numbers with at most {_MAX_OPTIONS} values each"
     )

@@ -1,4 +1,4 @@
-"""VMAS and PettingZoo envs as batched TorchRL envs with nested per-agent data."""
+"""VMAS, PettingZoo and Gymnasium envs as batched TorchRL envs with nested per-agent data."""
 
 from tdmarl.envs._make import make_env
 

@@ -2,27 +2,40 @@
 
 import abc
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl.envs._spaces import Leaf
+from tdmarl.envs._spaces import leaves
 
 
-@dataclass(frozen=True)
+@dataclass
 class Group:
-    """Agents with the same spaces."""
+    """Slots for agents with the same spaces.
+
+    Attributes:
+        agents: the slots' names.
+        action_mask: the shape of one agent's mask, if it has one.
+        info: the shapes of the chosen info entries, by their path.
+    """
 
     agents: list[str]
-    observation: list[Leaf]
-    action: Leaf
-    has_action_mask: bool = False
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    action_mask: tuple[int, ...] | None = None
+    info: dict[tuple[str, ...], tuple[int, ...]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        owner = f"agent {self.agents[0]!r}"
+        self.observation = list(leaves(self.observation_space, owner))
+        self.action = list(leaves(self.action_space, owner))
 
 
 class TeamEnv(EnvBase):
@@ -34,7 +47,8 @@ class TeamEnv(EnvBase):
         num_envs: int,
         device: torch.device,
         *,
-        state: Leaf | None = None,
+        state: spaces.Space | None = None,
+        root_flags: tuple[str, ...] = (),
     ) -> None:
         super().__init__(device=device, batch_size=[num_envs])
         self.group_map = {name: list(group.agents) for name, group in groups.items()}
@@ -56,14 +70,20 @@ class TeamEnv(EnvBase):
             )
             for leaf in group.observation:
                 entries[(keys.OBSERVATION, *leaf.key)] = leaf.spec(slots, with_zero=True)
-            if group.has_action_mask:
-                choices = int(group.action.space.n)
-                entries[keys.ACTION_MASK] = Binary(shape=(*slots, choices), dtype=torch.bool)
+            if group.action_mask is not None:
+                shape = (*slots, *group.action_mask)
+                entries[keys.ACTION_MASK] = Binary(shape=shape, dtype=torch.bool)
+            for path, shape in group.info.items():
+                entries[(keys.INFO, *path)] = Unbounded((*slots, *shape))
             observation[name] = entries
-            action[name] = Composite({keys.ACTION: group.action.spec(slots)}, shape=slots)
+            action[name] = Composite(shape=slots)
+            for leaf in group.action:
+                action[(name, keys.ACTION, *leaf.key)] = leaf.spec(slots)
             reward[name] = Composite({keys.REWARD: Unbounded((*slots, 1))}, shape=slots)
-        if state is not None:
-            observation[keys.STATE] = state.spec((num_envs,), with_zero=True)
+        for leaf in [] if state is None else leaves(state, "the state"):
+            observation[(keys.STATE, *leaf.key)] = leaf.spec((num_envs,), with_zero=True)
+        for key in root_flags:
+            observation[key] = flag(num_envs, 1)
         ends = {key: flag(num_envs, 1) for key in (keys.DONE, keys.TERMINATED, keys.TRUNCATED)}
         self.full_observation_spec = observation.to(device)
         self.full_action_spec = action.to(device)
@@ -91,7 +111,7 @@ class TeamEnv(EnvBase):
         return tensordict.get(keys.DONE).reshape(-1).cpu().numpy()
 
     def _rows(
-        self, root: Mapping[str, Any], groups: Mapping[str, Mapping[Any, Any]]
+        self, root: Mapping[Any, Any], groups: Mapping[str, Mapping[Any, Any]]
     ) -> TensorDictBase:
         """One row per env, from the root's entries and each group's."""
         nested = {

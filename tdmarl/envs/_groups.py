@@ -1,54 +1,43 @@
 """Sorting agents into groups."""
 
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
-from tdmarl import keys
-from tdmarl._errors import UsageError, check_choice
-
-Groups = Mapping[str, Sequence[Any]]
-
-# A group is a root entry of the TensorDict, so it can't share a name with another one.
-_RESERVED = {keys.STATE, keys.DONE, keys.TERMINATED, keys.TRUNCATED, keys.NEXT, "collector"}
+from tdmarl._names import RESERVED, Groups, checked_groups
 
 
-def group_agents(spaces: Mapping[str, object], groups: Groups | None) -> dict[str, list[str]]:
-    """Each group's agents: the user's `groups` once checked, or else by name and spaces.
+def group_agents(
+    spaces: Mapping[str, object], groups: Groups | None, *, plural: bool = False
+) -> dict[str, list[str]]:
+    """Groups of agents with equal spaces: the user's, or else by name and spaces.
 
-    `spaces` maps each agent's name, in the env's order, to its spaces.
+    If the user's groups join unequal spaces, they are left for a `Regroup` transform to make.
+
+    Args:
+        spaces: each agent's spaces by its name, in the env's order.
+        plural: `agent_0` and `agent_1` form `agents`, as in TorchRL's `VmasEnv`.
     """
-    if groups is None:
-        return _by_name_and_spaces(spaces)
-    group_map = {}
-    for group, agents in groups.items():
-        if not isinstance(group, str) or not group or group in _RESERVED:
-            raise UsageError(f"{group!r} can't name a group; choose another name")
-        if isinstance(agents, str) or not agents:
-            raise UsageError(f"group {group!r} needs a list of agents, not {agents!r}")
-        group_map[group] = names = [str(agent) for agent in agents]
-        for name in names:
-            check_choice("agent", name, list(spaces))
-            if spaces[name] != spaces[names[0]]:
-                raise UsageError(
-                    f"{names[0]!r} and {name!r} in group {group!r} have different observation "
-                    "or action spaces; put them in separate groups"
-                )
-    counts = Counter(name for names in group_map.values() for name in names)
-    for name in spaces:
-        if counts[name] != 1:
-            raise UsageError(
-                f"agent {name!r} is listed {counts[name]} times in groups; list it once"
-            )
-    return group_map
+    if groups is not None:
+        chosen = checked_groups(groups, spaces)
+        if all(spaces[name] == spaces[names[0]] for names in chosen.values() for name in names):
+            return chosen
+    found = _by_name_and_spaces(spaces)
+    if plural and "agents" not in found:
+        return {"agents" if group == "agent" else group: names for group, names in found.items()}
+    return found
+
+
+def kind_of(name: str) -> str:
+    """A name without its final number, UUID or hash: `car_12` and `car-3f2a9c1d` are `car`."""
+    name = re.sub(r"(?<![a-z])[0-9a-f]{8}[0-9a-f-]*$", "0", name)
+    return re.sub(r"[\s_.:-]*\d[\d.]*$", "", name) or "agent"
 
 
 def _by_name_and_spaces(spaces: Mapping[str, object]) -> dict[str, list[str]]:
     """`car_0` and `car_1` form `car`; if their spaces differ, each kind takes its first's name."""
     stems: dict[str, list[list[str]]] = {}
     for name, space in spaces.items():
-        kinds = stems.setdefault(re.sub(r"[\s_-]*\d+$", "", name) or "agent", [])
+        kinds = stems.setdefault(kind_of(name), [])
         for kind in kinds:
             if spaces[kind[0]] == space:
                 kind.append(name)
@@ -59,7 +48,7 @@ def _by_name_and_spaces(spaces: Mapping[str, object]) -> dict[str, list[str]]:
     for stem, kinds in stems.items():
         for kind in kinds:
             group = stem if len(kinds) == 1 else kind[0]
-            while group in _RESERVED or group in group_map:
+            while group in RESERVED or group in group_map:
                 group += "_agents"
             group_map[group] = kind
     return group_map

@@ -1,17 +1,17 @@
 """`make_env`: one door to every backend."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torchrl.envs import EnvBase
 
-from tdmarl._errors import UsageError, check_range
-from tdmarl.envs import _sources
-from tdmarl.envs._groups import Groups
-
-MAX_SEED = 2**32 - 1
+from tdmarl._errors import UsageError
+from tdmarl._names import Groups, name_of
+from tdmarl.envs import _host, _sources
+from tdmarl.envs._options import InfoKeys, Options, checked_device
+from tdmarl.transforms import Regroup
 
 
 def make_env(
@@ -23,25 +23,33 @@ def make_env(
     groups: Groups | None = None,
     workers: int = 0,
     compile: bool = False,
+    *,
+    info_keys: InfoKeys = (),
+    with_state: bool = True,
     **env_kwargs: Any,
 ) -> EnvBase:
     """A batch of `num_envs` multi-agent envs, with nested per-agent data.
 
-    The env has `batch_size == [num_envs]`, and `group_map`, the agents' names by group.
+    The env has `batch_size == [num_envs]`, and `group_map`, the slots' names by group.
 
     Args:
-        source: `"vmas/SCENARIO"`, `"pettingzoo/FAMILY/NAME"`, `"MODULE:CALLABLE"` or
-            `"FILE.py:CALLABLE"`; a VMAS scenario or its class; or a callable that returns a
-            PettingZoo Parallel env or a VMAS env.
-        num_envs: how many envs step together.
-        seed: PettingZoo env `i` starts with `reset(seed=seed + i)`, and a VMAS batch with
-            `reset(seed=seed)`.
-        device: where the data lives, and where VMAS simulates. The CPU by default.
-        max_agents: reserved; must be `None`.
-        groups: `{group: [agent, ...]}`. By default, agents whose names differ only in a
-            final number, and whose spaces are equal, form a group.
+        source: `"vmas/SCENARIO"`, `"pettingzoo/FAMILY/NAME"`, `"gym/ID"`, `"tdmarl/TASK"`,
+            `"MODULE:CALLABLE"` or `"FILE.py:CALLABLE"`; a VMAS scenario or its class; or a
+            callable that returns a PettingZoo, Gymnasium, VMAS or batched TorchRL env. A callable
+            with a `num_envs` parameter builds the whole batch, and gets `seed` and `device` too
+            if it names them.
+        num_envs: how many envs step together. At 1, a source that builds a batch keeps its size.
+        seed: env `i` starts with `reset(seed=seed + i)`, and a VMAS batch with `reset(seed=seed)`.
+        device: where the data lives, and where VMAS and the tasks simulate. The CPU by default.
+        max_agents: the slots of each group, or of the groups named, which agents then take as
+            they come. It counts the agents in one step's output, leavers included.
+        groups: `{group: [agent, ...]}`; unequal spaces are padded. By default, agents whose names
+            differ only in a final number, and whose spaces are equal, form a group.
         workers: reserved; must be 0.
         compile: reserved; must be false.
+        info_keys: entries of the agents' infos to keep under `(group, "info")`, as floats;
+            `"a.b"` is nested. Give `{key: shape}` for arrays that are absent after a reset.
+        with_state: read a PettingZoo env's global state at each step, if it has one.
         **env_kwargs: options of the env or scenario. VMAS also takes `max_steps` (100),
             `continuous_actions`, `multidiscrete_actions`, `clamp_actions` and `grad_enabled`.
 
@@ -52,46 +60,72 @@ def make_env(
         >>> env.rollout(5)["next", "agents", "reward"].shape
         torch.Size([8, 5, 3, 1])
     """
-    check_range("num_envs", num_envs, 1)
-    check_range("seed", seed, 0, MAX_SEED)
-    reserved = {"max_agents": max_agents is not None, "workers": workers, "compile": compile}
-    for name, given in reserved.items():
+    for name, given in {"workers": workers, "compile": compile}.items():
         if given:
             raise UsageError(f"{name} isn't supported in this version; leave it out")
-    device = checked_device(device)
-    factory = _factory(source)
-    if _is_scenario(factory):
-        from tdmarl.envs._vmas import from_scenario
+    options = Options(
+        num_envs=num_envs,
+        exact=num_envs != 1,
+        seed=seed,
+        device=checked_device(device),
+        max_agents=max_agents,
+        groups=groups,
+        info_keys=info_keys,
+        with_state=with_state,
+    )
+    return build(source, env_kwargs, options)
 
-        return from_scenario(factory, env_kwargs, num_envs, seed, device, groups)
-    first = _sources.call(factory, env_kwargs)
-    if isinstance(first, _vmas_class("environment", "Environment")):
-        from tdmarl.envs._vmas import from_env
 
-        return from_env(first, num_envs, seed, device, groups)
-    return _from_pettingzoo(first, lambda: factory(**env_kwargs), num_envs, seed, device, groups)
-
-
-def checked_device(device: torch.device | str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=device or "cpu").device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0]
-        raise UsageError(
-            f"device {str(device)!r} can't be used ({reason}); use 'cpu', or 'cuda' with a GPU "
-            "and a CUDA build of torch"
-        ) from error
+def build(source: Any, env_kwargs: Mapping[str, Any], options: Options) -> EnvBase:
+    env = _adapt(_factory(source), env_kwargs, options)
+    if options.groups is None or options.max_agents is not None:
+        return env
+    wanted = {group: list(map(name_of, agents)) for group, agents in options.groups.items()}
+    return env if env.group_map == wanted else env.append_transform(Regroup(wanted))
 
 
 def is_vectorised(source: Any) -> bool:
-    """Whether `source` is a VMAS scenario, where more envs cost little more time."""
-    return _is_scenario(_factory(source))
+    """Whether `source` builds whole batches, where more envs cost little more time."""
+    factory = _factory(source)
+    return _is_scenario(factory) or _sources.takes(factory, "num_envs")
+
+
+def _adapt(factory: Any, env_kwargs: Mapping[str, Any], options: Options) -> EnvBase:
+    if _is_scenario(factory):
+        from tdmarl.envs._vmas import from_scenario
+
+        return from_scenario(factory, env_kwargs, options)
+    offered = ("num_envs", "seed", "device") if _sources.takes(factory, "num_envs") else ()
+    given = {name: getattr(options, name) for name in offered if _sources.takes(factory, name)}
+    first = _sources.call(factory, {**env_kwargs, **given})
+    if isinstance(first, EnvBase):
+        return _as_it_is(first, options, seeded="seed" in given)
+    if isinstance(first, _vmas_class("environment", "Environment")):
+        from tdmarl.envs._vmas import from_env
+
+        return from_env(first, options)
+    return _host.adapt(first, lambda: factory(**env_kwargs, **given), options)
+
+
+def _as_it_is(env: EnvBase, options: Options, *, seeded: bool) -> EnvBase:
+    if len(env.batch_size) != 1 or not hasattr(env, "group_map"):
+        raise UsageError(
+            "the source returned a TorchRL env without a group_map or without one batch "
+            "dimension; build it with make_env, or return the env that it wraps"
+        )
+    options.check_batch(env.batch_size[0], env.device)
+    options.refuse_max_agents("a task or TorchRL env")
+    if options.info_keys:
+        raise UsageError("a task or TorchRL env fixes its own entries; leave info_keys out")
+    if options.seed is not None and not seeded:
+        env.set_seed(options.seed)
+    return env
 
 
 def _factory(source: Any) -> Any:
     if isinstance(source, str):
         return _sources.resolve(source)
-    if not callable(source) and not _is_scenario(source):
+    if isinstance(source, EnvBase) or (not callable(source) and not _is_scenario(source)):
         raise UsageError(
             f"the source is a {type(source).__name__}; pass a name such as 'vmas/navigation', "
             "or a function that returns a new env at each call"
@@ -108,28 +142,3 @@ def _is_scenario(value: object) -> bool:
     """Whether `value` is a VMAS scenario, or the class of one."""
     kind = value if isinstance(value, type) else type(value)
     return issubclass(kind, _vmas_class("scenario", "BaseScenario"))
-
-
-def _from_pettingzoo(
-    first: Any,
-    another: Callable[[], Any],
-    num_envs: int,
-    seed: int | None,
-    device: torch.device,
-    groups: Groups | None,
-) -> EnvBase:
-    from pettingzoo import AECEnv, ParallelEnv
-
-    from tdmarl.envs._pettingzoo import PettingZooAdapter
-
-    if isinstance(first, AECEnv):
-        raise UsageError(f"{first} is turn-based (AEC); use its parallel_env")
-    if not isinstance(first, ParallelEnv):
-        raise UsageError(
-            f"the source returned a {type(first).__name__}; return a PettingZoo ParallelEnv "
-            "or a VMAS env, or give a VMAS scenario's class as the source"
-        )
-    envs = [first, *(another() for _ in range(num_envs - 1))]
-    if len({id(env.unwrapped) for env in envs}) < num_envs:
-        raise UsageError("the source returned the same env twice; build a new one at each call")
-    return PettingZooAdapter(envs, seed, device, groups)

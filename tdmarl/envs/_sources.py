@@ -1,5 +1,6 @@
 """From the name of an env to a function that builds it."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -12,7 +13,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import gymnasium
+
 from tdmarl._errors import UsageError, check_choice, unknown
+
+SOURCES = (
+    "vmas/SCENARIO, pettingzoo/FAMILY/NAME, gym/ID, tdmarl/TASK, MODULE:CALLABLE or "
+    "FILE.py:CALLABLE."
+)
 
 
 def resolve(source: str) -> Callable[..., Any]:
@@ -24,9 +32,16 @@ def resolve(source: str) -> Callable[..., Any]:
         return scenario_class(source.removeprefix("vmas/"))
     if source.startswith("pettingzoo/") and ":" not in source:
         return _pettingzoo_factory(source)
+    if source.startswith("gym/") and ".py:" not in source:
+        return _gymnasium_factory(source)
+    if source.startswith("tdmarl/") and ":" not in source:
+        check_choice("env", source, _tasks())
+        return _tasks()[source]
     where, colon, name = source.rpartition(":")
     if not colon or not where:
-        raise unknown("env", source, _vmas_names() + _pettingzoo_names())
+        raise unknown(
+            "env", source, [*_vmas_names(), *_pettingzoo_names(), *_gymnasium_names(), *_tasks()]
+        )
     module = _load_file(Path(where).expanduser()) if where.endswith(".py") else _import(where)
     factory = getattr(module, name, None)
     if not callable(factory):
@@ -39,6 +54,12 @@ def absolute(source: str) -> str:
     """`source` in a form that names the same env from any working directory."""
     where, _, name = source.rpartition(":")
     return f"{Path(where).expanduser().resolve()}:{name}" if where.endswith(".py") else source
+
+
+def takes(factory: Callable[..., Any], name: str) -> bool:
+    """Whether `factory` has a parameter of this name. A class's own `__init__` counts."""
+    function = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
+    return name in inspect.signature(function).parameters
 
 
 def call(factory: Callable[..., Any], options: Mapping[str, Any]) -> Any:
@@ -54,7 +75,7 @@ def call(factory: Callable[..., Any], options: Mapping[str, Any]) -> Any:
 
 def _option_names(factory: Callable[..., Any]) -> list[str]:
     """Factories tend to pass `**kwargs` down, so this looks at the env's constructors too."""
-    takers = [factory]
+    takers = [factory.__init__ if isinstance(factory, type) else factory]  # type: ignore[misc]
     try:
         env = factory().unwrapped
     except Exception:  # it has required options; its own signature is all there is to go by
@@ -68,7 +89,7 @@ def _option_names(factory: Callable[..., Any]) -> list[str]:
         for parameter in inspect.signature(taker).parameters.values()
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     ]
-    return sorted(set(names))
+    return sorted(set(names) - {"self"})
 
 
 def _vmas_names() -> list[str]:
@@ -80,7 +101,34 @@ def _vmas_names() -> list[str]:
 def _pettingzoo_names() -> list[str]:
     import pettingzoo
 
-    return [f"pettingzoo/{name}" for name in pettingzoo.parallel_registry]
+    names = {*pettingzoo.parallel_registry, *pettingzoo.aec_registry}
+    return [f"pettingzoo/{name}" for name in sorted(names)]
+
+
+def _gymnasium_names(module: str = "") -> list[str]:
+    return [f"gym/{module}{name}" for name in gymnasium.registry]
+
+
+def _tasks() -> dict[str, Callable[..., Any]]:
+    from tdmarl.tasks import _BY_NAME
+
+    return {f"tdmarl/{name}": task for name, task in _BY_NAME.items()}
+
+
+def _gymnasium_factory(source: str) -> Callable[..., Any]:
+    module, colon, name = source.removeprefix("gym/").rpartition(":")
+    if module:
+        _import(module)  # which registers its envs
+    check_choice("env", source, _gymnasium_names(module + colon))
+
+    def make(**options: Any) -> Any:
+        try:
+            # The checker takes a team's list of rewards for a fault.
+            return gymnasium.make(name, **{"disable_env_checker": True, **options})
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise UsageError(f"{source} can't be imported: {error}") from error
+
+    return make
 
 
 def _pettingzoo_factory(source: str) -> Callable[..., Any]:
@@ -88,16 +136,16 @@ def _pettingzoo_factory(source: str) -> Callable[..., Any]:
     from pettingzoo.env_registry.exceptions import FailedToImport, PettingZooRegistryError
 
     name = source.removeprefix("pettingzoo/")
-    try:
-        spec = pettingzoo.spec("parallel", name)
-    except (PettingZooRegistryError, ValueError) as error:
-        if name in pettingzoo.aec_registry:
-            raise UsageError(f"{source} is turn-based (AEC); only Parallel envs work") from error
-        raise unknown("env", source, _pettingzoo_names()) from error
+    for api in ("parallel", "aec"):
+        with contextlib.suppress(PettingZooRegistryError, ValueError):
+            spec = pettingzoo.spec(api, name)
+            break
+    else:
+        raise unknown("env", source, _pettingzoo_names())
 
     def make(**options: Any) -> Any:
         try:
-            return pettingzoo.make("parallel", spec, **options)
+            return pettingzoo.make(api, spec, **options)
         except FailedToImport as error:
             raise UsageError(
                 f"{source} can't be imported ({error.__cause__}); "

@@ -1,6 +1,6 @@
 """Gymnasium spaces as TorchRL specs, and values carried between the two."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,7 +61,7 @@ class Leaf:
         def read(value: Any) -> Any:
             for step in path:
                 value = value[step]
-            return value - start if shifted else value
+            return np.subtract(value, start) if shifted else value
 
         return read
 
@@ -72,6 +72,16 @@ class Leaf:
             # A float64 bound can lie just inside its float32 rounding.
             return np.clip(values.astype(space.dtype), space.low, space.high)
         return (values + getattr(space, "start", 0)).astype(space.dtype)
+
+    def contains(self, values: np.ndarray) -> np.ndarray:
+        """For each element of values as a TensorDict holds them, whether the space allows it."""
+        space = self.space
+        if isinstance(space, spaces.Box):
+            return (space.low.astype(self.dtype) <= values) & (
+                values <= space.high.astype(self.dtype)
+            )
+        sizes = 2 if self.dtype == bool else getattr(space, "nvec", None)
+        return (values >= 0) & (values < (space.n if sizes is None else sizes))
 
 
 def leaves(space: spaces.Space, owner: str, path: tuple[Any, ...] = ()) -> Iterator[Leaf]:
@@ -84,15 +94,15 @@ def leaves(space: spaces.Space, owner: str, path: tuple[Any, ...] = ()) -> Itera
             yield from leaves(part, owner, (*path, name))
     else:
         raise UsageError(
-            f"{owner} uses a {type(space).__name__} space, which isn't supported; use Gymnasium's "
-            "Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them"
+            f"{owner} uses a {type(space).__name__} space, whose values have no fixed size; use "
+            "Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them"
         )
 
 
-def action_leaf(space: spaces.Space, owner: str) -> Leaf:
-    if not isinstance(space, _SIMPLE):
-        raise UsageError(
-            f"{owner} has a {type(space).__name__} action space, which isn't supported; "
-            "use Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary"
-        )
-    return Leaf((), space)
+def assemble(space: spaces.Space, parts: Mapping[tuple[Any, ...], Any], path: Any = ()) -> Any:
+    """A value of `space`, from the values of its leaves by their paths."""
+    if isinstance(space, spaces.Dict):
+        return {name: assemble(part, parts, (*path, name)) for name, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(assemble(part, parts, (*path, i)) for i, part in enumerate(space.spaces))
+    return parts[path]

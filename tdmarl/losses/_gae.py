@@ -1,13 +1,13 @@
 """Generalised advantage estimation for each agent's own life."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._masks import blank, present
+from tdmarl._masks import blank, flag, groups_in, took_part
 
 
 def gae(
@@ -56,20 +56,27 @@ def gae(
     return blank(target - value, mask), blank(target, mask)
 
 
-def life_ends(following: TensorDictBase, group: str, slots: torch.Size) -> tuple[Tensor, Tensor]:
+def team_reward(batch: TensorDictBase, groups: Sequence[str]) -> Tensor:
+    """`[*B, 1]`: the mean reward of the agents of `groups` that are there; 0 if none is.
+
+    Where rewards are shared, this is what each of them gets.
+    """
+    following = batch.get(keys.NEXT)
+    totals, counts = [], []
+    for group in groups:
+        there = took_part(batch, following, group)
+        reward = following.get((group, keys.REWARD)).squeeze(-1)
+        totals.append(blank(reward, there).sum(-1))
+        counts.append((torch.ones_like(reward) if there is None else there).sum(-1))
+    return (torch.stack(totals).sum(0) / torch.stack(counts).sum(0).clamp(min=1)).unsqueeze(-1)
+
+
+def life_ends(following: TensorDictBase, group: str) -> tuple[Tensor, Tensor]:
     """`terminated` and `truncated`, `[*B, N]`: an agent's own flags, or else the episode's."""
-
-    def flag(data: TensorDictBase, key: str) -> Tensor:
-        value = data.get(key, None)
-        if value is None:
-            return torch.zeros((), dtype=torch.bool, device=following.get(keys.DONE).device)
-        return value.reshape(*slots[:-1], -1)
-
     agents = following.get(group)
     own_terminated, own_truncated = flag(agents, keys.TERMINATED), flag(agents, keys.TRUNCATED)
-    terminated = own_terminated | (flag(following, keys.TERMINATED) & ~own_truncated)
-    truncated = (own_truncated | flag(following, keys.DONE)) & ~terminated
-    return terminated.expand(slots), truncated.expand(slots)
+    terminated = own_terminated | (flag(following, keys.TERMINATED)[..., None] & ~own_truncated)
+    return terminated, (own_truncated | flag(following, keys.DONE)[..., None]) & ~terminated
 
 
 def next_values(
@@ -87,8 +94,8 @@ def next_values(
     needed[..., -1] = True
     rows = needed.nonzero(as_tuple=True)
     following = batch.get(keys.NEXT)[rows]
-    for name, agents in following.items():
-        if isinstance(agents, TensorDictBase) and keys.ALIVE not in agents and keys.MASK in agents:
-            # A stock env has no `alive`, and clears `mask` beside an agent's last observation.
-            agents.set(keys.ALIVE, agents.get(keys.MASK) | present(batch.get(name))[rows])  # type: ignore[index]
+    for group in groups_in(following):
+        # A stock env has no `alive`, and clears `mask` beside an agent's last observation.
+        if (there := took_part(batch, batch.get(keys.NEXT), group)) is not None:
+            following.get(group).setdefault(keys.ALIVE, there[rows])
     return value.roll(-1, -2).index_put_(rows, critic(following))

@@ -1,5 +1,6 @@
 """The MAPPO and IPPO loss of one group."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,9 @@ from torchrl.objectives import LossModule
 
 from tdmarl import keys
 from tdmarl._errors import UsageError, check_choice, check_range
-from tdmarl._masks import acting, blank, masked_mean, present
+from tdmarl._masks import acting, blank, flag, groups_in, masked_mean, present
 from tdmarl.losses import _ppo
-from tdmarl.losses._gae import gae, life_ends, next_values
+from tdmarl.losses._gae import gae, life_ends, next_values, team_reward
 
 
 class MAPPOLoss(LossModule):
@@ -41,6 +42,10 @@ class MAPPOLoss(LossModule):
         normalize_advantage: standardise a minibatch's advantages for each `"agent"` slot,
             over the whole `"group"`, or `"none"`.
         value_norm: scales the critic's loss. By default the critic's own, if it has one.
+        team_critic: turns on credit after exit: an agent that terminates also gets the team's
+            later rewards. `Critic(..., team=True)`, or any module that writes their expected
+            sum to every slot of `(group, "team_value")`. Its error is part of `loss_critic`.
+        team: the groups whose mean reward is the team's. All by default.
 
     Examples:
         >>> from tdmarl import make_env
@@ -80,6 +85,8 @@ class MAPPOLoss(LossModule):
         loss_critic_type: str = "smooth_l1",
         normalize_advantage: str = "agent",
         value_norm: ValueNorm | None = None,
+        team_critic: TensorDictModuleBase | None = None,
+        team: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         check_range("gamma", gamma, 0, 1)
@@ -97,6 +104,7 @@ class MAPPOLoss(LossModule):
             raise UsageError("the critic has its own value_norm; build it with normalize=False")
         self.actor_network, self.critic_network, self.group = actor, critic, group
         self.value_norm = value_norm if own_norm is None else own_norm
+        self.team_critic_network, self.team = team_critic, team
         self.gamma, self.lmbda = gamma, lmbda
         self.clip_epsilon, self.clip_value = clip_epsilon, clip_value
         self.entropy_coeff, self.critic_coeff = entropy_coeff, critic_coeff
@@ -121,13 +129,16 @@ class MAPPOLoss(LossModule):
         The last batch dimension is time, with consecutive steps, as collectors give it.
         """
         names, following = self.tensor_keys, batch.get(keys.NEXT)
-        check_choice("group", self.group, [k for k, v in batch.items() if v.ndim > batch.ndim])
+        check_choice("group", self.group, groups_in(batch))
         agents = batch.get(self.group)
         mask = acting(agents)
         value = self._value(batch)
-        terminated, truncated = life_ends(following, self.group, value.shape)
+        terminated, truncated = life_ends(following, self.group)
+        reward = _read(following, names.reward).reshape(*batch.shape, -1).expand_as(value)
+        if self.team_critic_network is not None:
+            reward = reward + blank(self._later_team_rewards(batch).expand_as(value), terminated)
         advantage, target = gae(
-            _read(following, names.reward).reshape(*batch.shape, -1).expand_as(value),
+            reward,
             value,
             next_values(batch, value, truncated, self._value),
             terminated,
@@ -144,6 +155,34 @@ class MAPPOLoss(LossModule):
         if self.value_norm is not None and samples.numel():
             self.value_norm.update(samples.reshape(-1, 1))
         return batch
+
+    def _later_team_rewards(self, batch: TensorDictBase) -> Tensor:
+        """`[*B, T, 1]`: the team's discounted λ-return after each step. Writes its targets too."""
+        done, terminated = (
+            flag(batch.get(keys.NEXT), k)[..., None] for k in (keys.DONE, keys.TERMINATED)
+        )
+        reward, value = team_reward(batch, self.team or groups_in(batch)), self._team_value(batch)
+        next_value = next_values(batch, value, done & ~terminated, self._team_value)
+        _, target = gae(
+            reward, value, next_value, terminated, done, gamma=self.gamma, lmbda=self.lmbda
+        )
+        agents = batch.get(self.group)
+        agents.set(keys.TEAM_VALUE_TARGET, target.expand(agents.shape).unsqueeze(-1))
+        if (norm := getattr(self.team_critic_network, "value_norm", None)) is not None:
+            norm.update(target.reshape(-1, 1))
+        return target - reward
+
+    def _team_value(self, tensordict: TensorDictBase) -> Tensor:
+        assert self.team_critic_network is not None
+        outputs = self.team_critic_network(_inputs(tensordict, self.team_critic_network))
+        return _read(outputs, (self.group, keys.TEAM_VALUE))[..., 0, :]
+
+    def _team_error(self, tensordict: TensorDictBase) -> Tensor:
+        norm = getattr(self.team_critic_network, "value_norm", None)
+        scale = 1 if norm is None else norm.scale()
+        value = self._team_value(tensordict) / scale
+        target = _read(tensordict, (self.group, keys.TEAM_VALUE_TARGET))[..., 0, :] / scale
+        return _ppo.value_error(value, target, None, None, self.loss_critic_type).mean()
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         names = self.tensor_keys
@@ -174,11 +213,14 @@ class MAPPOLoss(LossModule):
             value, target = value / scale, target / scale
             old_value = None if old_value is None else old_value / scale
         error = _ppo.value_error(value, target, old_value, self.clip_value, self.loss_critic_type)
+        error = masked_mean(error, mask)
+        if self.team_critic_network is not None:
+            error = error + self._team_error(tensordict)
 
         moved = ratio.detach() - 1
         return TensorDict(
             loss_objective=-masked_mean(gain, mask),
-            loss_critic=self.critic_coeff * masked_mean(error, mask),
+            loss_critic=self.critic_coeff * error,
             loss_entropy=-self.entropy_coeff * entropy,
             entropy=entropy.detach(),
             kl=masked_mean(moved - log_ratio.detach(), mask),

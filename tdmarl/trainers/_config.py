@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from tdmarl._errors import UsageError, check_choice, check_range
-from tdmarl.envs._make import MAX_SEED
+from tdmarl.envs._options import MAX_SEED
 
 # The parser reads these two its own way; the values are a plain int and a plain dict.
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ class GroupConfig:
         clip_value: The same limit on a value, in normalised units if values are normalised.
         entropy_coeff: The weight of the entropy bonus.
         critic_coeff: The weight of the critic's loss.
+        normalize_observation: Standardise float observations, by the agents that are there.
         normalize_value: The critic learns standardised values (PopArt).
         normalize_advantage: Standardise advantages for each agent slot, over the group, or not.
         max_grad_norm: The norm to which a group's gradients are clipped.
@@ -78,6 +79,7 @@ class GroupConfig:
     clip_value: float | None = None
     entropy_coeff: float = 0.003
     critic_coeff: float = 1.0
+    normalize_observation: bool = False
     normalize_value: bool = True
     normalize_advantage: Literal["agent", "group", "none"] = "agent"
     max_grad_norm: float | None = 1.0
@@ -101,10 +103,16 @@ class Config(GroupConfig):
     """A training run.
 
     Attributes:
-        env: vmas/SCENARIO, pettingzoo/FAMILY/NAME, MODULE:CALLABLE or FILE.py:CALLABLE.
+        env: Where the env comes from, such as vmas/navigation or FILE.py:CALLABLE.
         env_kwargs: The env's own options, as JSON.
-        num_envs: Envs that step together. By default 256 for VMAS, and else 16.
+        num_envs: Envs that step together. By default 256 for VMAS and tasks, and else 16.
         groups: The agents of each group, as JSON. By default they follow names and spaces.
+        max_agents: The slots of each group, or as JSON by group, for agents that come and go.
+        shared_reward: Give each agent the sum or the mean of its team's rewards.
+        team: The team, for shared rewards and credit after exit: all agents, or each group.
+        credit_after_exit: An agent that has left still gets the team's later rewards.
+        clip_reward: Clip rewards to plus or minus this, after any sharing.
+        normalize_reward: Divide rewards by the spread of the discounted returns.
         per_group: Model and learning options for single groups, as JSON, such as
             {"speaker": {"lr": 0.001}}.
         frames: Env steps to train for.
@@ -118,6 +126,12 @@ class Config(GroupConfig):
     env_kwargs: JSON = field(default_factory=dict)
     num_envs: int | None = None
     groups: JSON | None = None
+    max_agents: int | dict[str, int] | None = None
+    shared_reward: Literal["none", "sum", "mean"] = "none"
+    team: Literal["all", "group"] = "all"
+    credit_after_exit: bool = False
+    clip_reward: float | None = None
+    normalize_reward: bool = False
     per_group: dict[str, dict[str, Any]] = field(default_factory=dict)
     frames: Count = 300_000
     batch: BatchConfig = field(default_factory=BatchConfig)
@@ -131,7 +145,8 @@ class Config(GroupConfig):
         check_range("frames", self.frames, 1)
         check_range("num_envs", self.num_envs, 1)
         check_range("seed", self.seed, 0, MAX_SEED)
-        for name in ("source", "num_envs", "seed", "device", "groups"):
+        check_range("clip_reward", self.clip_reward, 0)
+        for name in ("source", "num_envs", "seed", "device", "groups", "max_agents"):
             if name in self.env_kwargs:
                 raise UsageError(f"{name} can't be set in env_kwargs; use its own option")
         for group, options in self.per_group.items():

@@ -7,8 +7,10 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, ExplorationType
 
+from tdmarl import keys
 from tdmarl._errors import UsageError, check_range
 from tdmarl.collectors import Collector, EpisodeTracker
+from tdmarl.transforms._normalize import frozen_statistics
 
 
 def evaluate(
@@ -31,8 +33,9 @@ def evaluate(
         max_steps: an episode longer than this is an error.
 
     Returns:
-        `episodes`; the means `length` and `return` (summed over all agents); `return_std`; and
-        the mean `GROUP/return` (summed over the group's agents).
+        `episodes`; the means `length` and `return` (summed over all agents); `return_std`; the
+        mean `GROUP/return` (summed over the group's agents); and the share of `success`, if the
+        env reports it. Returns are of the env's own rewards.
 
     Examples:
         >>> from tdmarl import make_env
@@ -40,10 +43,25 @@ def evaluate(
         5.0
     """
     check_range("episodes", episodes, 1)
-    envs = env.batch_size.numel()
     mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
-    collector = Collector(env, policy, frames_per_batch=envs, exploration_type=mode)
-    track = EpisodeTracker(env.group_map)
+    collector = Collector(env, policy, frames_per_batch=1, exploration_type=mode)
+    with frozen_statistics(env):
+        table = _play(collector, episodes, max_steps)
+    result = {
+        "episodes": episodes,
+        "length": table["length"].double().mean().item(),
+        "return": table["return"].mean().item(),
+        "return_std": table["return"].std(correction=0).item(),
+        **{f"{g}/return": table["group_return", g].mean().item() for g in env.group_map},
+    }
+    if keys.SUCCESS in table:
+        result[keys.SUCCESS] = table[keys.SUCCESS].double().mean().item()
+    return result
+
+
+def _play(collector: Collector, episodes: int, max_steps: int) -> TensorDictBase:
+    envs = collector.env.batch_size.numel()
+    track = EpisodeTracker(collector.env.group_map)
     owed = [len(range(i, episodes, envs)) for i in range(envs)]
     started = [0] * envs
     played = []
@@ -58,11 +76,4 @@ def evaluate(
             break
         if step - min(s for s, left in zip(started, owed, strict=True) if left) >= max_steps:
             raise UsageError(f"an episode ran for {max_steps} steps; give the env a time limit")
-    table: TensorDictBase = torch.stack(played)
-    return {
-        "episodes": episodes,
-        "length": table["length"].double().mean().item(),
-        "return": table["return"].mean().item(),
-        "return_std": table["return"].std(correction=0).item(),
-        **{f"{g}/return": table["group_return", g].mean().item() for g in env.group_map},
-    }
+    return torch.stack(played)

@@ -13,8 +13,10 @@ from tensordict import TensorDictBase
 from torchrl.trainers import Trainer, TrainerHookBase
 from tqdm import tqdm
 
-from tdmarl._masks import acting
+from tdmarl import keys
+from tdmarl._masks import acting, groups_in
 from tdmarl.collectors import EpisodeTracker
+from tdmarl.collectors._collector import env_steps
 from tdmarl.trainers._stepper import PPOStepper
 
 
@@ -73,26 +75,28 @@ class Metrics(TrainerHookBase):
             self._trainer.logger.log_metrics(scalars, step=int(self._totals["env_steps"]))
         if self.latest["return"] is not None:
             self._bar.set_postfix_str(f"return {self.latest['return']:.2f}", refresh=False)
-        self._bar.update(min(batch.numel(), self._bar.total - self._bar.n))
+        self._bar.update(min(self._totals["env_steps"], self._bar.total) - self._bar.n)
 
     def _count(self, batch: TensorDictBase) -> dict[str, float]:
         """Adds the batch to the totals. Returns means over the episodes that ended, or NaN."""
         # Groups that don't learn count too.
-        groups = [
-            name
-            for name, entry in batch.get("next").items()
-            if isinstance(entry, TensorDictBase) and "reward" in entry
-        ]
+        groups = groups_in(batch)
         self._tracker = self._tracker or EpisodeTracker(groups)
         episodes = self._tracker(batch)
         means = {"return": episodes["return"].mean(), "length": episodes["length"].double().mean()}
+        if keys.SUCCESS in episodes:
+            means[keys.SUCCESS] = episodes[keys.SUCCESS].double().mean()
         steps = {}
         for group in groups:
             agents = batch.get(group)
             mask = acting(agents)
             means[f"{group}/return"] = episodes["group_return", group].mean()
             steps[f"{group}/agent_steps"] = agents.numel() if mask is None else int(mask.sum())
-        for key, count in {"env_steps": batch.numel(), "episodes": len(episodes), **steps}.items():
+        for key, count in {
+            "env_steps": env_steps(batch),
+            "episodes": len(episodes),
+            **steps,
+        }.items():
             self._totals[key] = self._totals.get(key, 0) + count
         return dict(zip(means, torch.stack(list(means.values())).tolist(), strict=True))
 

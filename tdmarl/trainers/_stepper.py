@@ -13,7 +13,9 @@ from torchrl.trainers import OptimizationStepper, Trainer
 
 from tdmarl import keys
 from tdmarl._errors import UsageError, check_choice, check_range
-from tdmarl._masks import acting
+from tdmarl._masks import acting, groups_in
+from tdmarl.collectors._collector import env_steps
+from tdmarl.collectors._finite import check_finite
 from tdmarl.collectors._minibatches import shuffled, take
 from tdmarl.losses import MAPPOLoss
 
@@ -164,14 +166,20 @@ class PPOStepper(OptimizationStepper):
         super().register(trainer, name)
         # The Trainer would keep every batch's figures for good, and count one step too many.
         trainer.auto_log_optim_steps = False
+        trainer.register_op("batch_process", self._check)
         trainer.register_op("pre_epoch", self._start_batch)
         trainer.register_op("process_optim_batch", self._next_minibatch)
+
+    def _check(self, batch: TensorDictBase) -> TensorDictBase:
+        env = getattr(self._trainer.collector, "env", None)
+        check_finite(batch, getattr(env, "group_map", {}), self._trainer.collected_frames)
+        return batch
 
     def _start_batch(self, batch: TensorDictBase) -> TensorDictBase:
         for learner in self.learners.values():
             learner.loss.compute_advantages(batch)
         trainer = self._trainer
-        progress = (trainer.collected_frames - batch.numel()) / trainer.total_frames
+        progress = (trainer.collected_frames - env_steps(batch)) / trainer.total_frames
         self._pending = self._schedule(_without_needless_entries(batch).reshape(-1), progress)
         return batch
 
@@ -179,6 +187,9 @@ class PPOStepper(OptimizationStepper):
         for learner in self.learners.values():
             self._active = learner
             yield from learner._minibatches(rows, progress)
+        for module in self.losses.modules():
+            if update := getattr(module, "update_normalization", None):
+                update(rows)
 
     def _next_minibatch(self, batch: TensorDictBase) -> TensorDictBase:
         return next(self._pending)  # the Trainer takes StopIteration as the end of the batch
@@ -213,11 +224,7 @@ class PPOStepper(OptimizationStepper):
 
 def _without_needless_entries(batch: TensorDictBase) -> TensorDictBase:
     """Drops `next`, and the masks of groups that are always complete: none means the same."""
-    masked = [
-        (name, mask)
-        for name, entry in batch.items()
-        if isinstance(entry, TensorDictBase) and (mask := acting(entry)) is not None
-    ]
+    masked = [(g, mask) for g in groups_in(batch) if (mask := acting(batch.get(g))) is not None]
     complete = torch.stack([mask.all() for _, mask in masked]).tolist() if masked else []
     needless = [
         (name, key)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torchrl.envs import EnvBase
 from torchrl.record.loggers import Logger, get_logger
@@ -19,13 +20,13 @@ from torchrl.trainers import Trainer
 
 from tdmarl._errors import UsageError
 from tdmarl.collectors import Collector
-from tdmarl.envs._make import is_vectorised
 from tdmarl.envs._sources import absolute
-from tdmarl.trainers._build import build_actor, build_env, build_learner
+from tdmarl.trainers._build import build_actor, build_env, build_learner, build_reward_transforms
 from tdmarl.trainers._config import Config
 from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._run import ByGroup, RunFolder
 from tdmarl.trainers._stepper import PPOStepper
+from tdmarl.transforms import NormalizeReward
 
 _SECONDS_BETWEEN_CHECKPOINTS = 300
 
@@ -46,17 +47,16 @@ def train(config: Config, out: str | Path) -> dict[str, float | None]:
     run.check_free()
     if config.logger in ("tensorboard", "wandb") and not importlib.util.find_spec(config.logger):
         raise UsageError(f"the {config.logger} logger isn't installed; pip install {config.logger}")
-    num_envs = config.num_envs or _default_num_envs(config)
-    config = dataclasses.replace(config, env=absolute(config.env), num_envs=num_envs)
 
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(config.seed)
     # Hashed, so that runs with neighbouring seeds share no env, nor a run with its evaluation.
     env_seed = int(np.random.SeedSequence(config.seed).generate_state(1)[0]) // 2
     with contextlib.ExitStack() as stack:
-        env = build_env(config, num_envs, env_seed)
+        env = build_env(config, env_seed)
         stack.callback(env.close, raise_if_closed=False)
-        stepper = PPOStepper([build_learner(env, g, config._for_group(g)) for g in env.group_map])
+        config = dataclasses.replace(config, env=absolute(config.env), num_envs=env.batch_size[0])
+        stepper = PPOStepper([build_learner(env, group, config) for group in env.group_map])
         run.create(config)
         logger = _logger(config, run, stack)
         trainer, metrics = _trainer(config, env, stepper, run, logger)
@@ -64,10 +64,6 @@ def train(config: Config, out: str | Path) -> dict[str, float | None]:
             stack.enter_context(trainer.stop_on_signal())
         trainer.train()
     return metrics.latest
-
-
-def _default_num_envs(config: Config) -> int:
-    return min(256 if is_vectorised(config.env) else 16, config.batch.size)
 
 
 def _logger(config: Config, run: RunFolder, stack: contextlib.ExitStack) -> Logger | None:
@@ -86,7 +82,10 @@ def _trainer(
 ) -> tuple[Trainer, Metrics]:
     losses = {group: learner.loss for group, learner in stepper.learners.items()}
     actors = {group: loss.actor_network for group, loss in losses.items()}
-    critics = {group: loss.critic_network for group, loss in losses.items()}
+    critics = {
+        group: torch.nn.ModuleList(filter(None, [loss.critic_network, loss.team_critic_network]))
+        for group, loss in losses.items()
+    }
     collector = Collector(
         env,
         TensorDictSequential(*actors.values()),
@@ -103,6 +102,16 @@ def _trainer(
         logger=logger,
         progress_bar=False,
     )
+    rewards = build_reward_transforms(env, config)
+
+    def transform_rewards(batch: TensorDictBase) -> TensorDictBase:
+        for transform in rewards:
+            if isinstance(transform, NormalizeReward):
+                transform.update(batch)
+            batch = transform(batch)
+        return batch
+
+    trainer.register_op("batch_process", transform_rewards)
     metrics = Metrics(stepper, run.metrics, progress=config.progress)
     metrics.register(trainer)
     saved_at = -math.inf
@@ -126,6 +135,8 @@ def _trainer(
                 critics=ByGroup(critics),
                 learners=stepper,
                 metrics=metrics,
+                rewards=torch.nn.ModuleList(rewards),
+                env=env,
             )
 
     trainer.register_op("post_steps_log", save)
@@ -146,7 +157,7 @@ def load_run(
 
     Args:
         path: the run folder.
-        num_envs: as in training by default.
+        num_envs: as in training by default. A source that fixes its batch size keeps it.
         seed: the env's seed.
         device: where to put both, wherever the run was trained.
         env_kwargs: env options to change.
@@ -163,8 +174,9 @@ def load_run(
     run = RunFolder(path)
     config = run.read_config()
     options = {**config.env_kwargs, **(env_kwargs or {})}
-    config = dataclasses.replace(config, device=device, env_kwargs=options)
-    env = build_env(config, num_envs or config.num_envs or _default_num_envs(config), seed)
+    num_envs = num_envs or config.num_envs
+    config = dataclasses.replace(config, device=device, env_kwargs=options, num_envs=num_envs)
+    env = build_env(config, seed, at_most=num_envs)
     actors = {group: build_actor(env, group, config._for_group(group)) for group in env.group_map}
-    run.load(actors=ByGroup(actors))
+    run.load(actors=ByGroup(actors), env=env)
     return env, TensorDictSequential(*actors.values())

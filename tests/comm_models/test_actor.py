@@ -9,7 +9,7 @@ from toy_envs import Scripted
 
 from tdmarl import make_env
 from tdmarl.comm_models import Actor
-from tdmarl.comm_models._heads import Choices, SquashedNormal
+from tdmarl.comm_models._distributions import Choices, SquashedNormal
 from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
 
 
@@ -27,6 +27,9 @@ def env_with(space):
         spaces.Box(np.array([-0.1, 2.0]), np.array([0.1, 7.0]), dtype=np.float64),
         spaces.Box(0, np.inf, (2, 2)),
         spaces.Box(-1, 1, ()),
+        spaces.Box(-2, 3, (2,), np.int32),
+        spaces.Dict(move=spaces.Box(-1, 1, (2,)), say=spaces.Discrete(3, start=1)),
+        spaces.Tuple([spaces.MultiBinary(2), spaces.Dict(x=spaces.MultiDiscrete([2, 3]))]),
     ],
     ids=str,
 )

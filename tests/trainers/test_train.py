@@ -5,10 +5,12 @@ import signal
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torchrl.envs import Compose
 from toy_envs import Matching, Scripted
 
 from tdmarl import make_env
 from tdmarl.trainers import BatchConfig, Config, evaluate, load_run, train
+from tdmarl.transforms import DropAgents, NormalizeObservation
 
 
 def run(out, env="toy_envs:Scripted", batch=32, **options):
@@ -125,3 +127,34 @@ def test_evaluation_sums_over_agents():
     result = evaluate(make_env(Matching, num_envs=8, seed=0), None, episodes=1000)
     assert result["small/return"] == pytest.approx(2 / 2, abs=0.08)
     assert result["return"] == pytest.approx(2 / 2 + 1 / 4, abs=0.08)
+
+
+def test_reward_options_change_what_is_learnt_but_not_the_logged_return(tmp_path):
+    settings = [{}, {"shared_reward": "sum"}, {"clip_reward": 1.0}, {"normalize_reward": True}]
+    lines = [
+        run(tmp_path / str(i), normalize_value=False, **options)[0]
+        for i, options in enumerate(settings)
+    ]
+    assert {line["return"] for line in lines} == {132}
+    plain, shared, clipped, scaled = (line["a/loss_critic"] for line in lines)
+    assert shared > plain > 10 * max(clipped, scaled)
+
+
+def test_observation_statistics_are_saved_with_the_policy(tmp_path):
+    run(tmp_path, normalize_observation=True)
+    env, policy = load_run(tmp_path)
+    evaluate(env, policy)
+    (mean,) = (value for key, value in policy.state_dict().items() if key.endswith(".mean"))
+    # a_0 is there at steps 0 to 3, and a_1 at steps 0 to 2.
+    assert mean.tolist() == pytest.approx([9 / 7, 3 / 7])
+
+
+def with_transforms(num_envs, seed):
+    env = make_env("vmas/simple_spread", num_envs, seed, max_steps=4)
+    return env.append_transform(Compose(DropAgents(team_size=2), NormalizeObservation()))
+
+
+def test_a_source_may_return_an_env_with_transforms(tmp_path):
+    assert run(tmp_path, f"{__file__}:with_transforms")[-1]["agents/agent_steps"] == 2 * 96
+    env, _ = load_run(tmp_path, num_envs=2)
+    assert (env.batch_size[0], env.transform[0].env_steps) == (2, 96)

@@ -1,6 +1,8 @@
 """A VMAS env in the common layout."""
 
 from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,10 @@ from torch import Tensor
 from vmas.simulator.environment import Environment
 
 from tdmarl import keys
-from tdmarl._errors import UsageError
+from tdmarl._errors import UsageError, check_choice
 from tdmarl.envs._base import Group, TeamEnv
-from tdmarl.envs._groups import Groups, group_agents
-from tdmarl.envs._spaces import action_leaf, leaves
+from tdmarl.envs._groups import group_agents
+from tdmarl.envs._options import Options
 from tdmarl.envs._vmas.resets import Resetter
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
 
@@ -26,7 +28,7 @@ class VmasAdapter(TeamEnv):
     """All agents are there, and act, from the first step of an episode to its last."""
 
     def __init__(
-        self, env: Environment, resetter: Resetter, stream: RandomStream, groups: Groups | None
+        self, env: Environment, resetter: Resetter, stream: RandomStream, options: Options
     ) -> None:
         names = [agent.name for agent in env.agents]
         if len(set(names)) < len(names):
@@ -37,15 +39,13 @@ class VmasAdapter(TeamEnv):
                 names, env.observation_space, env.action_space, strict=True
             )
         }
-        group_map = group_agents(agent_spaces, groups)
-        if groups is None and "agents" not in group_map:  # the name in TorchRL's VmasEnv
-            group_map = {"agents" if g == "agent" else g: names for g, names in group_map.items()}
+        options.refuse_max_agents("a VMAS env")
+        group_map = group_agents(agent_spaces, options.groups, plural=True)
         layout = {}
         for group, members in group_map.items():
-            observation, action = agent_spaces[members[0]]
-            layout[group] = Group(
-                members, list(leaves(observation, group)), action_leaf(action, group)
-            )
+            with stream.active():
+                info = _info_shapes(env, names.index(members[0]), options)
+            layout[group] = Group(members, *agent_spaces[members[0]], info=info)
         super().__init__(layout, env.num_envs, env.device)
         self.raw_env = env
         self._resetter, self._stream = resetter, stream
@@ -98,20 +98,30 @@ class VmasAdapter(TeamEnv):
             )
             actions.update(zip(indices, action.unbind(1), strict=True))
         with self._stream.active():
-            observations, rewards, terminated, truncated, _ = unseeded("step")(
+            observations, rewards, terminated, truncated, infos = unseeded("step")(
                 self.raw_env, [actions[index] for index in range(len(actions))]
             )
         is_init = torch.zeros_like(terminated)
-        return self._output(self._stack(observations), is_init, terminated, truncated, rewards)
+        stacked = self._stack(observations, infos)
+        return self._output(stacked, is_init, terminated, truncated, rewards)
 
-    def _stack(self, observations: list[Any]) -> _Observations:
-        return {
+    def _stack(self, observations: list[Any], infos: list[Any] | None = None) -> _Observations:
+        """A reset has no `infos`, and gets zeros."""
+        stacked = {
             group: {
                 key: torch.stack([read(observations[i]) for i in self._indices[group]], 1).float()
                 for key, read in readers.items()
             }
             for group, readers in self._readers.items()
         }
+        for group, indices in self._indices.items():
+            for path in self._groups[group].info:
+                stacked[group][(keys.INFO, *path)] = (
+                    self.observation_spec[(group, keys.INFO, *path)].zero()
+                    if infos is None
+                    else torch.stack([reduce(getitem, path, infos[i]) for i in indices], 1).float()
+                )
+        return stacked
 
     def _output(
         self,
@@ -139,6 +149,19 @@ class VmasAdapter(TeamEnv):
             groups[group] = entries
         ends = {keys.DONE: done, keys.TERMINATED: terminated, keys.TRUNCATED: truncated}
         return self._rows({key: flag.view(-1, 1).clone() for key, flag in ends.items()}, groups)
+
+
+def _info_shapes(env: Environment, agent: int, options: Options) -> dict[Any, tuple[int, ...]]:
+    shapes: dict[Any, tuple[int, ...]] = {}
+    for path in options.info:
+        if not shapes:  # many scenarios have no info before their first reward
+            infos = unseeded("get_from_scenario")(env, False, True, True, False)[1]
+        value = infos[agent]
+        for step in path:
+            check_choice("info key", step, list(value))
+            value = value[step]
+        shapes[path] = tuple(value.shape[1:])
+    return shapes
 
 
 def _space(space: Any) -> spaces.Space:

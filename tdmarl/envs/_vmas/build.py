@@ -14,7 +14,7 @@ from vmas.simulator.environment import Environment
 from vmas.simulator.scenario import BaseScenario
 
 from tdmarl._errors import UsageError, check_range, unknown
-from tdmarl.envs._groups import Groups
+from tdmarl.envs._options import Options
 from tdmarl.envs._vmas.adapter import VmasAdapter
 from tdmarl.envs._vmas.probe import Findings, probe
 from tdmarl.envs._vmas.resets import Resetter
@@ -42,13 +42,9 @@ def scenario_class(name: str) -> type[BaseScenario]:
 
 
 def from_scenario(
-    scenario: type[BaseScenario] | BaseScenario,
-    options: Mapping[str, Any],
-    num_envs: int,
-    seed: int | None,
-    device: torch.device,
-    groups: Groups | None,
+    scenario: type[BaseScenario] | BaseScenario, options: Mapping[str, Any], wanted: Options
 ) -> VmasAdapter:
+    num_envs, device = wanted.num_envs, wanted.device
     kind = scenario if isinstance(scenario, type) else type(scenario)
     options = {"max_steps": _MAX_STEPS, **options, **_LAYOUT}
     _check_options(options)
@@ -59,31 +55,26 @@ def from_scenario(
             warnings.simplefilter("ignore")  # the env itself has given them
             return _build(copy.deepcopy(pristine) or kind(), options, envs, device)
 
-    seed = _or_random(seed)
+    seed = _or_random(wanted.seed)
     stream = RandomStream(device, seed)
     with stream.active():
         env = _build(kind() if pristine is None else scenario, options, num_envs, device)
-    stream.seed(seed)
     # A batch of one is always reset whole.
     findings = probe(another, device) if num_envs > 1 else Findings(None)
-    return VmasAdapter(env, Resetter(env, kind.__name__, findings), stream, groups)
+    adapter = VmasAdapter(env, Resetter(env, kind.__name__, findings), stream, wanted)
+    stream.seed(seed)
+    return adapter
 
 
-def from_env(
-    env: Environment, num_envs: int, seed: int | None, device: torch.device, groups: Groups | None
-) -> VmasAdapter:
-    if env.num_envs != num_envs or env.steps.device != device:
-        raise UsageError(
-            f"the source built {env.num_envs} VMAS envs on {env.device}, not {num_envs} on "
-            f"{device}; make them agree, or give the scenario's class as the source"
-        )
+def from_env(env: Environment, wanted: Options) -> VmasAdapter:
+    wanted.check_batch(env.num_envs, env.steps.device)
     if env.dict_spaces:
         raise UsageError("the source built a VMAS env with dict_spaces=True; leave that out")
     env.terminated_truncated = True
     env.max_steps = env.max_steps or _MAX_STEPS
     findings = Findings("it came as a built env; give the scenario's class as the source")
     resetter = Resetter(env, type(env.scenario).__name__, findings)
-    return VmasAdapter(env, resetter, RandomStream(device, _or_random(seed)), groups)
+    return VmasAdapter(env, resetter, RandomStream(wanted.device, _or_random(wanted.seed)), wanted)
 
 
 def _or_random(seed: int | None) -> int:

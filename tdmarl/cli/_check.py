@@ -1,0 +1,54 @@
+"""Describe an env's groups, spaces and population, and name its faults."""
+
+import statistics
+
+import torch
+
+from tdmarl._errors import check_range
+from tdmarl.envs._sources import SOURCES
+from tdmarl.trainers._check import Findings, check
+from tdmarl.trainers._config import JSON, Config
+from tdmarl.trainers._parser import Parser
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser(prog="tdmarl check", description=__doc__)
+    parser.add_argument("env", metavar="ENV", help=SOURCES)
+    parser.add_argument("--env_kwargs", type=JSON, default={}, help="The env's own options.")
+    parser.add_argument("--max_agents", type=int | dict[str, int] | None, help="As for train.")
+    parser.add_argument("--groups", type=JSON | None, help="As for train.")
+    parser.add_argument("--seed", type=int, default=0, help="Seeds the env and the actions.")
+    parser.add_argument("--steps", type=int, default=500, help="How many to play at random.")
+    options = parser.parse_args(arguments).as_dict()
+    steps = options.pop("steps")
+    check_range("steps", steps, 1)
+    config = Config(**options)
+    torch.manual_seed(config.seed)
+    findings = check(config, steps)
+    _print(findings)
+    return 1 if findings.faults else 0
+
+
+def _print(findings: Findings) -> None:
+    print(f"{findings.steps} steps at random, in which {findings.episodes} episodes ended")
+    for name, group in findings.groups.items():
+        slots = f"{group.slots} slots" if findings.has_roster else "no roster"
+        print(f"\ngroup {name}: {slots}\n  observation  {group.observation}")
+        print(f"  action       {group.action}{', with a mask' * group.has_action_mask}")
+        if not group.living:
+            continue
+        print(
+            f"  population   {min(group.living)} to {max(group.living)} agents, "
+            f"{statistics.mean(group.living):.1f} on average, of which "
+            f"{statistics.mean(group.acting):.1f} act\n"
+            f"  mid-episode  {group.arrivals} arrivals, {group.exits} exits"
+        )
+        if not findings.has_roster:
+            print(f"  needs --max_agents {group.slots_needed} or more")
+        if not group.observations_vary:
+            print("  note: its observations never changed in a step")
+    print(f"\nglobal state: {findings.state or 'none'}\n")
+    for fault in findings.faults.values():
+        print("fault:", *fault.split())
+    if not findings.faults:
+        print("no faults found")

@@ -1,0 +1,50 @@
+"""A convolutional encoder sized to its image."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+_MIN_SIDE = 8
+
+
+def is_image(shape: torch.Size, dtype: torch.dtype) -> bool:
+    """A grid of at least 8 by 8 cells: with channels, a stack of those, or grey bytes."""
+    if len(shape) not in (2, 3, 4) or (len(shape) == 2 and dtype != torch.uint8):
+        return False
+    return min(_channels_first(torch.empty(1, *shape, device="meta")).shape[-2:]) >= _MIN_SIDE
+
+
+def _channels_first(images: Tensor) -> Tensor:
+    """`[n, C, H, W]`. Channels are last, unless the first dimension is the smallest."""
+    if images.ndim == 3:
+        return images.unsqueeze(1)
+    if images.shape[-3] >= min(images.shape[-2:]):
+        images = images.movedim(-1, -3)
+    return images.flatten(1, -3)
+
+
+class CNN(nn.Module):
+    """Halves an image until it has at most 7 cells a side, then maps it to `width` features."""
+
+    def __init__(self, shape: torch.Size, width: int = 128) -> None:
+        super().__init__()
+        self.shape, self.width = shape, width
+        channels, *sides = _channels_first(torch.empty(1, *shape, device="meta")).shape[1:]
+        layers: list[nn.Module] = []
+        while max(sides) > 7:
+            stride = 4 if not layers and min(sides) >= 64 else 2
+            outputs = min(16 * 2 ** (len(layers) // 2), 64)
+            layers += [nn.Conv2d(channels, outputs, 2 * stride - 1, stride, stride - 1), nn.ReLU()]
+            channels, sides = outputs, [math.ceil(side / stride) for side in sides]
+        head = nn.Linear(channels * math.prod(sides), width)
+        self.layers = nn.Sequential(*layers, nn.Flatten(), head, nn.ReLU())
+        for layer in self.layers:
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.orthogonal_(layer.weight, math.sqrt(2))
+                nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+
+    def forward(self, images: Tensor) -> Tensor:
+        """`[*batch, *shape]` floats to `[*batch, width]`."""
+        features = self.layers(_channels_first(images.reshape(-1, *self.shape)))
+        return features.view(*images.shape[: -len(self.shape)], self.width)

@@ -1,0 +1,239 @@
+"""PettingZoo and Gymnasium envs, stepped one after another in this process and batched."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from tensordict import TensorDictBase
+
+from tdmarl import keys
+from tdmarl._errors import ContractError
+from tdmarl.envs._host import arrays as convert
+from tdmarl.envs._host.base import ROOT_FLAGS, Arrays, HostEnv, LegalRandomActions
+from tdmarl.envs._host.drivers import Agent, Driver, Frame
+from tdmarl.envs._host.layout import Layout, state_space
+from tdmarl.envs._host.seats import Seats
+from tdmarl.envs._options import Options
+from tdmarl.envs._spaces import assemble, leaves
+
+
+class _Report(NamedTuple):
+    """An env's frame, with what it means for the slots."""
+
+    env: int
+    frame: Frame
+    newcomers: Collection[Agent]
+    leavers: Collection[Agent]
+
+
+class SerialAdapter(HostEnv):
+    """Takes `starts`, the frames that `layout` was read from, as its first episodes."""
+
+    def __init__(
+        self, drivers: Sequence[Driver], starts: Sequence[Frame], layout: Layout, options: Options
+    ) -> None:
+        state = state_space(drivers[0]) if options.with_state else None
+        super().__init__(layout.groups, len(drivers), options.device, state=state)
+        self.raw_envs = [driver.env for driver in drivers]
+        self._drivers, self._layout = drivers, layout
+        self._state_leaves = [] if state is None else list(leaves(state, "the state"))
+        self._seats = [Seats(layout, driver, i) for i, driver in enumerate(drivers)]
+        self._frames: list[Frame] = list(starts)
+        self._unused_starts = dict(enumerate(starts))
+        self._seeds: dict[int, int] = {}
+        self._latest = {}
+
+    def agent_ids(self, env: int) -> dict[str, list[Agent | None]]:
+        """Who is in each slot of env number `env`, in its latest row."""
+        ids: dict[str, list[Any]] = {g: [None] * len(s) for g, s in self.group_map.items()}
+        for group, slots in self._seats[env].slots.items():
+            for agent, slot in slots.items():
+                ids[group][slot] = agent
+        return ids
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._unused_starts.clear()
+        self._seeds = {} if seed is None else {i: seed + i for i in range(len(self._drivers))}
+
+    def _restart(self, envs: np.ndarray) -> TensorDictBase:
+        envs = envs if self._latest else np.ones_like(envs)
+        reports = []
+        for i in np.flatnonzero(envs).tolist():
+            driver = self._drivers[i]
+            frame = self._unused_starts.pop(i, None) or start(driver, self._seeds.pop(i, None))
+            self._seats[i] = Seats(self._layout, driver, i)
+            reports.append(self._report(i, frame))
+        return self._output(self._arrays(reports, with_reward=False), envs)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        values = self._read_actions(tensordict)
+        chosen = tensordict.get("_step", None)
+        envs = np.ones(self.batch_size, bool) if chosen is None else chosen.cpu().numpy().ravel()
+        over = self._ended(tensordict)
+        reports = [
+            self._report(i, self._drivers[i].step(self._actions(i, values)))
+            for i in np.flatnonzero(envs & ~over).tolist()
+        ]
+        arrays = self._arrays(reports, with_reward=True)
+        for key in ROOT_FLAGS:  # an env that is done stays done, with nobody in it, until reset
+            arrays[key,][over] = self._latest[key,][over]
+        return self._output(arrays, envs)
+
+    def _actions(self, i: int, values: Mapping[str, Mapping[Any, np.ndarray]]) -> dict[Agent, Any]:
+        by_agent = {}
+        for group, slots in self._seats[i].slots.items():
+            parts = values[group]
+            if () in parts:
+                row = list(parts[()][i]) if parts[()].ndim > 2 else _scalars(parts[()][i])
+                by_agent.update({agent: row[slot] for agent, slot in slots.items()})
+                continue
+            space = self._groups[group].action_space
+            for agent, slot in slots.items():
+                by_agent[agent] = assemble(space, {p: v[i, slot] for p, v in parts.items()})
+        frame = self._frames[i]
+        return {a: by_agent[a] for a in (frame.living if frame.acting is None else frame.acting)}
+
+    def _report(self, i: int, frame: Frame) -> _Report:
+        newcomers, leavers = self._seats[i].advance(frame.living)
+        if leavers or frame.acting is not None:
+            # Whoever got no observation keeps its last one.
+            seen, last = dict(frame.observations), self._frames[i].observations
+            for agent in (*frame.living, *leavers):
+                if agent not in seen:
+                    seen[agent] = _NEVER if agent in newcomers else last[agent]
+            frame = frame._replace(observations=seen)
+        self._frames[i] = frame
+        return _Report(i, frame, newcomers, leavers)
+
+    def _arrays(self, reports: Sequence[_Report], *, with_reward: bool) -> Arrays:
+        arrays: Arrays = {(key,): np.zeros((len(self._drivers), 1), bool) for key in ROOT_FLAGS}
+        for name in self._groups:
+            self._record_group(arrays, name, reports, with_reward)
+        for report in reports:
+            if report.newcomers or report.leavers or report.frame.acting is not None:
+                self._record_events(arrays, report)
+        if self._state_leaves:
+            self._record_state(arrays, reports)
+        return arrays
+
+    def _record_group(
+        self, arrays: Arrays, name: str, reports: Sequence[_Report], with_reward: bool
+    ) -> None:
+        """A group's entries, as if no agent had come, left or waited."""
+        group = self._groups[name]
+        shape = (len(self._drivers), len(group.agents))
+        seated = [(r.env, r.frame, self._seats[r.env].slots[name]) for r in reports]
+        places = [i * shape[1] + slot for i, _, slots in seated for slot in slots.values()]
+        index = np.array(places, int)
+        in_order = np.array_equal(index, np.arange(shape[0] * shape[1]))
+
+        def put(key: tuple[str, ...], values: np.ndarray, at: Any = None) -> None:
+            if not in_order or at is not None:
+                full = np.zeros((shape[0] * shape[1], *values.shape[1:]), values.dtype)
+                full[index if at is None else index[at]] = values
+                values = full
+            arrays[(name, *key)] = values.reshape(*shape, *values.shape[1:])
+
+        def who(n: int) -> str:
+            i, slot = divmod(places[n], shape[1])
+            return f"{self.agent_ids(i)[name][slot]!r} at step {self._seats[i].steps} of env {i}"
+
+        seen = [frame.observations.get(a) for _, frame, slots in seated for a in slots]
+        known = None
+        if any(frame.acting is not None for _, frame, _ in seated):
+            known = [n for n, observation in enumerate(seen) if observation is not _NEVER]
+        for leaf in group.observation:
+            if known is None:
+                values = convert.stack(leaf, seen, who)
+            else:
+                values = convert.stack(leaf, [seen[n] for n in known], lambda n: who(known[n]))
+            put((keys.OBSERVATION, *leaf.key), values, known)
+        for key in (keys.ALIVE, keys.MASK):
+            put((key,), np.ones(len(places), bool))
+        for key in (keys.IS_INIT, keys.TERMINATED, keys.TRUNCATED):
+            arrays[name, key] = np.zeros((*shape, 1), bool)
+        if with_reward:
+            rewards = [frame.rewards.get(a, 0.0) for _, frame, slots in seated for a in slots]
+            put((keys.REWARD,), convert.rewards(rewards, who))
+        if group.action_mask is not None or group.info:
+            infos = [frame.infos.get(a) for _, frame, slots in seated for a in slots]
+            for path, entry in group.info.items():
+                put((keys.INFO, *path), convert.info_entry(path, entry, infos, who))
+        if group.action_mask is not None:
+            due = [set(f.living if f.acting is None else f.acting) for _, f, _ in seated]
+            acts = [a in now for now, (*_, slots) in zip(due, seated, strict=True) for a in slots]
+            put((keys.ACTION_MASK,), convert.action_masks(group, seen, infos, acts, who))
+
+    def _record_events(self, arrays: Arrays, report: _Report) -> None:
+        i, frame, newcomers, leavers = report
+        seats = self._seats[i]
+
+        def mark(agent: Agent, key: str, value: bool) -> None:
+            group = seats.group_of(agent)
+            arrays[group, key][i, seats.slots[group][agent]] = value
+
+        if frame.acting is not None:
+            for group in self._groups:
+                arrays[group, keys.MASK][i] = False
+            for agent in frame.acting:
+                mark(agent, keys.MASK, True)
+        for agent in newcomers:
+            mark(agent, keys.IS_INIT, True)
+        cut_short = False
+        for agent in leavers:
+            truncated = bool(frame.truncations.get(agent))
+            # One that vanished with neither flag has no future to bootstrap from.
+            terminated = bool(frame.terminations.get(agent)) or not truncated
+            mark(agent, keys.MASK, False)
+            mark(agent, keys.TERMINATED, terminated)
+            mark(agent, keys.TRUNCATED, truncated)
+            cut_short |= not terminated
+        if not frame.living:
+            arrays[keys.DONE,][i] = True
+            arrays[keys.TRUNCATED if cut_short else keys.TERMINATED,][i] = True
+
+    def _record_state(self, arrays: Arrays, reports: Sequence[_Report]) -> None:
+        states, lost = {}, []
+        for report in reports:
+            try:
+                states[report.env] = self._drivers[report.env].state()
+            except Exception:
+                if report.frame.living:
+                    raise
+                lost.append(report.env)  # some envs have none once the episode is over
+        envs = list(states)
+        for leaf in self._state_leaves:
+            key = (keys.STATE, *leaf.key)
+            values = convert.stack(leaf, list(states.values()), lambda n: f"env {envs[n]}", "state")
+            if len(envs) == len(self._drivers):
+                arrays[key] = values
+                continue
+            arrays[key] = np.zeros((len(self._drivers), *leaf.space.shape), leaf.dtype)
+            arrays[key][envs] = values
+            if lost:
+                arrays[key][lost] = self._latest[key][lost]
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        if not self.is_closed:
+            for env in self.raw_envs:
+                env.close()
+        super().close(raise_if_closed=raise_if_closed)
+
+
+class MaskedSerialAdapter(LegalRandomActions, SerialAdapter):
+    pass
+
+
+_NEVER = object()  # the observation of an agent that has waited since it came: zeros
+
+
+def _scalars(row: np.ndarray) -> list[Any]:
+    """Python ints for indices, and 0-d arrays, as Gymnasium's Box has them, for the rest."""
+    return row.tolist() if row.dtype.kind in "iu" else [np.asarray(value) for value in row]
+
+
+def start(driver: Driver, seed: int | None) -> Frame:
+    frame = driver.reset(seed)
+    if not frame.living:
+        raise ContractError("it has no agents after reset; start with at least one")
+    return frame

@@ -1,0 +1,61 @@
+"""What envs that run on the host share: actions out as NumPy, rows in as tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from tdmarl import keys
+from tdmarl._actions import random_actions
+from tdmarl.envs._base import TeamEnv
+
+# Each array under its full key, a tuple that starts with the group's name unless it is a root key.
+Arrays = dict[tuple[str, ...], np.ndarray]
+
+ROOT_FLAGS = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
+
+
+class HostEnv(TeamEnv):
+    """Each step's arrays are new, so the tensors that share their memory are never overwritten."""
+
+    _latest: Arrays
+
+    def _ended(self, tensordict: TensorDictBase) -> np.ndarray:
+        return self._latest[keys.DONE,][:, 0].copy()
+
+    def _read_actions(self, tensordict: TensorDictBase) -> dict[str, dict[Any, np.ndarray]]:
+        """For each group and leaf, `[envs, slots, ...]` values as the env expects them."""
+        on_host = tensordict
+        if self.device.type != "cpu":  # one transfer for all groups, so one wait for the device
+            on_host = tensordict.select(*((g, keys.ACTION) for g in self._groups)).to("cpu")
+        return {
+            name: {
+                leaf.path: leaf.for_env(on_host[(name, keys.ACTION, *leaf.key)].numpy(force=True))
+                for leaf in group.action
+            }
+            for name, group in self._groups.items()
+        }
+
+    def _output(self, arrays: Arrays, changed: np.ndarray) -> TensorDictBase:
+        """The rows of all envs: from `arrays` where `changed` holds, and else as they were."""
+        if not changed.all():
+            for key, array in arrays.items():
+                if key[1:] != (keys.REWARD,):
+                    array[~changed] = self._latest[key][~changed]
+        self._latest = arrays
+        root: dict[Any, Any] = {}
+        groups: Mapping[str, dict[Any, Any]] = {name: {} for name in self._groups}
+        for key, array in arrays.items():
+            entries, path = (groups[key[0]], key[1:]) if key[0] in groups else (root, key)
+            tensor = torch.from_numpy(array).to(self.device, non_blocking=True)
+            entries[path[0] if len(path) == 1 else path] = tensor
+        return self._rows(root, groups)
+
+
+class LegalRandomActions:
+    """Only for envs with action masks: TorchRL's action transforms refuse this override."""
+
+    def rand_action(self: Any, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        return random_actions(self, tensordict)

@@ -1,0 +1,155 @@
+"""Gymnasium vector envs, each env a team of one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import iterate
+from tensordict import TensorDictBase
+
+from tdmarl import keys
+from tdmarl._errors import UsageError
+from tdmarl.envs._base import Group
+from tdmarl.envs._host import arrays as convert
+from tdmarl.envs._host.base import Arrays, HostEnv, LegalRandomActions
+from tdmarl.envs._options import Options
+from tdmarl.envs._spaces import assemble
+
+GROUP = "agents"
+
+
+class VectorAdapter(HostEnv):
+    """Gives real transitions and true last observations in every autoreset mode.
+
+    Where an env can only reset during the next step of the whole batch, that step's row is
+    marked `idle` and has no agent in it.
+    """
+
+    def __init__(self, env: VectorEnv, start: Any, group: Group, options: Options) -> None:
+        mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        # Other classes, and some wrappers, ignore or refuse a `reset_mask`.
+        takes_mask = mode == AutoresetMode.DISABLED or type(env) in (SyncVectorEnv, AsyncVectorEnv)
+        idles = mode == AutoresetMode.NEXT_STEP and not takes_mask
+        flags = (keys.IDLE,) if idles else ()
+        super().__init__({GROUP: group}, env.num_envs, options.device, root_flags=flags)
+        self.raw_env = env
+        self._mode, self._takes_mask, self._idles = mode, takes_mask, idles
+        self._start: Any = start  # the outputs of a reset that has happened already
+        self._unused = np.ones(env.num_envs, bool)  # the envs that it holds for
+        self._seed: int | None = None
+        self._latest = {}
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._seed = seed
+        self._unused[:] = False
+
+    def _restart(self, envs: np.ndarray) -> TensorDictBase:
+        envs = envs if self._latest else np.ones_like(envs)
+        idle = np.zeros_like(envs)
+        if (envs & ~self._unused).any():
+            if envs.all():
+                self._start, self._seed = self.raw_env.reset(seed=self._seed), None
+            elif self._idles and not (envs & ~self._latest[keys.DONE,][:, 0]).any():
+                idle = envs
+            elif self._takes_mask:
+                self._start = self.raw_env.reset(options={"reset_mask": envs.copy()})
+            else:
+                raise UsageError(
+                    "this vector env can't reset single envs before their episodes end; reset "
+                    "all of them, or use a SyncVectorEnv"
+                )
+        self._unused &= ~envs
+        no = np.zeros_like(envs)
+        observations, infos = self._split(*self._start)
+        return self._output(self._arrays(observations, infos, envs & ~idle, no, no, idle), envs)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        parts = {
+            path: values[:, 0] for path, values in self._read_actions(tensordict)[GROUP].items()
+        }
+        observation, reward, terminated, truncated, info = self.raw_env.step(
+            assemble(self._groups[GROUP].action_space, parts)
+        )
+        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        observations, infos = self._split(observation, info)
+        if self._mode == AutoresetMode.SAME_STEP:
+            self._start, self._unused = (observation, info), terminated | truncated
+            for i in np.flatnonzero(self._unused):
+                observations[i] = info["final_obs"][i]
+                infos[i] = infos[i].get("final_info", {})
+        no = np.zeros_like(terminated)
+        was_idle = self._latest[keys.IDLE,][:, 0] if self._idles else no
+        arrays = self._arrays(observations, infos, was_idle, terminated, truncated, no)
+        arrays[GROUP, keys.REWARD] = np.where(was_idle, 0, reward).astype(np.float32)[:, None, None]
+        return self._output(arrays, ~no)
+
+    def _split(self, observation: Any, info: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+        return list(iterate(self.raw_env.observation_space, observation)), infos_of(
+            info, self.raw_env.num_envs
+        )
+
+    def _arrays(
+        self,
+        observations: list[Any],
+        infos: list[Any],
+        is_init: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        idle: np.ndarray,
+    ) -> Arrays:
+        group, done = self._groups[GROUP], terminated | truncated
+        acts = ~idle & ~done
+
+        def who(i: int) -> str:
+            return f"env {i}"
+
+        entries = {
+            **{
+                (keys.OBSERVATION, *x.key): convert.stack(x, observations, who)
+                for x in group.observation
+            },
+            **{
+                (keys.INFO, *p): convert.info_entry(p, s, infos, who) for p, s in group.info.items()
+            },
+            (keys.ALIVE,): ~idle,
+            (keys.MASK,): acts.copy(),
+            (keys.IS_INIT,): is_init[:, None].copy(),
+            (keys.TERMINATED,): terminated[:, None].copy(),
+            (keys.TRUNCATED,): truncated[:, None].copy(),
+        }
+        if group.action_mask is not None:
+            masks = convert.action_masks(group, observations, infos, acts.tolist(), who)
+            entries[keys.ACTION_MASK,] = masks
+        for array in entries.values():
+            array[idle] = 0
+        root = {keys.DONE: done, keys.TERMINATED: terminated, keys.TRUNCATED: truncated}
+        if self._idles:
+            root[keys.IDLE] = idle
+        return {
+            **{(key,): flag[:, None].copy() for key, flag in root.items()},
+            **{(GROUP, *key): array[:, None] for key, array in entries.items()},
+        }
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self.raw_env.close()
+        super().close(raise_if_closed=raise_if_closed)
+
+
+class MaskedVectorAdapter(LegalRandomActions, VectorAdapter):
+    pass
+
+
+def infos_of(info: Mapping[str, Any], num_envs: int) -> list[dict[str, Any]]:
+    """Each env's own info. In a vector env's, `_key` says which envs have `key`."""
+    infos: list[dict[str, Any]] = [{} for _ in range(num_envs)]
+    for key, values in info.items():
+        if key.startswith("_") and key[1:] in info:
+            continue
+        if isinstance(values, Mapping):
+            values = infos_of(values, num_envs)
+        elif np.shape(values)[:1] != (num_envs,):
+            continue
+        for i in np.flatnonzero(info.get(f"_{key}", np.ones(num_envs))):
+            infos[i][key] = values[i]
+    return infos

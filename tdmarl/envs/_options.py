@@ -1,0 +1,75 @@
+"""What a call of `make_env` asks of every backend."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from tdmarl._errors import UsageError, check_range
+from tdmarl._names import Groups
+
+MAX_SEED = 2**32 - 1
+
+InfoKeys = Sequence[str] | Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """See `make_env`. Without `exact`, a source that fixes its own batch size may keep it."""
+
+    num_envs: int
+    exact: bool = True
+    seed: int | None = None
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    max_agents: int | Mapping[str, int] | None = None
+    groups: Groups | None = None
+    info_keys: InfoKeys = ()
+    with_state: bool = True
+
+    def __post_init__(self) -> None:
+        check_range("num_envs", self.num_envs, 1)
+        check_range("seed", self.seed, 0, MAX_SEED)
+        limits = self.max_agents
+        for slots in limits.values() if isinstance(limits, Mapping) else [limits]:
+            if not isinstance(slots, int | None):
+                raise UsageError(f"max_agents must be a whole number of slots, not {slots!r}")
+            check_range("max_agents", slots, 1)
+        if isinstance(self.info_keys, str):
+            raise UsageError(f"info_keys must be a list; write [{self.info_keys!r}]")
+
+    @property
+    def info(self) -> dict[tuple[str, ...], tuple[int, ...] | None]:
+        """The path of each chosen info entry, and its shape if the user gave one."""
+        chosen = self.info_keys
+        return {
+            tuple(name.split(".")): tuple(chosen[name]) if isinstance(chosen, Mapping) else None
+            for name in chosen
+        }
+
+    def check_batch(self, num_envs: int, device: torch.device | None = None) -> None:
+        """Check the size and device of a batch that the source built by itself."""
+        if self.exact and num_envs != self.num_envs:
+            raise UsageError(
+                f"the source built {num_envs} envs, but num_envs is {self.num_envs}; make them "
+                "agree, or give the source a parameter named num_envs"
+            )
+        if device not in (None, self.device):
+            raise UsageError(
+                f"the source built its envs on {device}, but device is {self.device}; make them "
+                "agree, or give the source a parameter named device"
+            )
+
+    def refuse_max_agents(self, kind: str) -> None:
+        if self.max_agents is not None:
+            raise UsageError(f"{kind} fixes its own slots; leave max_agents out")
+
+
+def checked_device(device: torch.device | str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=device or "cpu").device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise UsageError(
+            f"device {str(device)!r} can't be used ({reason}); use 'cpu', or 'cuda' with a GPU "
+            "and a CUDA build of torch"
+        ) from error

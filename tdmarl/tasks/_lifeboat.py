@@ -1,0 +1,47 @@
+"""A task that is only solved if an agent cares about the team after it has left."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdmarl.tasks._task import State, Task, View, check_count
+
+JUMP = 1
+
+
+class Lifeboat(Task):
+    """The boat only arrives if its one heavy agent jumps early. `docs/tasks.md` has the rules."""
+
+    def __init__(
+        self,
+        num_envs: int,
+        seed: int | None,
+        device: torch.device,
+        n_agents: int = 3,
+        steps: int = 6,
+    ) -> None:
+        check_count("n_agents", n_agents, 2)
+        check_count("steps", steps, 2)
+        self.steps = steps
+        slots = [f"agent_{i}" for i in range(n_agents)]
+        super().__init__("agents", slots, 3, 2, num_envs, seed, device)
+
+    def _start(self) -> State:
+        envs, agents = self._shape
+        heavy = self._one_hot(self._integers(agents, envs), agents).bool()
+        return {"heavy": heavy, "in_time": self._zeros(envs, dtype=torch.bool)}
+
+    def _advance(self, state: State, action: Tensor) -> tuple[Tensor, Any, Any]:
+        state["living"] = aboard = state["living"] & (action != JUMP)
+        light = ~(aboard & state["heavy"]).any(-1)
+        state["in_time"] = state["in_time"] | light & (state["steps"] <= self.steps // 2)
+        arrives = state["steps"] >= self.steps
+        prize = 5 * (arrives & state["in_time"]) * aboard.sum(-1)
+        return aboard * (0.1 + prize[:, None]), arrives | ~aboard.any(-1), False
+
+    def _view(self, state: State) -> View:
+        voyage = torch.stack([state["steps"] / self.steps, state["in_time"]], -1)
+        parts = state["heavy"][..., None], voyage[:, None].expand(*self._shape, 2)
+        saved = state["in_time"] & (state["living"] == ~state["heavy"]).all(-1)
+        return View(torch.cat(parts, -1), saved)

@@ -1,0 +1,121 @@
+"""What the tasks share."""
+
+import abc
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from tdmarl import keys
+from tdmarl._errors import UsageError, check_range
+from tdmarl._masks import blank
+from tdmarl.envs._base import Group, TeamEnv
+
+# Tensors with a row per env. `living` (`[B, N]`) and `steps` (`[B]`) are the base class's too.
+State = dict[str, Tensor]
+
+
+class View(NamedTuple):
+    observation: Tensor  # [B, N, F]
+    success: Tensor  # [B]: if the episode ended now
+
+
+class Task(TeamEnv):
+    """One group with vector observations and discrete actions. All state is in tensors."""
+
+    def __init__(
+        self,
+        group: str,
+        slots: list[str],
+        features: int,
+        actions: int,
+        num_envs: int,
+        seed: int | None,
+        device: torch.device,
+    ) -> None:
+        layout = Group(slots, spaces.Box(-np.inf, np.inf, (features,)), spaces.Discrete(actions))
+        super().__init__({group: layout}, num_envs, device, root_flags=(keys.SUCCESS,))
+        self._group, self._shape = group, (num_envs, len(slots))
+        self._generator = torch.Generator(device)
+        self._set_seed(int(torch.randint(2**31, (), device="cpu")) if seed is None else seed)
+        self._state: State = {}
+        self._row: TensorDictBase | None = None
+
+    @abc.abstractmethod
+    def _start(self) -> State:
+        """A first state for every env. Without `living`, all agents are."""
+
+    @abc.abstractmethod
+    def _advance(self, state: State, action: Tensor) -> tuple[Tensor, Any, Any]:
+        """Replace entries of `state`, whose `steps` count this one, by those after `action`.
+
+        Returns rewards `[B, N]`, and whether each episode is terminated and truncated.
+        """
+
+    @abc.abstractmethod
+    def _view(self, state: State) -> View: ...
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._generator, device=self.device)
+
+    def _integers(self, high: int, *shape: int) -> Tensor:
+        return torch.randint(high, shape, generator=self._generator, device=self.device)
+
+    def _zeros(self, *shape: int, dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def _one_hot(self, index: Tensor, size: int) -> Tensor:
+        return (index.unsqueeze(-1) == torch.arange(size, device=self.device)).float()
+
+    def _set_seed(self, seed: int | None) -> None:
+        if seed is not None:
+            self._generator.manual_seed(seed)
+
+    def _restart(self, envs: np.ndarray) -> TensorDictBase:
+        nobody, no = (self._zeros(*shape, dtype=torch.bool) for shape in (self._shape, envs.shape))
+        state = {"living": ~nobody, "steps": no.long(), **self._start()}
+        row = self._output(state, nobody, no, no)
+        if self._row is not None and not envs.all():
+            fresh = torch.from_numpy(envs).to(self.device, non_blocking=True)
+            for key, new in state.items():
+                state[key] = new.where(fresh.view(-1, *[1] * (new.ndim - 1)), self._state[key])
+            row = row.where(fresh, self._row)
+        self._state, self._row = state, row.copy()
+        return row
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        state = self._state
+        before, state["steps"] = state["living"], state["steps"] + 1
+        reward, *ends = self._advance(state, tensordict.get((self._group, keys.ACTION)))
+        no = self._zeros(len(before), dtype=torch.bool)
+        row = self._output(state, before, no | ends[0], no | ends[1])
+        self._row = row.copy()
+        there = row.get((self._group, keys.ALIVE))
+        return row.set((self._group, keys.REWARD), blank(reward.float(), there).unsqueeze(-1))
+
+    def _output(
+        self, state: State, before: Tensor, terminated: Tensor, truncated: Tensor
+    ) -> TensorDictBase:
+        view, now = self._view(state), state["living"]
+        there, done = before | now, terminated | truncated
+        ended = (before & ~now) | (now & terminated[:, None])
+        agents = {
+            keys.OBSERVATION: blank(view.observation, there),
+            keys.ALIVE: there,
+            keys.MASK: now & ~done[:, None],
+            keys.IS_INIT: (now & ~before)[..., None],
+            keys.TERMINATED: ended[..., None],
+            keys.TRUNCATED: (now & ~ended & truncated[:, None])[..., None],
+        }
+        root = {keys.DONE: done, keys.TERMINATED: terminated, keys.TRUNCATED: truncated}
+        root[keys.SUCCESS] = view.success
+        return self._rows({k: v[:, None].clone() for k, v in root.items()}, {self._group: agents})
+
+
+def check_count(name: str, value: Any, low: int) -> None:
+    if not isinstance(value, int):
+        raise UsageError(f"env option {name} must be a whole number, not {value!r}")
+    check_range(name, value, low)

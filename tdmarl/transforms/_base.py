@@ -1,0 +1,65 @@
+"""What the transforms share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import Transform
+
+from tdmarl import keys
+from tdmarl._errors import UsageError, check_choice
+from tdmarl._masks import groups_in
+
+GroupNames = str | Sequence[str] | None
+
+
+class GroupTransform(Transform):
+    """A transform of the named groups, or of all.
+
+    By default `_call` changes each row alike: those of resets, steps and batches.
+    """
+
+    def __init__(self, groups: GroupNames = None) -> None:
+        super().__init__()
+        self.groups = [groups] if isinstance(groups, str) else groups
+
+    def _groups_in(self, data: Any) -> list[str]:
+        """The groups to transform in a TensorDict or a spec."""
+        found = groups_in(data)
+        if not found:
+            raise UsageError(
+                f"{type(self).__name__} found no group; give it nested per-agent data, whose "
+                "batch size ends in the slots"
+            )
+        for group in self.groups or ():
+            check_choice("group", group, found)
+        return found if self.groups is None else list(self.groups)
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
+        return self._call(tensordict_reset)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if keys.NEXT in tensordict:
+            tensordict.set(keys.NEXT, self._step(tensordict, tensordict.get(keys.NEXT)))
+        return self._call(tensordict)
+
+
+def restarted(tensordict: TensorDictBase | None, rows: TensorDictBase) -> Tensor:
+    """`[*B]`: the envs that a reset is for. TorchRL discards the `rows` of the others."""
+    chosen = None if tensordict is None else tensordict.get("_reset", None)
+    if chosen is None:
+        device = next(iter(rows.values(True, True))).device
+        return torch.ones(rows.shape, dtype=torch.bool, device=device)
+    return chosen.reshape(rows.shape)
+
+
+def in_time(batch: TensorDictBase, user: object) -> tuple[TensorDictBase, ...]:
+    """The steps of a batch whose last dimension is time."""
+    if not batch.ndim or batch.names[-1] != "time":
+        raise UsageError(
+            f"{type(user).__name__} needs consecutive steps; give it a batch from a collector or "
+            "rollout, whose last dimension is named 'time', or append it to the env"
+        )
+    return batch.unbind(-1)

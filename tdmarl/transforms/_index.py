@@ -1,0 +1,91 @@
+"""Telling agents that share a network apart."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import Bounded, Composite
+
+from tdmarl import keys
+from tdmarl._errors import UsageError
+from tdmarl._masks import blank, present, took_part
+from tdmarl.transforms._base import GroupNames, GroupTransform
+from tdmarl.transforms._specs import between, extreme
+
+
+class AddAgentIndex(GroupTransform):
+    """Adds each agent's slot or role to its observation, one-hot.
+
+    It is appended to a float vector. Any other observation becomes, or stays, a nested one, with
+    the new entry `agent_index`.
+
+    Args:
+        groups: all by default.
+        roles: each slot's role, a number from 0. By default each slot is its own.
+        size: the length of the one-hot vector, if it must leave room for larger teams.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> env = make_env("vmas/balance").append_transform(AddAgentIndex(roles=[0, 1, 1]))
+        >>> env.reset()["agents", "observation"][0, :, -2:].tolist()
+        [[1.0, 0.0], [0.0, 1.0], [0.0, 1.0]]
+    """
+
+    def __init__(
+        self, groups: GroupNames = None, roles: Sequence[int] | None = None, size: int | None = None
+    ) -> None:
+        super().__init__(groups)
+        self.roles, self.size = roles, size
+        self._codes: dict[tuple[int, torch.device], Tensor] = {}
+
+    def _code(self, group: str, slots: int, device: torch.device) -> Tensor:
+        if (slots, device) not in self._codes:
+            roles = list(range(slots) if self.roles is None else self.roles)
+            size = self.size or max(roles) + 1
+            if len(roles) != slots or not all(0 <= role < size for role in roles):
+                raise UsageError(
+                    f"group {group!r} has {slots} slots; give a role for each, from 0 to size - 1"
+                )
+            self._codes[slots, device] = torch.eye(size)[roles].to(device)
+        return self._codes[slots, device]
+
+    def _add(self, data: TensorDictBase, group: str, there: Tensor | None) -> None:
+        agents = data.get(group)
+        observation = agents.get(keys.OBSERVATION)
+        code = self._code(group, agents.shape[-1], next(iter(agents.values(True, True))).device)
+        code = blank(code.expand(*agents.shape, -1), there)
+        if isinstance(observation, TensorDictBase):
+            observation = observation.copy().set("agent_index", code)
+        elif observation.is_floating_point() and observation.ndim == code.ndim:
+            observation = torch.cat([observation, code], -1)
+        else:
+            observation = {keys.OBSERVATION: observation, "agent_index": code}
+        agents.set(keys.OBSERVATION, observation)
+
+    def _call(self, data: TensorDictBase) -> TensorDictBase:
+        for group in self._groups_in(data):
+            self._add(data, group, present(data.get(group)))
+        return data
+
+    def _step(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
+        for group in self._groups_in(following):
+            self._add(following, group, took_part(tensordict, following, group))
+        return following
+
+    def transform_observation_spec(self, spec: Composite) -> Composite:
+        for group in self._groups_in(spec):
+            old, slots = spec[group, keys.OBSERVATION], spec[group].shape
+            size = self._code(group, slots[-1], torch.device("cpu")).shape[-1]
+            code = Bounded(0, 1, (*slots, size), device=old.device)
+            if isinstance(old, Composite):
+                old["agent_index"] = code
+            elif old.dtype.is_floating_point and old.ndim == code.ndim:
+                low, high = (
+                    torch.cat([extreme(old, end), extreme(code, end)], -1) for end in (0, 1)
+                )
+                spec[group, keys.OBSERVATION] = between(low, high, old)
+            else:
+                parts = {keys.OBSERVATION: old, "agent_index": code}
+                spec[group, keys.OBSERVATION] = Composite(parts, shape=slots)
+        return spec

@@ -1,0 +1,177 @@
+"""Normalising observations and rewards by the agents that are there."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from tdmarl import keys
+from tdmarl._errors import check_range
+from tdmarl._masks import blank, flag, living, present, took_part
+from tdmarl._moments import Moments
+from tdmarl.transforms._base import GroupNames, GroupTransform, in_time, restarted
+from tdmarl.transforms._rewards import Rewards, RewardTransform
+
+
+class _Normalizer(GroupTransform):
+    """On an env, the statistics follow what it gives. On data, only `update` changes them.
+
+    Attributes:
+        frozen: keeps the statistics as they are. `evaluate` sets it while it runs.
+    """
+
+    def __init__(self, groups: GroupNames, clip: float) -> None:
+        super().__init__(groups)
+        check_range("clip", clip, 0)
+        self.clip, self.frozen = clip, False
+        self._moments: dict[Any, Moments] = {}
+
+    def _moments_of(self, key: Any, values: Tensor, batch_dims: int) -> Moments:
+        if key not in self._moments:
+            self._moments[key] = Moments(tuple(values.shape[batch_dims:]))
+        moments = self._moments[key]
+        return moments if moments.mean.device == values.device else moments.to(values.device)
+
+    def get_extra_state(self) -> list[Any]:
+        return [
+            (key, {k: v.clone() for k, v in m.state_dict().items()})
+            for key, m in self._moments.items()
+        ]
+
+    def set_extra_state(self, state: list[Any]) -> None:
+        self._moments.clear()
+        for key, saved in state:
+            self._moments_of(key, saved["mean"], 0).load_state_dict(saved)
+
+
+@contextlib.contextmanager
+def frozen_statistics(env: EnvBase) -> Iterator[None]:
+    thawed = [m for m in env.modules() if isinstance(m, _Normalizer) and not m.frozen]
+    for normalizer in thawed:
+        normalizer.frozen = True
+    try:
+        yield
+    finally:
+        for normalizer in thawed:
+            normalizer.frozen = False
+
+
+class NormalizeObservation(_Normalizer):
+    """Standardises each float feature of each group, and clips it. Empty slots stay zeros.
+
+    On an env, the statistics follow what it gives, unless `frozen` is set; `evaluate` sets it
+    while it runs. On data, only `update` changes them. They are in the `state_dict`.
+    tdmarl's models can do the same by themselves, with `normalize_observation=True`.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> env = make_env("vmas/simple", num_envs=64).append_transform(NormalizeObservation())
+        >>> round(env.reset()["agents", "observation"][..., 2].std(correction=0).item(), 3)
+        1.0
+    """
+
+    def __init__(self, groups: GroupNames = None, *, clip: float = 10.0) -> None:
+        super().__init__(groups, clip)
+
+    def update(self, batch: TensorDictBase) -> None:
+        """Add the observations of a batch's rows to the statistics."""
+        for group in self._groups_in(batch):
+            self._learn(batch, group, present(batch.get(group)))
+
+    def _features(self, data: TensorDictBase, group: str) -> Iterator[tuple[Any, Tensor, Moments]]:
+        for key, value in list(data.select((group, keys.OBSERVATION)).items(True, True)):
+            if value.is_floating_point():
+                yield key, value, self._moments_of(key, value, data.ndim + 1)
+
+    def _learn(self, data: TensorDictBase, group: str, there: Tensor | None) -> None:
+        for _, value, moments in () if self.frozen else self._features(data, group):
+            moments.update(value, there)
+
+    def _normalize(self, data: TensorDictBase, group: str, there: Tensor | None) -> None:
+        for key, value, moments in self._features(data, group):
+            data.set(key, blank(moments.standardize(value, self.clip), there).to(value.dtype))
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
+        fresh = restarted(tensordict, tensordict_reset).unsqueeze(-1)
+        for group in self._groups_in(tensordict_reset):
+            agents = tensordict_reset.get(group)
+            self._learn(tensordict_reset, group, living(agents) & fresh)
+            self._normalize(tensordict_reset, group, present(agents))
+        return tensordict_reset
+
+    def _step(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
+        for group in self._groups_in(following):
+            there = took_part(tensordict, following, group)
+            self._learn(following, group, there)
+            self._normalize(following, group, there)
+        return following
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for group in self._groups_in(tensordict):
+            self._normalize(tensordict, group, present(tensordict.get(group)))
+            if (following := tensordict.get(keys.NEXT, None)) is not None:
+                self._normalize(following, group, took_part(tensordict, following, group))
+        return tensordict
+
+    def transform_observation_spec(self, spec: Composite) -> Composite:
+        for group in self._groups_in(spec):
+            for key, leaf in list(spec.select((group, keys.OBSERVATION)).items(True, True)):
+                if leaf.dtype.is_floating_point:
+                    spec[key] = Unbounded(leaf.shape, device=leaf.device, dtype=leaf.dtype)
+        return spec
+
+
+class NormalizeReward(_Normalizer, RewardTransform):
+    """Divides rewards by the spread of the agents' discounted returns, and clips them.
+
+    All of `groups` share one scale. No mean is taken off, as that would change what a longer life
+    is worth. The statistics behave as those of `NormalizeObservation`.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> env = make_env("gym/CartPole-v1", seed=0).append_transform(NormalizeReward(gamma=1))
+        >>> env.rollout(3)["next", "agents", "reward"][0, -1]  # 1 over the spread of 1, 2 and 3
+        tensor([[1.2247]])
+    """
+
+    def __init__(self, groups: GroupNames = None, *, gamma: float = 0.99, clip: float = 10.0):
+        super().__init__(groups, clip)
+        check_range("gamma", gamma, 0, 1)
+        self.gamma = gamma
+        self._returns: dict[str, Tensor] = {}
+
+    def update(self, batch: TensorDictBase) -> None:
+        """Add a batch to the statistics. It is taken to follow the one before."""
+        for row in in_time(batch, self):
+            self._learn(row, row.get(keys.NEXT))
+
+    def _learn(self, row: TensorDictBase, following: TensorDictBase) -> None:
+        if self.frozen:
+            return
+        goes_on = ~flag(following, keys.DONE).unsqueeze(-1)
+        for group, (reward, there) in self._rewards(row, following).items():
+            total = self.gamma * self._returns.get(group, 0) + reward
+            self._moments_of(keys.REWARD, total, total.ndim).update(total, there)
+            self._returns[group] = blank(total, living(following.get(group)) & goes_on)
+
+    def _new_rewards(self, rewards: Rewards) -> dict[str, Tensor]:
+        result = {}
+        for group, (reward, _) in rewards.items():
+            moments = self._moments_of(keys.REWARD, reward, reward.ndim)
+            scale = torch.where(moments.variance > 0, moments.std, 1)
+            result[group] = (reward / scale).clamp(-self.clip, self.clip)
+        return result
+
+    def _step(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
+        self._learn(tensordict, following)
+        return self._replace(tensordict, following)
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
+        fresh = restarted(tensordict, tensordict_reset)
+        self._returns = {group: blank(total, ~fresh) for group, total in self._returns.items()}
+        return super()._reset(tensordict, tensordict_reset)

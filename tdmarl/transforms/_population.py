@@ -1,0 +1,190 @@
+"""Changing who is there, and who acts."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import Composite
+
+from tdmarl import keys
+from tdmarl._actions import choice_mask
+from tdmarl._errors import UsageError, check_range
+from tdmarl._masks import acting, groups_in, living
+from tdmarl.transforms._base import GroupNames
+from tdmarl.transforms._masks import MaskTransform, admit_zeros, blank_group
+
+
+class _ActsForAgents(MaskTransform):
+    """Chooses the actions of the agents that it hides from the policy."""
+
+    def __init__(self, groups: GroupNames) -> None:
+        super().__init__(groups)
+        self._hidden: dict[str, Tensor] = {}
+        self._legal: dict[str, Tensor] = {}
+
+    def _substitute(self, group: str, key: Any, action: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _remember(self, store: dict[str, Tensor], group: str, new: Tensor, fresh: Any) -> Tensor:
+        """Keep `new` for the envs that this step or reset is about."""
+        if fresh is not None and group in store:
+            new = _where(fresh.squeeze(-1), new, store[group])
+        store[group] = new
+        return new
+
+    def _hide(self, group: str, agents: TensorDictBase, hidden: Tensor, fresh: Any) -> None:
+        self._remember(self._hidden, group, hidden, fresh)
+        if keys.ACTION_MASK in agents:
+            self._remember(self._legal, group, agents.get(keys.ACTION_MASK), fresh)
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for group, hidden in self._hidden.items():
+            agents = tensordict.get(group).copy()
+            for key, action in list(agents.select(keys.ACTION).items(True, True)):
+                agents.set(key, _where(hidden, self._substitute(group, key, action), action))
+            if group in self._legal:
+                agents.set(keys.ACTION_MASK, self._legal[group])
+            if (legal := choice_mask(agents)) is not None:
+                action = agents.get(keys.ACTION)
+                allowed = legal.gather(-1, action.long().unsqueeze(-1)).squeeze(-1)
+                first = legal.byte().argmax(-1).to(action.dtype)
+                agents.set(keys.ACTION, _where(hidden, action.where(allowed, first), action))
+            tensordict.set(group, agents)
+        return tensordict
+
+    def forward(self, tensordict: TensorDictBase) -> NoReturn:
+        raise UsageError(f"{type(self).__name__} changes what happens; append it to the env")
+
+
+def _where(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    return chosen.where(mask.reshape(mask.shape + (1,) * (other.ndim - mask.ndim)), other)
+
+
+class DropAgents(_ActsForAgents):
+    """Takes agents out of the team, so that its size varies.
+
+    A dropped agent's slot is empty until the env starts a new life there. Its body stays in the
+    env, and takes the action nearest to zero, or the first legal one.
+
+    Args:
+        groups: all by default.
+        p: the chance that an agent is dropped from the start of its life.
+        p_step: the chance that it is dropped at each later step. Its life is then truncated.
+        team_size: how many of the first slots to keep, or a function that gives this for the env
+            steps so far. It applies to the lives that start from then on.
+        min_agents: chance never takes a group below this.
+        seed: of the transform's own random stream.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> grow = DropAgents(team_size=lambda env_steps: 2 + env_steps // 100_000)
+        >>> make_env("vmas/navigation").append_transform(grow).reset()["agents", "alive"]
+        tensor([[ True,  True, False, False]])
+    """
+
+    leaves_by = keys.TRUNCATED
+
+    def __init__(
+        self,
+        groups: GroupNames = None,
+        *,
+        p: float = 0.0,
+        p_step: float = 0.0,
+        team_size: int | Callable[[int], int] | None = None,
+        min_agents: int = 1,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(groups)
+        check_range("p", p, 0, 1)
+        check_range("p_step", p_step, 0, 1)
+        check_range("min_agents", min_agents, 0)
+        self.p, self.p_step, self.team_size, self.min_agents = p, p_step, team_size, min_agents
+        self.env_steps = 0
+        self._seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
+        self._generator: torch.Generator | None = None
+        self._inner: dict[str, Tensor] = {}  # who is living in the env itself
+        self._resting: Any = None
+
+    def _signals(self, group: str, agents: TensorDictBase, fresh: Tensor | None) -> tuple[Any, Any]:
+        there = living(agents)
+        born = there if fresh is not None else there & ~self._inner[group]
+        self._remember(self._inner, group, there, fresh)
+        dropped = self._hidden.get(group, born) & ~born
+        if self.team_size is not None:
+            size = self.team_size(self.env_steps) if callable(self.team_size) else self.team_size
+            check_range("team_size", size, 0)
+            dropped |= born & (torch.arange(born.shape[-1], device=born.device) >= size)
+        if self._generator is None:
+            self._generator = torch.Generator(born.device).manual_seed(self._seed)
+        draw, order = torch.rand(2, *born.shape, generator=self._generator, device=born.device)
+        unlucky = there & ~dropped & (draw < torch.where(born, self.p, self.p_step))
+        spare = (there & ~dropped).sum(-1, keepdim=True) - self.min_agents
+        rank = order.where(unlucky, 2).argsort(-1).argsort(-1)
+        dropped |= unlucky & (rank < spare)
+        self._hide(group, agents, dropped, fresh)
+        return ~dropped, acting(agents)
+
+    def _write(self, data: TensorDictBase, group: str, before: Tensor, fresh: Any = None) -> Tensor:
+        now = super()._write(data, group, before, fresh)
+        blank_group(data.get(group), before | now)
+        return now
+
+    def _step(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
+        self.env_steps += following.numel()
+        return super()._step(tensordict, following)
+
+    def _substitute(self, group: str, key: Any, action: Tensor) -> Tensor:
+        if self._resting is None:
+            spec = self.parent.full_action_spec
+            self._resting = spec.zero()
+            for path, leaf in spec.items(True, True):
+                if leaf.dtype.is_floating_point and path[0] in groups_in(spec):
+                    self._resting[path] = leaf.project(self._resting[path])
+        return self._resting[group, key].to(action.dtype)
+
+    def transform_observation_spec(self, spec: Composite) -> Composite:
+        return admit_zeros(super().transform_observation_spec(spec), self._groups_in(spec))
+
+    def get_extra_state(self) -> dict[str, int]:
+        return {"env_steps": self.env_steps}
+
+    def set_extra_state(self, state: dict[str, int]) -> None:
+        self.env_steps = state["env_steps"]
+
+
+class ActEvery(_ActsForAgents):
+    """Lets a group decide at the first of every `k` of its turns, and wait in between.
+
+    A waiting agent repeats its last action, or takes the first legal one if that isn't legal.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> env = make_env("vmas/simple").append_transform(ActEvery("agents", 3))
+        >>> env.rollout(5)["agents", "mask"].flatten().tolist()
+        [True, False, False, True, False]
+    """
+
+    def __init__(self, groups: GroupNames, k: int) -> None:
+        super().__init__(groups)
+        check_range("k", k, 1)
+        self.k = k
+        self._turns: dict[str, Tensor] = {}
+        self._held: dict[tuple[str, Any], Tensor] = {}
+
+    def _signals(self, group: str, agents: TensorDictBase, fresh: Tensor | None) -> tuple[Any, Any]:
+        there, acts = living(agents), acting(agents)
+        acts = there if acts is None else acts & there
+        turns = torch.zeros_like(there, dtype=torch.long)
+        if fresh is None:
+            turns = self._turns[group].where(self._living[group], turns)
+        decides = acts & (turns % self.k == 0)
+        self._remember(self._turns, group, turns + acts, fresh)
+        self._hide(group, agents, ~decides, fresh)
+        return None, decides
+
+    def _substitute(self, group: str, key: Any, action: Tensor) -> Tensor:
+        held = _where(self._hidden[group], self._held.get((group, key), action), action)
+        self._held[group, key] = held.detach()
+        return held

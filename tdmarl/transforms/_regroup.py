@@ -1,0 +1,180 @@
+"""Moving agents between groups."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import Composite
+
+from tdmarl import keys
+from tdmarl._errors import UsageError, check_choice
+from tdmarl._masks import groups_in
+from tdmarl._names import Groups, check_group_name, checked_groups
+from tdmarl.transforms._reshape import Reshape
+
+# For each new group, the old group and slot of each of its agents.
+Plan = dict[str, list[tuple[str, int]]]
+
+
+class _Rearrange(Reshape):
+    _plan: Plan | None = None
+
+    def _make_plan(self, sizes: Mapping[str, int]) -> Plan:
+        raise NotImplementedError
+
+    def _adopt(self, sizes: Mapping[str, int]) -> Plan:
+        for group in self.groups or ():
+            check_choice("group", group, sizes)
+        self._plan = plan = self._make_plan(sizes)
+        self._place = {
+            seat: (new, i) for new, seats in plan.items() for i, seat in enumerate(seats)
+        }
+        self._sources = {old for old, _ in self._place}
+        for new in plan:
+            check_group_name(new)
+            if new in sizes and new not in self._sources:
+                raise UsageError(f"there is a group {new!r} already; choose another name")
+        return plan
+
+    def _rename(self, group_map: Mapping[str, list[str]]) -> dict[str, list[str]]:
+        plan = self._adopt({group: len(names) for group, names in group_map.items()})
+        return {
+            group: names for group, names in group_map.items() if group not in self._sources
+        } | {new: [group_map[old][slot] for old, slot in seats] for new, seats in plan.items()}
+
+    def _needs_action_mask(self, actions: Composite) -> list[str]:
+        needy = []
+        for seats in (self._plan or {}).values():
+            olds = list(dict.fromkeys(old for old, _ in seats))
+            specs = [actions[old][(0,) * actions[old].ndim][keys.ACTION] for old in olds]
+            masked = any(keys.ACTION_MASK in self.parent.observation_spec[old] for old in olds)
+            if masked or any(spec != specs[0] for spec in specs):
+                needy += olds
+        return needy
+
+    def _forward(self, data: TensorDictBase) -> TensorDictBase:
+        plan = self._plan or self._adopt({g: data.get(g).shape[-1] for g in groups_in(data)})
+        old = {group: data.pop(group) for group in self._sources if group in data}
+        for new, seats in plan.items():
+            if any(group in old for group, _ in seats):
+                data.set(new, _join(new, seats, old, data))
+        return data
+
+    def _backward(self, data: TensorDictBase, group: str, key: Any, shape: torch.Size) -> Any:
+        seats = [self._place[group, slot] for slot in range(shape[0])]
+        entries = {new: data.get(new).get(key, None) for new, _ in seats}
+        if any(entry is None for entry in entries.values()):
+            return None
+        crop = (..., *map(slice, shape[1:]))
+        return torch.stack([entries[new].select(data.ndim, i)[crop] for new, i in seats], data.ndim)
+
+
+def _join(
+    name: str, seats: list[tuple[str, int]], old: Mapping[str, TensorDictBase], data: TensorDictBase
+) -> TensorDictBase:
+    """One group from the slots of others. Each entry is padded with zeros at its end."""
+    dim = data.ndim
+    sources = {group: old[group] for group, _ in seats if group in old}
+    joined = data.empty(batch_size=(*data.shape, len(seats)))
+    paths = dict.fromkeys(key for agents in sources.values() for key in agents.keys(True, True))
+    for key in paths:
+        found = {g: agents.get(key) for g, agents in sources.items() if key in agents.keys(True)}
+        kinds = {(type(x) is type(data), x.ndim, getattr(x, "dtype", None)) for x in found.values()}
+        if len(kinds) > 1:
+            raise UsageError(
+                f"the {key} of groups {list(found)} differ in type or number of dimensions, so "
+                f"padding can't join them in {name!r}; keep them in separate groups"
+            )
+        shape = functools.reduce(_larger, (x.shape[dim + 1 :] for x in found.values()))
+        entry = next(iter(found.values())).new_zeros((*joined.shape, *shape))
+        for i, (group, slot) in enumerate(seats):
+            if group in found:
+                value = found[group].select(dim, slot)
+                entry.select(dim, i)[(..., *map(slice, value.shape[dim:]))] = value
+            elif key in (keys.ALIVE, keys.MASK, keys.ACTION_MASK):  # where absent, they hold
+                entry.select(dim, i).fill_(True)
+        joined.set(key, entry)
+    return joined
+
+
+def _larger(a: Sequence[int], b: Sequence[int]) -> Sequence[int]:
+    return tuple(map(max, a, b))
+
+
+class Regroup(_Rearrange):
+    """Sorts all agents into new groups, by name. Unequal spaces are padded, as in `MergeGroups`.
+
+    Args:
+        groups: `{group: [agent, ...]}`.
+        group_map: the groups as they are now. Only needed away from an env.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> teams = {"red": ["agent_0", "agent_2"], "blue": ["agent_1"]}
+        >>> env = make_env("vmas/navigation", n_agents=3).append_transform(Regroup(teams))
+        >>> env.group_map == teams, env.reset()["red", "alive"].shape
+        (True, torch.Size([1, 2]))
+    """
+
+    def __init__(self, groups: Groups, group_map: Mapping[str, Sequence[str]] | None = None):
+        super().__init__()
+        self._wanted, self._group_map = groups, group_map
+
+    def _rename(self, group_map: Mapping[str, list[str]]) -> dict[str, list[str]]:
+        self._group_map = group_map
+        return super()._rename(group_map)
+
+    def _make_plan(self, sizes: Mapping[str, int]) -> Plan:
+        if self._group_map is None:
+            raise UsageError("data holds no names of agents; give Regroup the env's group_map")
+        seats = {n: (g, i) for g, names in self._group_map.items() for i, n in enumerate(names)}
+        wanted = checked_groups(self._wanted, seats)
+        return {group: [seats[name] for name in names] for group, names in wanted.items()}
+
+
+class MergeGroups(_Rearrange):
+    """Joins groups, or all of them, into one.
+
+    Smaller observations and actions are padded with zeros at their end. On an env, an
+    `action_mask` keeps the padding from being chosen; a batch gets no new mask.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> env = make_env("vmas/simple_tag").append_transform(MergeGroups(into="all"))
+        >>> env.reset()["all", "observation"].shape
+        torch.Size([1, 4, 16])
+    """
+
+    def __init__(self, groups: Sequence[str] | None = None, into: str = "agents") -> None:
+        super().__init__(groups)
+        self.into = into
+
+    def _make_plan(self, sizes: Mapping[str, int]) -> Plan:
+        groups = dict.fromkeys(self.groups or sorted(sizes))
+        return {self.into: [(group, slot) for group in groups for slot in range(sizes[group])]}
+
+
+class SplitGroup(_Rearrange):
+    """Splits a group into `parts`, `{name: [slot, ...]}`, which list each slot once.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> split = SplitGroup("agents", {"leader": [0], "crew": [1, 2]})
+        >>> make_env("vmas/balance").append_transform(split).group_map
+        {'leader': ['agent_0'], 'crew': ['agent_1', 'agent_2']}
+    """
+
+    def __init__(self, group: str, parts: Mapping[str, Sequence[int]]) -> None:
+        super().__init__(group)
+        self._group, self._parts = group, parts
+
+    def _make_plan(self, sizes: Mapping[str, int]) -> Plan:
+        size, listed = sizes[self._group], [i for part in self._parts.values() for i in part]
+        if sorted(listed) != list(range(size)) or not all(self._parts.values()):
+            raise UsageError(
+                f"group {self._group!r} has the slots 0 to {size - 1}, but the parts are "
+                f"{dict(self._parts)}; list each slot once, and leave no part empty"
+            )
+        return {name: [(self._group, i) for i in part] for name, part in self._parts.items()}

@@ -1,0 +1,74 @@
+import pytest
+import torch
+from helpers import collect
+from torchrl.envs import check_env_specs
+
+from tdmarl import make_env
+from tdmarl.tasks import _BY_NAME
+from tdmarl.trainers import Config, evaluate, load_run, train
+
+
+@pytest.mark.parametrize("name", _BY_NAME)
+def test_a_task_meets_its_specs_and_repeats_by_seed(name):
+    def play(seed):
+        torch.manual_seed(0)
+        return collect(make_env(f"tdmarl/{name}", 8, seed), None, 30)
+
+    check_env_specs(make_env(f"tdmarl/{name}", 3))
+    assert (play(1) == play(1)).all()
+    assert not (play(1) == play(2)).all()
+
+
+def test_an_unknown_option_or_task_is_named():
+    with pytest.raises(ValueError, match="'max_car'; did you mean 'max_cars'"):
+        make_env("tdmarl/traffic_junction", max_car=3)
+    with pytest.raises(ValueError, match="did you mean 'tdmarl/lifeboat'"):
+        make_env("tdmarl/lifebot")
+
+
+def test_traffic_follows_its_rules_in_a_plain_replay():
+    batch = collect(
+        make_env("tdmarl/traffic_junction", 20, seed=0),
+        lambda row: row.set(("car", "action"), (torch.rand(20, 7) < 0.2).long()),
+        40,
+    )
+    chances = arrivals = 0
+    for episode in batch.reshape(40, 20):
+        cars, crashed = {}, False  # slot: [road, position, age]
+        for row in episode:
+            after = row["next", "car"]
+            assert row["car", "mask"].nonzero().flatten().tolist() == sorted(cars)
+            for slot, car in cars.items():
+                car[1:] = car[1] + (row["car", "action"][slot] == 0).item(), car[2] + 1
+            gone = [slot for slot, car in cars.items() if car[1] == 7]
+            assert after["terminated"].flatten().nonzero().flatten().tolist() == sorted(gone)
+            cars = {slot: car for slot, car in cars.items() if slot not in gone}
+            new = after["is_init"].flatten().nonzero().flatten().tolist()
+            assert not row["car", "mask"][new].any()
+            if len(cars) <= 3:
+                chances, arrivals = chances + 2, arrivals + len(new)
+            cars |= {slot: [int(after["observation"][slot, 1]), 0, 0] for slot in new}
+            assert len(cars) <= 5
+            cells = {s: (at, 3) if road == 0 else (3, at) for s, (road, at, _) in cars.items()}
+            hit = {s for s in cars if list(cells.values()).count(cells[s]) > 1}
+            rewards = [-0.01 * cars[s][2] - 10 * (s in hit) if s in cars else 0 for s in range(7)]
+            assert after["reward"].flatten().tolist() == pytest.approx(rewards)
+            crashed |= bool(hit)
+        assert row["next", "truncated"].item()
+        assert row["next", "success"].item() != crashed
+    assert arrivals / chances == pytest.approx(0.3, abs=0.04)
+
+
+def test_the_best_play_of_lifeboat_has_its_known_return():
+    def heavy_jumps(row):
+        return row.set(("agents", "action"), row["agents", "observation"][..., 0].long())
+
+    result = evaluate(make_env("tdmarl/lifeboat", 4), heavy_jumps)
+    assert (result["success"], result["return"]) == (1, pytest.approx(2 * (6 * 0.1 + 10)))
+
+
+@pytest.mark.parametrize(("credit", "success"), [(True, 1), (False, 0)])
+def test_lifeboat_is_solved_with_credit_after_exit_and_not_without(credit, success, tmp_path):
+    config = Config(env="tdmarl/lifeboat", frames=40_000, credit_after_exit=credit, progress=False)
+    train(config, tmp_path)
+    assert evaluate(*load_run(tmp_path))["success"] == success
