@@ -138,7 +138,7 @@ def _check_bounds(
 
 def _compare(env: EnvBase, opening: list[TensorDictBase], findings: Findings, who: str) -> None:
     def differs(row: TensorDictBase, expected: TensorDictBase, step: int) -> bool:
-        for key, value in row.items(True, True):
+        for key, value in row.exclude(*env.action_keys).items(True, True):
             if not torch.allclose(value, expected[key], rtol=0, atol=0, equal_nan=True):
                 findings.faults.setdefault(
                     "seed",

@@ -120,9 +120,9 @@ class NormalizeObservation(_Normalizer):
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
         for group in self._groups_in(spec):
-            for key, leaf in list(spec.select((group, keys.OBSERVATION)).items(True, True)):
-                if leaf.dtype.is_floating_point:
-                    spec[key] = Unbounded(leaf.shape, device=leaf.device, dtype=leaf.dtype)
+            for key, leaf in list(spec[group].items(True, True)):
+                if keys.OBSERVATION in (key, key[0]) and leaf.dtype.is_floating_point:
+                    spec[group][key] = Unbounded(leaf.shape, device=leaf.device, dtype=leaf.dtype)
         return spec
 
 

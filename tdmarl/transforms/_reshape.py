@@ -42,7 +42,11 @@ class Reshape(GroupTransform):
 
     def set_container(self, container: Any) -> None:
         super().set_container(container)
-        if (env := self.container) is not None:
+        try:
+            env = self.container
+        except ValueError:  # it is in a replay buffer
+            return
+        if env is not None:
             # A TransformedEnv would take both from its base env.
             env.group_map = self._rename(self.parent.group_map)
             env.rand_action = functools.partial(random_actions, env)
@@ -53,6 +57,11 @@ class Reshape(GroupTransform):
             if agents is not None and keys.OBSERVATION in agents:
                 agents.set(keys.ACTION_MASK, legal.expand(*data.shape, *legal.shape))
         return self._forward(data)
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
+        if not self._inputs:  # TorchRL works out specs on demand, and the steps depend on them
+            _ = self.container.input_spec, self.container.output_spec
+        return self._call(tensordict_reset)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         old = {}

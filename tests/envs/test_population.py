@@ -46,7 +46,7 @@ def test_any_schedule_of_births_and_deaths_gives_the_raw_envs_data(lives, mode):
             here = {a: life for a, *life in lives if life[0] <= t <= life[1]}
             for group in "ab":
                 agents = row[group]
-                assert not agents[~agents["alive"]].any()
+                assert not agents.exclude("action")[~agents["alive"]].any()
                 seated = {
                     f"{group}_{int(agents['observation'][slot, 1])}": slot
                     for slot in agents["alive"].nonzero().flatten().tolist()

@@ -153,7 +153,7 @@ def test_generated_agents_with_steady_spaces_are_born_and_train(variant, tmp_pat
     raw = steady(variant)
     raw.reset(seed=1)
     row, births = env.reset(), 0
-    while not row["done"]:
+    for _ in range(150 if variant == "env_v0" else 39):  # the Parallel one never ends
         row = env.step(env.rand_action(row))["next"]
         if variant == "env_v0":
             while any(raw.last(observe=False)[2:4]):

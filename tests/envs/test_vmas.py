@@ -110,3 +110,13 @@ def test_a_life_starts_and_ends_once_per_episode():
     assert batch["agents", "is_init"][0, :, 0, 0].tolist() == [True, False, False] * 2
     assert batch["next", "agents", "truncated"][0, :, 0, 0].tolist() == [False, False, True] * 2
     assert batch["agents", "mask"].all()
+
+
+def test_chosen_info_keys_are_kept():
+    env = make_env("vmas/navigation", 2, seed=0, n_agents=2, info_keys=["pos_rew", "final_rew"])
+    agents = env.rollout(3)["next", "agents"]
+    assert agents["info", "pos_rew"].abs().sum() > 0
+    total = agents["info", "pos_rew"] + agents["info", "final_rew"]
+    torch.testing.assert_close(total.view_as(agents["reward"]), agents["reward"])
+    with pytest.raises(ValueError, match="unknown info key 'pos'; did you mean 'pos_rew'"):
+        make_env("vmas/navigation", info_keys=["pos"])

@@ -23,7 +23,7 @@ def targets(env, steps, value=0.0, group="a", **options):
     loss = MAPPOLoss(
         actor, constant(value, group=group), group, **{"gamma": 0.9, "lmbda": 1} | options
     )
-    return loss.compute_advantages(collect(env, actor, steps))[group, "value_target"][0, ..., 0]
+    return loss.compute_advantages(collect(env, None, steps))[group, "value_target"][0, ..., 0]
 
 
 def late_reward(stayer="a_0", how="terminated"):

@@ -1,5 +1,6 @@
 """PettingZoo and Gymnasium envs, stepped one after another in this process and batched."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class SerialAdapter(HostEnv):
         self._frames: list[Frame] = list(starts)
         self._unused_starts = dict(enumerate(starts))
         self._seeds: dict[int, int] = {}
-        self._latest = {}
+        self._latest, self._warned = {}, False
 
     def agent_ids(self, env: int) -> dict[str, list[Agent | None]]:
         """Who is in each slot of env number `env`, in its latest row."""
@@ -197,10 +198,17 @@ class SerialAdapter(HostEnv):
         for report in reports:
             try:
                 states[report.env] = self._drivers[report.env].state()
-            except Exception:
-                if report.frame.living:
+            except Exception as error:  # some have none after a death, or once the episode is over
+                if self._seats[report.env].steps == 0:
                     raise
-                lost.append(report.env)  # some envs have none once the episode is over
+                if report.frame.living and not self._warned:
+                    self._warned = True
+                    warnings.warn(
+                        f"the env's state() failed in mid-episode ({error!r}), so the last state "
+                        "stands in; mend it, or give the critic the input 'team'",
+                        stacklevel=1,
+                    )
+                lost.append(report.env)
         envs = list(states)
         for leaf in self._state_leaves:
             key = (keys.STATE, *leaf.key)
