@@ -28,7 +28,9 @@ class Choices(Distribution):
 
     def __init__(self, logits: Tensor, event: torch.Size) -> None:
         super().__init__(logits.shape[: -1 - len(event)], event, validate_args=False)
-        self.logits = logits.log_softmax(-1)
+        # Options first: CPU kernels are several times slower along a short last dimension.
+        self._log_probs = logits.movedim(-1, 0).contiguous().log_softmax(0)
+        self.logits = self._log_probs.movedim(0, -1)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         noise = torch.rand(*sample_shape, *self.logits.shape, device=self.logits.device)
@@ -40,11 +42,11 @@ class Choices(Distribution):
         return self.logits.argmax(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        chosen = self.logits.gather(-1, value.long().unsqueeze(-1))
-        return _sum_event(chosen.squeeze(-1), self.event_shape)
+        chosen = self._log_probs.gather(0, value.long().unsqueeze(0))
+        return _sum_event(chosen.squeeze(0), self.event_shape)
 
     def entropy(self) -> Tensor:
-        return -_sum_event((self.logits.exp() * self.logits).sum(-1), self.event_shape)
+        return -_sum_event((self._log_probs.exp() * self._log_probs).sum(0), self.event_shape)
 
 
 class SquashedNormal(Distribution):
