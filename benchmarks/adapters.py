@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/adapters.py
 
-Both sides take actions that were drawn beforehand, and reset finished envs. They take turns, and
+Both sides take the same fixed actions, and reset finished envs. They take turns, and
 each rate is the median of its turns. With `state`, both sides also read the global state.
 """
 
@@ -12,6 +12,7 @@ import tracemalloc
 from typing import ClassVar
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from magent2.environments import gather_v5
 from mpe2 import simple_spread_v4
@@ -53,7 +54,8 @@ def raw_stepper(factory, num_envs: int, state: bool):
     envs = [factory() for _ in range(num_envs)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
-    actions = {agent: int(envs[0].action_space(agent).sample()) for agent in envs[0].agents}
+    choices = envs[0].action_space(envs[0].agents[0]).n
+    actions = {agent: i % choices for i, agent in enumerate(envs[0].possible_agents)}
 
     def step() -> None:
         for env in envs:
@@ -68,7 +70,9 @@ def raw_stepper(factory, num_envs: int, state: bool):
 
 def our_stepper(factory, num_envs: int, **options):
     env = make_env(factory, num_envs, seed=0, **options)
-    actions, row = env.full_action_spec.rand(), env.reset()
+    actions, row = env.full_action_spec.zero(), env.reset()
+    for key, spec in env.full_action_spec.items(True, True):
+        actions[key] += torch.arange(spec.shape[-1]) % spec.n
 
     def step() -> None:
         nonlocal row

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 
 from tdmarl import keys
 from tdmarl._errors import ContractError
+from tdmarl.envs._base import Group
 from tdmarl.envs._host import arrays as convert
 from tdmarl.envs._host.base import ROOT_FLAGS, Arrays, HostEnv, LegalRandomActions
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
@@ -39,6 +40,7 @@ class SerialAdapter(HostEnv):
         self._drivers, self._layout = drivers, layout
         self._state_leaves = [] if state is None else list(leaves(state, "the state"))
         self._seats = [Seats(layout, driver, i) for i, driver in enumerate(drivers)]
+        self._nothing = {name: _zeros(group) for name, group in layout.groups.items()}
         self._frames: list[Frame] = list(starts)
         self._unused_starts = dict(enumerate(starts))
         self._seeds: dict[int, int] = {}
@@ -81,12 +83,12 @@ class SerialAdapter(HostEnv):
         return self._output(arrays, envs)
 
     def _actions(self, i: int, values: Mapping[str, Mapping[Any, np.ndarray]]) -> dict[Agent, Any]:
-        by_agent = {}
+        by_agent: dict[Agent, Any] = {}
         for group, slots in self._seats[i].slots.items():
             parts = values[group]
             if () in parts:
                 row = list(parts[()][i]) if parts[()].ndim > 2 else _scalars(parts[()][i])
-                by_agent.update({agent: row[slot] for agent, slot in slots.items()})
+                by_agent.update(zip(slots, map(row.__getitem__, slots.values()), strict=True))
                 continue
             space = self._groups[group].action_space
             for agent, slot in slots.items():
@@ -97,11 +99,12 @@ class SerialAdapter(HostEnv):
     def _report(self, i: int, frame: Frame) -> _Report:
         newcomers, leavers = self._seats[i].advance(frame.living)
         if leavers or frame.acting is not None:
-            # Whoever got no observation keeps its last one.
+            # Whoever got no observation keeps its last one, or starts with zeros.
             seen, last = dict(frame.observations), self._frames[i].observations
-            for agent in (*frame.living, *leavers):
+            for agent in leavers if frame.acting is None else (*frame.living, *leavers):
                 if agent not in seen:
-                    seen[agent] = _NEVER if agent in newcomers else last[agent]
+                    nothing = self._nothing[self._seats[i].group_of(agent)]
+                    seen[agent] = nothing if agent in newcomers else last[agent]
             frame = frame._replace(observations=seen)
         self._frames[i] = frame
         return _Report(i, frame, newcomers, leavers)
@@ -126,31 +129,28 @@ class SerialAdapter(HostEnv):
         seated = [(r.env, r.frame, self._seats[r.env].slots[name]) for r in reports]
         places = [i * shape[1] + slot for i, _, slots in seated for slot in slots.values()]
         index = np.array(places, int)
-        in_order = np.array_equal(index, np.arange(shape[0] * shape[1]))
 
-        def put(key: tuple[str, ...], values: np.ndarray, at: Any = None) -> None:
-            if not in_order or at is not None:
-                full = np.zeros((shape[0] * shape[1], *values.shape[1:]), values.dtype)
-                full[index if at is None else index[at]] = values
-                values = full
-            arrays[(name, *key)] = values.reshape(*shape, *values.shape[1:])
+        def put(key: tuple[str, ...], values: np.ndarray) -> None:
+            full = np.zeros((shape[0] * shape[1], *values.shape[1:]), values.dtype)
+            full[index] = values
+            arrays[(name, *key)] = full.reshape(*shape, *values.shape[1:])
 
-        def who(n: int) -> str:
-            i, slot = divmod(places[n], shape[1])
+        def at(place: int) -> str:
+            i, slot = divmod(place, shape[1])
             return f"{self.agent_ids(i)[name][slot]!r} at step {self._seats[i].steps} of env {i}"
 
+        def who(n: int) -> str:
+            return at(places[n])
+
         seen = [frame.observations.get(a) for _, frame, slots in seated for a in slots]
-        known = None
-        if any(frame.acting is not None for _, frame, _ in seated):
-            known = [n for n, observation in enumerate(seen) if observation is not _NEVER]
+        by_place = [self._nothing[name]] * (shape[0] * shape[1])  # so that images are copied once
+        for place, observation in zip(places, seen, strict=True):
+            by_place[place] = observation
         for leaf in group.observation:
-            if known is None:
-                values = convert.stack(leaf, seen, who)
-            else:
-                values = convert.stack(leaf, [seen[n] for n in known], lambda n: who(known[n]))
-            put((keys.OBSERVATION, *leaf.key), values, known)
-        for key in (keys.ALIVE, keys.MASK):
-            put((key,), np.ones(len(places), bool))
+            values = convert.stack(leaf, by_place, at)
+            arrays[(name, keys.OBSERVATION, *leaf.key)] = values.reshape(*shape, *leaf.space.shape)
+        put((keys.ALIVE,), np.ones(len(places), bool))
+        arrays[name, keys.MASK] = arrays[name, keys.ALIVE].copy()
         for key in (keys.IS_INIT, keys.TERMINATED, keys.TRUNCATED):
             arrays[name, key] = np.zeros((*shape, 1), bool)
         if with_reward:
@@ -232,7 +232,13 @@ class MaskedSerialAdapter(LegalRandomActions, SerialAdapter):
     pass
 
 
-_NEVER = object()  # the observation of an agent that has waited since it came: zeros
+def _zeros(group: Group) -> Any:
+    """The raw observation that becomes zeros in a TensorDict."""
+    parts = {
+        leaf.path: np.zeros(leaf.space.shape, leaf.dtype) + getattr(leaf.space, "start", False)
+        for leaf in group.observation
+    }
+    return assemble(group.observation_space, parts)
 
 
 def _scalars(row: np.ndarray) -> list[Any]:
