@@ -11,6 +11,10 @@ __all__ = [
     "ACTION_MASK",
     "ADVANTAGE",
     "ALIVE",
+    "ATTENTION",
+    "CAN_HEAR",
+    "CAN_SPEAK",
+    "COMM",
     "DONE",
     "ENV_REWARD",
     "EPISODE_RETURN",
@@ -19,7 +23,10 @@ __all__ = [
     "IS_INIT",
     "LOG_PROB",
     "MASK",
+    "MEMORY",
+    "MESSAGE",
     "NEXT",
+    "NEXT_MEMORY",
     "OBSERVATION",
     "RAW_ACTION",
     "REWARD",
@@ -44,6 +51,8 @@ REWARD: Final = "reward"
 TERMINATED: Final = "terminated"  # in a group: of a life; at the root: of the episode
 TRUNCATED: Final = "truncated"
 INFO: Final = "info"
+CAN_SPEAK: Final = "can_speak"  # optional: channels carry only these agents' messages
+CAN_HEAR: Final = "can_hear"  # optional: and only to these
 
 # Written by the env, at the root only.
 STATE: Final = "state"
@@ -61,6 +70,11 @@ TEAM_RETURN: Final = "team_return"  # at the root: the same for all agents, in t
 ACTION: Final = "action"
 RAW_ACTION: Final = "raw_action"  # a continuous action before it is squashed into its bounds
 LOG_PROB: Final = "action_log_prob"
+MEMORY: Final = "memory"  # nested: the recurrent states that this step starts from
+NEXT_MEMORY: Final = "next_memory"  # and those that it ends with
+COMM: Final = "comm"  # nested: what training needs to repeat this step's messages
+MESSAGE: Final = "message"  # on request, by the receivers' group
+ATTENTION: Final = "attention"  # on request, by the senders' group
 
 # Written by the critic and the advantage estimate, all in the units of the reward.
 VALUE: Final = "state_value"

@@ -1,43 +1,65 @@
 """The policy of one group."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from tensordict import TensorDictBase
+import torch
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
 from torch.distributions import Distribution
+from torchrl.data import Composite
 from torchrl.envs import EnvBase, ExplorationType, exploration_type
 
 from tdmarl import keys
+from tdmarl._errors import UsageError, check_choice, check_range
 from tdmarl._masks import present
-from tdmarl.comm_models._features import Features, group_spec
-from tdmarl.comm_models._heads import make_head
-from tdmarl.comm_models._mlp import MLP
+from tdmarl.comm_models._channels import Channel, OwnChannel
+from tdmarl.comm_models._features import Features, OwnEncoder, group_spec
+from tdmarl.comm_models._heads import ContinuousHead, make_head
+from tdmarl.comm_models._link import Link
+from tdmarl.comm_models._memory import Memory
+from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
+from tdmarl.comm_models._pass import Pass
 
 
 class Actor(TensorDictModuleBase):
-    """Chooses the actions of all agents of a group in one pass, each from its own observation.
+    """Chooses the actions of all agents of a group in one pass: encoder, memory, channel, head.
 
     Writes `action` and `action_log_prob` in the group, and `raw_action` if actions are continuous
-    or nested.
-    It samples, unless TorchRL's exploration type asks for anything else. For several groups,
-    put their actors in a `TensorDictSequential`.
+    or nested. It samples, unless TorchRL's exploration type asks for anything else. For several
+    groups, put their actors in a `SuperAgent`.
 
     Args:
         env: a tdmarl env, or a TorchRL env with groups. Only its specs and device are used.
         group: the group's name.
-        hidden: the sizes of the hidden layers.
+        hidden: the sizes of the hidden layers. Memory and each round keep the last one's width.
         activation: `"tanh"`, `"relu"`, `"elu"`, `"gelu"` or `"silu"`.
-        share_params: one network for all agents, or one for each slot.
+        share_params: one set of hidden and output layers for all agents, or one for each slot.
+            CNNs, memory and channels are always shared.
         normalize_observation: standardise float observations, by the batches given to
             `update_normalization`. The statistics are part of the `state_dict`.
+        encoder: a module from observations `[n, ...]` to vectors `[n, any width]`, before the
+            hidden layers. By default images pass through a CNN, and indices become one-hot.
+        agent_index: tell each agent its slot, one-hot. This fixes the team's size.
+        memory: `"none"`, `"gru"` or `"lstm"`.
+        channel: for messages within the group. See `listen_to`, also for `rounds`, `delay` and
+            `message_loss`.
+        record: write the messages that it hears to `(sender, "message", group)`, and attention
+            weights to `(group, "attention", sender)`. The env's step sees them.
+        message_action: an entry of a Dict action that isn't chosen, and is no part of the action's
+            probability: it is the agent's message on `channel`, squashed into the entry's bounds.
 
     Attributes:
         sample_key: the entry that the distribution of `get_dist` scores.
 
     Examples:
         >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import Attention
         >>> env = make_env("vmas/balance", num_envs=4, n_agents=3)
-        >>> env.rollout(2, Actor(env, "agents"))["agents", "action_log_prob"].shape
+        >>> actor = Actor(env, "agents", memory="lstm", channel=Attention())
+        >>> env.rollout(2, actor)["agents", "action_log_prob"].shape
         torch.Size([4, 2, 3])
     """
 
@@ -52,43 +74,169 @@ class Actor(TensorDictModuleBase):
         activation: str = "tanh",
         share_params: bool = True,
         normalize_observation: bool = False,
+        encoder: nn.Module | None = None,
+        agent_index: bool = False,
+        memory: str = "none",
+        channel: nn.Module | None = None,
+        rounds: int = 1,
+        delay: bool = False,
+        message_loss: float = 0.0,
+        record: bool = False,
+        message_action: str | None = None,
     ) -> None:
         super().__init__()
-        spec = group_spec(env, group)
-        self.group = group
-        self.features = Features(spec, keys.OBSERVATION, normalize=normalize_observation)
-        self.head = make_head(env.full_action_spec[group, keys.ACTION], spec.ndim, group)
+        spec, actions = group_spec(env, group), env.full_action_spec[group, keys.ACTION]
+        self.group, self.slots, self.agent_index = group, spec.shape[-1], agent_index
+        self.record, self.message_action = record or message_action is not None, message_action
+        self.features = (
+            Features(spec, keys.OBSERVATION, normalize=normalize_observation)
+            if encoder is None
+            else OwnEncoder(spec, encoder)
+        )
+        self.voice: Any = None
+        if message_action is not None:
+            entries = list(actions.keys()) if isinstance(actions, Composite) else []
+            check_choice("message_action", message_action, entries)
+            self.voice = make_head(actions[message_action], spec.ndim, group)
+            actions = actions.clone()
+            del actions[message_action]
+        self.head = self._make_head(actions, spec.ndim)
         self.net = MLP(
-            self.features.width,
+            self.features.width + agent_index * self.slots,
             self.head.width,
             hidden,
             activation,
-            slots=None if share_params else spec.shape[-1],
+            slots=None if share_params else self.slots,
             output_gain=0.01,
         )
+        self.memory = None if memory == "none" else Memory(memory, self.net.width)
+        self.links: Any = nn.ModuleList()
+        self.mixers = nn.ModuleDict()
+        self.senders: dict[str, Actor] = {}  # a plain dict: their parameters aren't this one's
         self.sample_key = (group, self.head.sample_key)
         self.in_keys = [(group, keys.OBSERVATION)]
-        self.out_keys = list(
-            dict.fromkeys([(group, keys.ACTION), self.sample_key, (group, keys.LOG_PROB)])
-        )
+        written: list[NestedKey] = [(group, keys.ACTION), self.sample_key, (group, keys.LOG_PROB)]
+        self.out_keys = list(dict.fromkeys(written))
         self.to(env.device)
+        if channel is not None:
+            self.listen_to(self, channel, rounds=rounds, delay=delay, message_loss=message_loss)
+        if self.voice is not None and not (
+            isinstance(self.voice, ContinuousHead)
+            and self.voice.event == tuple(link.channel.size for link in self.links[:1])
+        ):
+            raise UsageError(
+                f"the action {message_action!r} must be a vector of floats as long as a message; "
+                "give the actor a channel of that size"
+            )
+
+    def _make_head(self, actions: Any, batch_dims: int) -> Any:
+        return make_head(actions, batch_dims, self.group)
+
+    def listen_to(
+        self,
+        sender: "Actor",
+        channel: nn.Module,
+        *,
+        differentiable: bool = True,
+        rounds: int = 1,
+        delay: bool = False,
+        message_loss: float = 0.0,
+    ) -> None:
+        """Hear `sender`'s group. The link's parameters become this actor's, so call this first.
+
+        Args:
+            sender: another group's actor, or this one.
+            channel: a new built-in channel. Within a group, also any module from features
+                `[rows, N, width]` and a mask `[rows, N]` to what each hears, `[rows, N, any]`.
+            differentiable: this group's loss trains the sender too. Otherwise the sender's
+                features are like observations.
+            rounds: of exchange in each step, each with a copy of the channel.
+            delay: messages arrive at the next step, where they feed the memory.
+            message_loss: the chance that an agent's message reaches nobody, at execution too.
+        """
+        check_range("rounds", rounds, 1)
+        if delay and rounds > 1:
+            raise UsageError("delayed messages have one round a step; set rounds to 1")
+        if sender.group in self.senders:
+            raise UsageError(f"group {self.group!r} hears {sender.group!r} already; link them once")
+        if hasattr(channel, "packet_size"):
+            raise UsageError("the channel is in use on another link; give each link a new one")
+        width, device = self.net.width, next(self.net.parameters()).device
+        for number, part in enumerate([channel, *(copy.deepcopy(channel) for _ in range(1, rounds))]):
+            built = part if isinstance(part, Channel) else OwnChannel(part)
+            built.build(sender.slots, sender.net.width, width, sender is self)
+            options = {"round": -1 if delay else number, "differentiable": differentiable}
+            link = Link(built, sender.group, self.group, width, loss=message_loss, **options)  # type: ignore[arg-type]
+            self.links.append(link)
+            if str(link.round) not in self.mixers:
+                self.mixers[str(link.round)] = nn.Linear(width, width)
+        self.senders[sender.group] = sender
+        self.to(device)
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether it must train on sequences."""
+        return self.memory is not None or any(link.round < 0 for link in self.links)
+
+    @property
+    def tied_to(self) -> set[str]:
+        """The other groups that its loss trains."""
+        return {link.sender for link in self.links if link.differentiable} - {self.group}
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         """Call this after training on `batch`, so that training sees what acting saw."""
-        self.features.update(batch.get(self.group), present(batch.get(self.group)))
+        if next(self.net.parameters()).requires_grad:  # or else it is frozen
+            self.features.update(batch.get(self.group), present(batch.get(self.group)))
+
+    def observe(self, agents: TensorDictBase) -> Tensor:
+        features = self.features(agents, present(agents))
+        if not self.agent_index:
+            return features
+        index = torch.eye(self.slots, device=features.device)
+        return torch.cat([features, index.expand(*features.shape[:-1], -1)], -1)
+
+    def mix(self, round: int, features: Tensor, heard: list[Tensor]) -> Tensor:
+        mixed = sum(heard, self.mixers[str(round)](features))
+        return features + ACTIVATIONS[self.net.activation](mixed)
+
+    def distribution(self, outputs: Tensor, agents: TensorDictBase) -> Distribution:
+        return self.head(outputs.float(), agents.get(keys.ACTION_MASK, None))
 
     def get_dist(self, tensordict: TensorDictBase) -> Distribution:
-        """The distribution of `sample_key`, with one log-probability per agent."""
-        agents = tensordict.get(self.group)
-        features = self.features(agents, present(agents))
-        return self.head(self.net(features), agents.get(keys.ACTION_MASK, None))
+        """The distribution of `sample_key` in stored rows, with one log-probability per agent.
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        dist = self.get_dist(tensordict)
-        explore = exploration_type() in (None, ExplorationType.RANDOM)
+        If the last batch dimension is named "time", memory runs along it.
+        """
+        return distributions([self], tensordict)[self.group]
+
+    def choose(self, outputs: Tensor, agents: TensorDictBase, explore: bool) -> None:
+        dist = self.distribution(outputs, agents)
         sample = dist.sample() if explore else dist.mode
-        agents = tensordict.get(self.group)
         agents.set(self.head.sample_key, sample)
         agents.set(keys.ACTION, self.head.action(sample))
         agents.set(keys.LOG_PROB, dist.log_prob(sample))
-        return tensordict
+        if self.voice is not None:
+            message = agents.get((keys.MESSAGE, self.group))
+            agents.set((keys.ACTION, self.message_action), self.voice.action(message))
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self.senders.keys() - {self.group}:
+            raise UsageError(
+                f"group {self.group!r} hears other groups; put all their actors in a SuperAgent"
+            )
+        return act([self], tensordict)
+
+
+def act(actors: Sequence[Actor], tensordict: TensorDictBase) -> TensorDictBase:
+    explore = exploration_type() in (None, ExplorationType.RANDOM)
+    outputs = Pass(actors, tensordict, writes=True, explore=explore).outputs()
+    for actor in actors:
+        actor.choose(outputs[actor.group], tensordict.get(actor.group), explore)
+    return tensordict
+
+
+def distributions(actors: Iterable[Actor], tensordict: TensorDictBase) -> dict[str, Distribution]:
+    """Each actor's `get_dist`, from one pass."""
+    by_group = {actor.group: actor for actor in actors}
+    outputs = Pass(by_group.values(), tensordict, writes=False).outputs()
+    return {g: by_group[g].distribution(x, tensordict.get(g)) for g, x in outputs.items()}

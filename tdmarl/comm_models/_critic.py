@@ -14,7 +14,11 @@ from tdmarl import keys
 from tdmarl._errors import UsageError, check_choice
 from tdmarl._masks import present
 from tdmarl.comm_models._features import Features, group_names, group_spec
+from tdmarl.comm_models._memory import Memory, Timeline
 from tdmarl.comm_models._mlp import MLP, Layer
+from tdmarl.comm_models._pool import Pool
+
+_POOLS = ("pool", "attention")
 
 
 class Critic(TensorDictModuleBase):
@@ -27,14 +31,17 @@ class Critic(TensorDictModuleBase):
         env: a tdmarl env, or a TorchRL env with groups. Only its specs and device are used.
         group: the group's name.
         inputs: `"state"`, the env's global state; `"team"`, the observations of every group;
-            `"auto"`, the state if there is one and else the team; or `"local"`.
-            A central critic also sees which slots are empty.
+            `"auto"`, the state if there is one and else the team; `"pool"` or `"attention"`,
+            which take teams of any size; or `"local"`. A central critic also sees which slots are
+            empty, or how many aren't.
         hidden: the sizes of the hidden layers.
         activation: `"tanh"`, `"relu"`, `"elu"`, `"gelu"` or `"silu"`.
         share_params: for a local critic, one network for all agents, or one for each slot.
         normalize: the network learns standardised values. `MAPPOLoss` keeps the statistics,
             `value_norm`, up to date.
         normalize_observation: as for `Actor`.
+        memory: as for `Actor`, with a state of its own. A critic with memory must see each step as
+            it is collected: give the collector `TensorDictSequential(actor, critic)`.
         team: estimate the team's value instead, for credit after exit. It is written to every
             slot of `(group, "team_value")`.
 
@@ -58,10 +65,11 @@ class Critic(TensorDictModuleBase):
         share_params: bool = True,
         normalize: bool = True,
         normalize_observation: bool = False,
+        memory: str = "none",
         team: bool = False,
     ) -> None:
         super().__init__()
-        check_choice("critic input", inputs, ("auto", "state", "team", "local"))
+        check_choice("critic input", inputs, ("auto", "state", "team", *_POOLS, "local"))
         slots = group_spec(env, group).shape[-1]
         has_state = keys.STATE in env.observation_spec.keys()  # noqa: SIM118
         if inputs == "state" and not has_state:
@@ -85,10 +93,18 @@ class Critic(TensorDictModuleBase):
         if inputs == "local":
             separate = None if share_params else slots
             self.net = MLP(features[0].width, 1, hidden, activation, slots=separate)
+        elif inputs in _POOLS:
+            widths, own = [f.width for f in features], None if team else names.index(group)
+            self.pool = Pool(widths, own, [*hidden, 64][0], activation, inputs == "attention")
+            self.net = MLP(self.pool.width, 1, hidden[1:] or hidden, activation)
         else:
             self.net = MLP(
                 width + sum(self._slots.values()), 1 if team else slots, hidden, activation
             )
+        self.memory = None if memory == "none" else Memory(memory, self.net.width)
+        self.recurrent = self.memory is not None
+        if self.recurrent and team:
+            raise UsageError("memory belongs to an agent's life; give a team's critic none")
         self.value_norm = _PopArt(self.net.layers[-1]) if normalize else None
         self.out_keys = [(group, self._key)]
         self.to(env.device)
@@ -101,25 +117,38 @@ class Critic(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         agents = tensordict.get(self.group)
-        if self.inputs == "local":
-            value = self.net(self.features[0](agents, present(agents)))
+        inputs = self._inputs(tensordict)
+        per_row = inputs.ndim == agents.ndim
+        if self.memory is None:
+            value = self.net(inputs)
         else:
-            value = self.net(self._central_inputs(tensordict)).unsqueeze(-1)
+            hidden = self.net.hidden(inputs)
+            hidden = hidden.unsqueeze(-2).expand(*agents.shape, -1) if per_row else hidden
+            time = Timeline(tensordict, writes=True)
+            value = self.net.output(time.recur(self.memory, self.group, ("critic",), hidden))
+            value = value.diagonal(0, -2, -1) if per_row else value
+        value = (value.unsqueeze(-1) if per_row else value).float()
         if self.value_norm is not None:
             value = self.value_norm.denormalize(value)
         agents.set(self._key, value.expand(*agents.shape, 1))
         return tensordict
 
-    def _central_inputs(self, tensordict: TensorDictBase) -> Tensor:
+    def _inputs(self, tensordict: TensorDictBase) -> Tensor:
+        """A vector for each agent, or one for the row."""
         groups = [tensordict.get(name) for name in self._slots]
         masks = [present(agents) for agents in groups]
         if self.inputs == "state":
             parts = [self.features[0](tensordict, None)]
         else:
             parts = [
-                features(agents, mask).flatten(-2)
+                features(agents, mask)
                 for features, agents, mask in zip(self.features, groups, masks, strict=True)
             ]
+            if self.inputs == "local":
+                return parts[0]
+            if self.inputs in _POOLS:
+                return self.pool(parts, masks)
+            parts = [part.flatten(-2) for part in parts]
         for agents, mask in zip(groups, masks, strict=True):
             parts.append(parts[0].new_zeros(agents.shape) if mask is None else (~mask).float())
         return torch.cat(parts, -1)

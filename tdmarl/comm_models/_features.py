@@ -66,6 +66,23 @@ class Features(nn.Module):
             moments.update(data.get(self.paths[int(i)]).float(), present)  # type: ignore[operator]
 
 
+class OwnEncoder(nn.Module):
+    """A user's module in the place of `Features`. It gets the observations of all slots in a row."""
+
+    def __init__(self, spec: Composite, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module.to(spec.device)
+        with torch.no_grad():
+            self.width = self(spec.zero(), None).shape[-1]
+
+    def forward(self, data: TensorDictBase, present: Tensor | None) -> Tensor:
+        seen = data.select(keys.OBSERVATION).apply(lambda x: blank(x, present)).reshape(-1)
+        return blank(self.module(seen.get(keys.OBSERVATION)).reshape(*data.shape, -1), present)
+
+    def update(self, data: TensorDictBase, present: Tensor | None) -> None:
+        pass
+
+
 def _categories(spec: TensorSpec, batch_dims: int) -> list[int]:
     """How many values each index of one sample can take; empty if it doesn't hold indices."""
     if isinstance(spec, MultiCategorical):

@@ -31,6 +31,7 @@ _MAX_OPTIONS = 1024
 class DiscreteHead(nn.Module):
     """For Discrete, MultiDiscrete and MultiBinary actions, and whole numbers from `start` on."""
 
+    differs_by_slot = False
     exists: Tensor | None
     start: Tensor | None
 
@@ -68,6 +69,7 @@ class ContinuousHead(nn.Module):
         super().__init__()
         self.event, self.width = event, 2 * event.numel()
         low, high = low.float(), high.float()
+        self.differs_by_slot = max(low.ndim, high.ndim) > len(event)
         bounded = (high - low).isfinite()
         buffers = {
             "low": low,
@@ -103,6 +105,7 @@ class NestedHead(nn.Module):
         self._heads: list[Any] = [make_head(spec[path], batch_dims, group) for path in self._paths]
         self.parts = nn.ModuleList(self._heads)
         self.width = sum(head.width for head in self._heads)
+        self.differs_by_slot = any(head.differs_by_slot for head in self._heads)
 
     def forward(self, outputs: Tensor, legal: Tensor | None) -> Distribution:
         pieces = outputs.split([head.width for head in self._heads], -1)

@@ -47,7 +47,7 @@ class MLP(nn.Module):
         check_choice("activation", activation, ACTIVATIONS)
         for width in hidden:
             check_range("each hidden size", width, 1)
-        self.activation, self.slots = activation, slots
+        self.activation, self.slots, self.width = activation, slots, [inputs, *hidden][-1]
         gains = [math.sqrt(2)] * len(hidden) + [output_gain]
         self.layers = nn.ModuleList(
             Layer(*sizes, () if slots is None else (slots,), gain)
@@ -57,23 +57,30 @@ class MLP(nn.Module):
         )
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self.slots is None:
-            outputs = self._run(inputs.reshape(-1, inputs.shape[-1]))
-        else:
-            by_slot = inputs.reshape(-1, self.slots, inputs.shape[-1]).transpose(0, 1)
-            outputs = self._run(by_slot).transpose(0, 1)
-        return outputs.reshape(*inputs.shape[:-1], outputs.shape[-1])
+        return self._run(inputs, 0, len(self.layers))
 
-    def _run(self, x: Tensor) -> Tensor:
+    def hidden(self, inputs: Tensor) -> Tensor:
+        """`[..., width]`: the last hidden layer's activations."""
+        return self._run(inputs, 0, len(self.layers) - 1)
+
+    def output(self, hidden: Tensor) -> Tensor:
+        return self._run(hidden, len(self.layers) - 1, len(self.layers))
+
+    def _run(self, inputs: Tensor, start: int, stop: int) -> Tensor:
+        if self.slots is None:
+            x = inputs.reshape(-1, inputs.shape[-1])
+        else:
+            x = inputs.reshape(-1, self.slots, inputs.shape[-1]).transpose(0, 1)
         # On a CPU, tanh costs more than the matrix product before it, and three times what a
         # sigmoid does. tanh(z) = 2 sigmoid(2z) - 1, and the constants fold into the weights.
         fold = self.activation == "tanh" and x.is_cpu
         last = len(self.layers) - 1
-        for depth, layer in enumerate(self.layers):
+        for depth in range(start, stop):
+            layer = self.layers[depth]
             assert isinstance(layer, Layer)
             weight: Tensor = layer.weight
             bias: Tensor = layer.bias
-            if fold and depth > 0:
+            if fold and depth > start:
                 weight, bias = 2 * weight, bias - weight.sum(-1)
             if fold and depth < last:
                 weight, bias = 2 * weight, 2 * bias
@@ -83,4 +90,7 @@ class MLP(nn.Module):
                 x = torch.baddbmm(bias.unsqueeze(-2), x, weight.mT)
             if depth < last:
                 x = x.sigmoid_() if fold else ACTIVATIONS[self.activation](x)
-        return x
+        if fold and start < stop <= last:
+            x = 2 * x - 1
+        x = x if self.slots is None else x.transpose(0, 1)
+        return x.reshape(*inputs.shape[:-1], x.shape[-1])

@@ -24,6 +24,7 @@ class Group:
         agents: the slots' names.
         action_mask: the shape of one agent's mask, if it has one.
         info: the shapes of the chosen info entries, by their path.
+        flags: more entries like `alive`.
     """
 
     agents: list[str]
@@ -31,6 +32,7 @@ class Group:
     action_space: spaces.Space
     action_mask: tuple[int, ...] | None = None
     info: dict[tuple[str, ...], tuple[int, ...]] = field(default_factory=dict)
+    flags: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         owner = f"agent {self.agents[0]!r}"
@@ -64,7 +66,7 @@ class TeamEnv(EnvBase):
             # The agents' end flags are observations: in the done spec, TorchRL would take
             # each death for the end of a trajectory.
             entries = Composite(
-                {key: flag(*slots) for key in (keys.ALIVE, keys.MASK)}
+                {key: flag(*slots) for key in (keys.ALIVE, keys.MASK, *group.flags)}
                 | {key: flag(*slots, 1) for key in (keys.IS_INIT, keys.TERMINATED, keys.TRUNCATED)},
                 shape=slots,
             )

@@ -94,7 +94,10 @@ def next_values(
     needed[..., -1] = True
     rows = needed.nonzero(as_tuple=True)
     following = batch.get(keys.NEXT)[rows]
+    following.names = None
     for group in groups_in(following):
+        if (memory := batch.get((group, keys.NEXT_MEMORY), None)) is not None:
+            following.get(group).set(keys.MEMORY, memory[rows])
         # A stock env has no `alive`, and clears `mask` beside an agent's last observation.
         if (there := took_part(batch, batch.get(keys.NEXT), group)) is not None:
             following.get(group).setdefault(keys.ALIVE, there[rows])

@@ -132,6 +132,13 @@ class MAPPOLoss(LossModule):
         check_choice("group", self.group, groups_in(batch))
         agents = batch.get(self.group)
         mask = acting(agents)
+        if getattr(self.critic_network, "recurrent", False) and (
+            agents.get((keys.MEMORY, "critic"), None) is None
+        ):
+            raise UsageError(
+                "a critic with memory must see each step as it is collected; give the collector "
+                "TensorDictSequential(actor, critic)"
+            )
         value = self._value(batch)
         terminated, truncated = life_ends(following, self.group)
         reward = _read(following, names.reward).reshape(*batch.shape, -1).expand_as(value)
@@ -184,7 +191,8 @@ class MAPPOLoss(LossModule):
         target = _read(tensordict, (self.group, keys.TEAM_VALUE_TARGET))[..., 0, :] / scale
         return _ppo.value_error(value, target, None, None, self.loss_critic_type).mean()
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def forward(self, tensordict: TensorDictBase, dist: Distribution | None = None) -> TensorDictBase:
+        """`dist` is the group's entry of `SuperAgent.get_dists`, if the team's pass is made."""
         names = self.tensor_keys
         agents = tensordict.get(self.group)
         mask = acting(agents)
@@ -197,7 +205,8 @@ class MAPPOLoss(LossModule):
             per_slot = self.normalize_advantage == "agent"
             advantage = _ppo.standardize(advantage, mask, per_slot=per_slot)
 
-        dist = self.actor_network.get_dist(_inputs(tensordict, self.actor_network))
+        if dist is None:
+            dist = self.actor_network.get_dist(_inputs(tensordict, self.actor_network))
         log_prob = dist.log_prob(blank(_read(tensordict, names.action).detach(), mask))
         log_ratio = blank(log_prob - per_agent(names.sample_log_prob), mask)
         ratio = log_ratio.exp()
@@ -234,7 +243,8 @@ class MAPPOLoss(LossModule):
 
 def _inputs(tensordict: TensorDictBase, module: TensorDictModuleBase) -> TensorDictBase:
     """A copy for `module` to write to, with zeros in the empty slots of what it reads."""
-    inputs = tensordict.exclude(keys.NEXT).copy()
+    ahead = [(group, keys.NEXT_MEMORY) for group in groups_in(tensordict)]
+    inputs = tensordict.exclude(keys.NEXT, *ahead).copy()
     if getattr(module, "ignores_empty_slots", False):
         return inputs
     for key in module.in_keys:

@@ -1,8 +1,17 @@
 """Small batched torch envs with known answers. `make_env("tdmarl/NAME")` builds them."""
 
+from tdmarl.tasks._goal_swap import GoalSwap
+from tdmarl.tasks._levers import Levers
 from tdmarl.tasks._lifeboat import Lifeboat
+from tdmarl.tasks._switch_riddle import SwitchRiddle
 from tdmarl.tasks._traffic_junction import TrafficJunction
 
-_BY_NAME = {"lifeboat": Lifeboat, "traffic_junction": TrafficJunction}
+_BY_NAME = {
+    "goal_swap": GoalSwap,
+    "levers": Levers,
+    "lifeboat": Lifeboat,
+    "switch_riddle": SwitchRiddle,
+    "traffic_junction": TrafficJunction,
+}
 
 __all__: list[str] = []

@@ -24,8 +24,7 @@ class Lifeboat(Task):
         check_count("n_agents", n_agents, 2)
         check_count("steps", steps, 2)
         self.steps = steps
-        slots = [f"agent_{i}" for i in range(n_agents)]
-        super().__init__("agents", slots, 3, 2, num_envs, seed, device)
+        super().__init__("agents", n_agents, 3, 2, num_envs, seed, device)
 
     def _start(self) -> State:
         envs, agents = self._shape

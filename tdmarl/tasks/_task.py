@@ -17,26 +17,34 @@ from tdmarl.envs._base import Group, TeamEnv
 # Tensors with a row per env. `living` (`[B, N]`) and `steps` (`[B]`) are the base class's too.
 State = dict[str, Tensor]
 
+_TURN_FLAGS = (keys.CAN_SPEAK, keys.CAN_HEAR)
+
 
 class View(NamedTuple):
     observation: Tensor  # [B, N, F]
     success: Tensor  # [B]: if the episode ended now
+    turn: Tensor | None = None  # [B, N]: the only agents that act, speak and hear
 
 
 class Task(TeamEnv):
-    """One group with vector observations and discrete actions. All state is in tensors."""
+    """One group with discrete actions. All state is in tensors."""
+
+    takes_turns = False
 
     def __init__(
         self,
         group: str,
-        slots: list[str],
-        features: int,
+        slots: list[str] | int,
+        features: spaces.Space | int,
         actions: int,
         num_envs: int,
         seed: int | None,
         device: torch.device,
     ) -> None:
-        layout = Group(slots, spaces.Box(-np.inf, np.inf, (features,)), spaces.Discrete(actions))
+        slots = [f"agent_{i}" for i in range(slots)] if isinstance(slots, int) else slots
+        seen = spaces.Box(-np.inf, np.inf, (features,)) if isinstance(features, int) else features
+        flags = _TURN_FLAGS if self.takes_turns else ()
+        layout = Group(slots, seen, spaces.Discrete(actions), flags=flags)
         super().__init__({group: layout}, num_envs, device, root_flags=(keys.SUCCESS,))
         self._group, self._shape = group, (num_envs, len(slots))
         self._generator = torch.Generator(device)
@@ -110,6 +118,9 @@ class Task(TeamEnv):
             keys.TERMINATED: ended[..., None],
             keys.TRUNCATED: (now & ~ended & truncated[:, None])[..., None],
         }
+        if view.turn is not None:
+            agents[keys.MASK] &= view.turn
+            agents |= {key: view.turn.clone() for key in _TURN_FLAGS}
         root = {keys.DONE: done, keys.TERMINATED: terminated, keys.TRUNCATED: truncated}
         root[keys.SUCCESS] = view.success
         return self._rows({k: v[:, None].clone() for k, v in root.items()}, {self._group: agents})

@@ -1,0 +1,98 @@
+"""One round of messages from one group to another, or to itself."""
+
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from tdmarl import keys
+from tdmarl._errors import check_range
+from tdmarl._masks import blank, flag, present
+from tdmarl.comm_models._channels import Channel, Inbox
+
+
+class End(NamedTuple):
+    """What one end of a link needs, besides features. Each is `[*B, slots, ...]` or `None`."""
+
+    mask: Tensor | None  # who speaks, or who hears
+    place: Tensor | None
+    noise: Tensor | None = None
+
+
+class Link(nn.Module):
+    """A built channel, and the layer that maps what is heard to the receiver's width.
+
+    Attributes:
+        round: from 0; or -1 if messages arrive a step later, before the receiver's memory.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        sender: str,
+        receiver: str,
+        width: int,
+        *,
+        round: int,
+        differentiable: bool,
+        loss: float,
+    ) -> None:
+        super().__init__()
+        check_range("message_loss", loss, 0, 1)
+        self.channel, self.sender, self.receiver = channel, sender, receiver
+        self.round, self.differentiable, self.loss = round, differentiable, loss
+        self.merge = nn.Linear(channel.width, width, bias=False)
+        self._suffix = f"_round_{round + 1}" if round > 0 else ""
+        self.to_name, self.from_name = receiver + self._suffix, sender + self._suffix
+
+    def key(self, what: str) -> tuple[str, ...]:
+        """Where the senders keep what training must repeat."""
+        return keys.COMM, what, self.to_name
+
+    def speakers(self, agents: TensorDictBase, *, draw: bool, explore: bool) -> End:
+        """With `draw`, chance is drawn anew and stored. Otherwise it is as stored, if it is."""
+        mask, noise = _allowed(agents, keys.CAN_SPEAK), None
+        if count := self.channel.noise_size + (self.loss > 0):
+            noise = None if draw else agents.get(self.key("noise"), None)
+            if noise is None:
+                device = next(iter(agents.values(True, True))).device
+                noise = torch.rand(*agents.shape, count, device=device)
+            if draw:
+                agents.set(self.key("noise"), noise)
+            if self.loss:
+                arrives = noise[..., -1] >= self.loss
+                mask = arrives if mask is None else mask & arrives
+            noise = blank(noise[..., : self.channel.noise_size], mask)
+        return End(mask, self._place(agents, mask), noise if explore else None)
+
+    def listeners(self, agents: TensorDictBase) -> End:
+        mask = _allowed(agents, keys.CAN_HEAR)
+        return End(mask, self._place(agents, mask))
+
+    def _place(self, agents: TensorDictBase, mask: Tensor | None) -> Tensor | None:
+        place = self.channel.place(agents)
+        return None if place is None else blank(place, mask)
+
+    def send(self, features: Tensor, end: End) -> tuple[Tensor, Tensor]:
+        """The messages, and who sent one."""
+        features = blank(features if self.differentiable else features.detach(), end.mask)
+        messages = blank(self.channel.send(features, end.place, end.noise), end.mask)
+        everyone = features.new_ones(features.shape[:-1], dtype=torch.bool)
+        return messages, everyone if end.mask is None else end.mask
+
+    def inbox(self, messages: Tensor, sent: Tensor) -> Inbox:
+        """For a whole group of receivers."""
+        if self.sender != self.receiver:
+            return Inbox(messages, sent, None)
+        return Inbox(messages, sent, torch.arange(sent.shape[-1], device=sent.device))
+
+    def hear(self, features: Tensor, end: End, inbox: Inbox) -> Tensor:
+        return self.merge(blank(self.channel.receive(features, end.place, inbox), end.mask))
+
+
+def _allowed(agents: TensorDictBase, key: str) -> Tensor | None:
+    there = present(agents)
+    if key not in agents:
+        return there
+    return flag(agents, key) if there is None else there & flag(agents, key)

@@ -1,0 +1,101 @@
+"""Per-agent recurrent state, and how it travels in TensorDicts.
+
+A module reads the state that a step starts from in `(group, "memory")`, and writes the one that it
+ends with to `(group, "next_memory")`. An env's step carries that entry over to the following row,
+where it is the start. So no env needs to know about it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from tdmarl import keys
+from tdmarl._errors import UsageError, check_choice
+from tdmarl._masks import acting, blank, flag, present
+
+
+class Memory(nn.Module):
+    """A GRU or LSTM cell, whose state is one vector of `size` for each agent."""
+
+    def __init__(self, kind: str, width: int) -> None:
+        super().__init__()
+        check_choice("memory", kind, ("none", "gru", "lstm"))
+        self.cell = (nn.GRUCell if kind == "gru" else nn.LSTMCell)(width, width)
+        self.size = width if kind == "gru" else 2 * width
+
+    def forward(self, features: Tensor, state: Tensor, acts: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Outputs and the new state. An agent that waits gets an output, and keeps its state."""
+        inputs, flat = features.reshape(-1, features.shape[-1]), state.reshape(-1, self.size)
+        if isinstance(self.cell, nn.GRUCell):
+            output = new = self.cell(inputs, flat)
+        else:
+            output, cell = self.cell(inputs, flat.chunk(2, -1))
+            new = torch.cat([output, cell], -1)
+        new = new.view_as(state)
+        return output.view_as(features), new if acts is None else new.where(acts[..., None], state)
+
+
+class Timeline:
+    """The steps of a TensorDict: those of its last dimension if that is named "time", else one.
+
+    Args:
+        data: the rows.
+        writes: this pass is the rows' own step, rather than a repetition of it.
+    """
+
+    def __init__(self, data: TensorDictBase, *, writes: bool) -> None:
+        self._data = data
+        self._dim = data.ndim - 1 if data.ndim and data.names[-1] == "time" else None
+        self._writes = writes and self._dim is None
+
+    def split(self, value: Tensor | None) -> Sequence[Any]:
+        if self._dim is None:
+            return [value]
+        return [None] * self._data.shape[-1] if value is None else value.unbind(self._dim)
+
+    def join(self, steps: Sequence[Tensor]) -> Tensor:
+        return steps[0] if self._dim is None else torch.stack(list(steps), self._dim)
+
+    def keeps(self, group: str) -> Sequence[Tensor]:
+        """For each step, the slots whose agent was there at the step before."""
+        agents = self._data.get(group)
+        if keys.IS_INIT in agents:
+            goes_on = ~flag(agents, keys.IS_INIT)
+        elif keys.IS_INIT in self._data:
+            goes_on = ~flag(self._data, keys.IS_INIT).unsqueeze(-1).expand(agents.shape)
+        else:
+            raise UsageError(
+                f"memory must know when a life starts, and group {group!r} has no is_init; "
+                "append DeriveMasks or InitTracker to the env"
+            )
+        there = present(agents)
+        return self.split(goes_on if there is None else goes_on & there)
+
+    def start(self, group: str, name: tuple[str, ...], size: int, like: Tensor) -> Tensor:
+        """The state that the first step starts from; zeros if the rows hold none."""
+        agents = self._data.get(group)
+        state = agents.get((keys.MEMORY, *name), None)
+        if self._writes and keys.NEXT not in self._data:  # a stored row has its own already
+            state = agents.get((keys.NEXT_MEMORY, *name), state)
+        if state is None:
+            state = like.new_zeros((*agents.shape, size), dtype=torch.float32)
+        if self._writes:
+            agents.set((keys.MEMORY, *name), state)
+        return state if self._dim is None else state.select(self._dim, 0)
+
+    def finish(self, group: str, name: tuple[str, ...], state: Tensor) -> None:
+        if self._writes:
+            self._data.get(group).set((keys.NEXT_MEMORY, *name), state.detach().float())
+
+    def recur(self, memory: Memory, group: str, name: tuple[str, ...], features: Tensor) -> Tensor:
+        """The outputs of `memory` at all steps."""
+        state, outputs = self.start(group, name, memory.size, features), []
+        acts = self.split(acting(self._data.get(group)))
+        for x, keep, act in zip(self.split(features), self.keeps(group), acts, strict=True):
+            output, state = memory(x, blank(state, keep), act)
+            outputs.append(output)
+        self.finish(group, name, state)
+        return self.join(outputs)

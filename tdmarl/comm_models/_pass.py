@@ -1,0 +1,157 @@
+"""One forward pass for a team: all encode, remember and exchange, and then all decode."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from tdmarl import keys
+from tdmarl._masks import acting, blank
+from tdmarl.comm_models._attention import Attention
+from tdmarl.comm_models._channels import Inbox
+from tdmarl.comm_models._link import End, Link
+from tdmarl.comm_models._memory import Timeline
+
+if TYPE_CHECKING:
+    from tdmarl.comm_models._actor import Actor
+
+_OWN_STATE = ("actor",)
+
+
+class Pass:
+    """Runs `actors`, and those that they must hear, on `data`.
+
+    Args:
+        writes: this is the rows' own step, which draws chance and stores all that a repetition
+            needs: that chance, the states, and the features that go over detached links.
+        explore: channels behave as in training, rather than at execution.
+    """
+
+    def __init__(
+        self, actors: Iterable["Actor"], data: TensorDictBase, *, writes: bool, explore: bool = True
+    ) -> None:
+        self._data, self._writes, self._explore = data, writes, explore
+        self._wanted = list(actors)
+        self._actors = {actor.group: actor for actor in self._wanted}
+        self._links: list[Link] = []
+        waiting = list(self._wanted)
+        for actor in waiting:
+            for link in actor.links:
+                self._links.append(link)
+                if link.sender not in self._actors and self._stored(link) is None:
+                    self._actors[link.sender] = actor.senders[link.sender]
+                    waiting.append(actor.senders[link.sender])
+
+    def outputs(self) -> dict[str, Tensor]:
+        """The last layer's outputs, by group."""
+        features = {g: actor.observe(self._data.get(g)) for g, actor in self._actors.items()}
+        busy = {g for link in self._links for g in (link.sender, link.receiver)}
+        hidden = {
+            group: actor.net.hidden(features[group])
+            for group, actor in self._actors.items()
+            if group in busy or actor.memory is not None
+        }
+        if hidden:
+            self._remember(hidden)
+        for number in range(max((link.round for link in self._links), default=-1) + 1):
+            heard: dict[str, list[Tensor]] = {}
+            for link in self._links:
+                if link.round == number:
+                    heard.setdefault(link.receiver, []).append(self._exchange(link, hidden))
+            hidden |= {g: self._actors[g].mix(number, hidden[g], h) for g, h in heard.items()}
+        return {
+            g: actor.net.output(hidden[g]) if g in hidden else actor.net(features[g])
+            for actor in self._wanted
+            for g in [actor.group]
+        }
+
+    def _stored(self, link: Link) -> Tensor | None:
+        """A detached sender's features as they were, whatever it has learned since."""
+        if self._writes or link.differentiable:
+            return None
+        return self._data.get(link.sender).get(link.key("features"), None)
+
+    def _ends(self, link: Link) -> tuple[End, End]:
+        senders = self._data.get(link.sender)
+        speakers = link.speakers(senders, draw=self._writes, explore=self._explore)
+        return speakers, link.listeners(self._data.get(link.receiver))
+
+    def _exchange(self, link: Link, hidden: dict[str, Tensor]) -> Tensor:
+        speakers, listeners = self._ends(link)
+        features = hidden[link.sender] if (stored := self._stored(link)) is None else stored
+        inbox = link.inbox(*link.send(features, speakers))
+        self._record_sending(link, features, inbox.messages)
+        self._record_hearing(link, hidden[link.receiver], listeners, inbox)
+        return link.hear(hidden[link.receiver], listeners, inbox)
+
+    def _remember(self, hidden: dict[str, Tensor]) -> None:
+        """Replace `hidden` by what memory and last step's messages make of it."""
+        time = Timeline(self._data, writes=self._writes)
+        late = [link for link in self._links if link.round < 0]
+        entwined = [g for g in hidden if any(g in (k.sender, k.receiver) for k in late)]
+        for group in hidden:
+            if (memory := self._actors[group].memory) is not None and group not in entwined:
+                hidden[group] = time.recur(memory, group, _OWN_STATE, hidden[group])
+        if late:
+            hidden |= self._step_together(time, late, {g: hidden[g] for g in entwined})
+
+    def _step_together(
+        self, time: Timeline, links: list[Link], encoded: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        like = next(iter(encoded.values()))
+        memories = {g: m for g in encoded if (m := self._actors[g].memory) is not None}
+        keeps = {g: time.keeps(g) for g in {*memories, *(link.sender for link in links)}}
+        acts = {g: time.split(acting(self._data.get(g))) for g in memories}
+        inputs = {g: time.split(x) for g, x in encoded.items()}
+        states = {g: time.start(g, _OWN_STATE, m.size, like) for g, m in memories.items()}
+        # A message under way, with a last entry that is 1 if there is one.
+        mail = {
+            k: time.start(k.sender, ("mail", k.to_name), k.channel.packet_size + 1, like)
+            for k in links
+        }
+        ends = {k: [list(map(End, *map(time.split, end))) for end in self._ends(k)] for k in links}
+        stored = {k: time.split(self._stored(k)) for k in links}
+        outputs: dict[str, list[Tensor]] = {g: [] for g in encoded}
+        for t in range(len(time.split(like))):
+            for group in encoded:
+                x, heard = inputs[group][t], []
+                for link in (link for link in links if link.receiver == group):
+                    arrived = blank(mail[link], keeps[link.sender][t])
+                    inbox = link.inbox(arrived[..., :-1], arrived[..., -1] > 0)
+                    self._record_hearing(link, x, ends[link][1][t], inbox)
+                    heard.append(link.hear(x, ends[link][1][t], inbox))
+                x = self._actors[group].mix(-1, x, heard) if heard else x
+                if group in memories:
+                    state = blank(states[group], keeps[group][t])
+                    x, states[group] = memories[group](x, state, acts[group][t])
+                outputs[group].append(x)
+            for link in links:
+                features = outputs[link.sender][t] if stored[link][t] is None else stored[link][t]
+                messages, sent = link.send(features, ends[link][0][t])
+                self._record_sending(link, features, messages)
+                mail[link] = torch.cat([messages, sent.unsqueeze(-1)], -1)
+        for group, state in states.items():
+            time.finish(group, _OWN_STATE, state)
+        for link, state in mail.items():
+            time.finish(link.sender, ("mail", link.to_name), state)
+        return {group: time.join(steps) for group, steps in outputs.items()}
+
+    def _records(self, features: Tensor) -> bool:
+        return self._writes and features.shape[:-2] == self._data.shape
+
+    def _record_sending(self, link: Link, features: Tensor, messages: Tensor) -> None:
+        if not self._records(features):
+            return
+        senders = self._data.get(link.sender)
+        if not link.differentiable:
+            senders.set(link.key("features"), features.detach().float())
+        if self._actors[link.receiver].record:
+            senders.set((keys.MESSAGE, link.to_name), messages[..., : link.channel.size].detach())
+
+    def _record_hearing(self, link: Link, features: Tensor, end: End, inbox: Inbox) -> None:
+        wanted = self._actors[link.receiver].record and self._records(features)
+        if wanted and isinstance(link.channel, Attention):
+            weights = blank(link.channel.weights(features, end.place, inbox), end.mask)
+            self._data.get(link.receiver).set((keys.ATTENTION, link.from_name), weights.detach())

@@ -1,0 +1,56 @@
+"""The policy of a whole team."""
+
+from collections.abc import Iterable
+
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import nn
+from torch.distributions import Distribution
+
+from tdmarl._errors import UsageError, check_choice
+from tdmarl.comm_models._actor import Actor, act, distributions
+from tdmarl.comm_models._local import LocalAgent
+
+
+class SuperAgent(TensorDictModuleBase):
+    """Runs the actors of several groups in one pass: all encode, then exchange, then decode.
+
+    Attributes:
+        actors: by group.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import CommNet
+        >>> env = make_env("vmas/simple_tag", num_envs=2)
+        >>> hunters, prey = Actor(env, "adversary"), Actor(env, "agents")
+        >>> prey.listen_to(hunters, CommNet(), differentiable=False)
+        >>> env.rollout(3, SuperAgent([hunters, prey]))["agents", "action"].shape
+        torch.Size([2, 3, 1, 2])
+    """
+
+    def __init__(self, actors: Iterable[Actor]) -> None:
+        super().__init__()
+        listed = list(actors)
+        self.actors = {actor.group: actor for actor in listed}
+        if len(self.actors) < len(listed):
+            raise UsageError("two actors are for one group; give each group one")
+        for actor in listed:
+            for group, sender in actor.senders.items():
+                if self.actors.get(group) is not sender:
+                    raise UsageError(f"group {actor.group!r} hears {group!r}; add that actor too")
+        self.parts = nn.ModuleList(listed)
+        self.in_keys = [key for actor in listed for key in actor.in_keys]
+        self.out_keys = [key for actor in listed for key in actor.out_keys]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return act(list(self.actors.values()), tensordict)
+
+    def get_dists(self, tensordict: TensorDictBase) -> dict[str, Distribution]:
+        """Each actor's `get_dist` by group, from one pass. `MAPPOLoss` takes one as `dist`."""
+        return distributions(self.actors.values(), tensordict)
+
+    def local(self, group: str, slot: int) -> LocalAgent:
+        """The part of one agent, to run on its own."""
+        check_choice("group", group, self.actors)
+        links = [link for actor in self.actors.values() for link in actor.links]
+        return LocalAgent(self.actors[group], slot, links)

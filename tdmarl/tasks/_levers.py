@@ -1,0 +1,39 @@
+"""The lever game of CommNet."""
+
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from tdmarl.tasks._task import State, Task, View, check_count
+
+
+class Levers(Task):
+    """Strangers must each pull a different lever, at once. `docs/tasks.md` has the rules."""
+
+    def __init__(
+        self,
+        num_envs: int,
+        seed: int | None,
+        device: torch.device,
+        n_agents: int = 5,
+        pool: int = 500,
+    ) -> None:
+        check_count("n_agents", n_agents, 2)
+        check_count("pool", pool, n_agents)
+        self.pool = pool
+        super().__init__("agents", n_agents, spaces.Discrete(pool), n_agents, num_envs, seed, device)
+
+    def _start(self) -> State:
+        envs, agents = self._shape
+        ids = self._uniform(envs, self.pool).topk(agents).indices
+        return {"ids": ids, "distinct": self._zeros(envs, dtype=torch.bool)}
+
+    def _advance(self, state: State, action: Tensor) -> tuple[Tensor, Any, Any]:
+        sharers = (action[:, :, None] == action[:, None]).sum(-1)
+        state["distinct"] = (sharers == 1).all(-1)
+        return 1 / (sharers * self._shape[1]), True, False
+
+    def _view(self, state: State) -> View:
+        return View(state["ids"], state["distinct"])

@@ -1,0 +1,44 @@
+"""The switch riddle of DIAL."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdmarl.tasks._task import State, Task, View, check_count
+
+ANNOUNCE = 1
+
+
+class SwitchRiddle(Task):
+    """Prisoners must tell when all have been in the room. `docs/tasks.md` has the rules."""
+
+    takes_turns = True
+
+    def __init__(
+        self, num_envs: int, seed: int | None, device: torch.device, n_agents: int = 3
+    ) -> None:
+        check_count("n_agents", n_agents, 2)
+        self.days = 4 * n_agents - 6
+        super().__init__("agents", n_agents, 1 + self.days, 2, num_envs, seed, device)
+
+    def _visitor(self) -> Tensor:
+        envs, agents = self._shape
+        return self._one_hot(self._integers(agents, envs), agents).bool()
+
+    def _start(self) -> State:
+        inside, free = self._visitor(), self._zeros(self._shape[0], dtype=torch.bool)
+        return {"inside": inside, "visited": inside, "free": free}
+
+    def _advance(self, state: State, action: Tensor) -> tuple[Tensor, Any, Any]:
+        announced = (state["inside"] & (action == ANNOUNCE)).any(-1)
+        state["free"] = announced & state["visited"].all(-1)
+        state["inside"] = self._visitor()
+        state["visited"] = state["visited"] | state["inside"]
+        share = announced * (2 * state["free"] - 1) / self._shape[1]
+        return share[:, None].expand(self._shape), announced | (state["steps"] >= self.days), False
+
+    def _view(self, state: State) -> View:
+        day = self._one_hot(state["steps"], self.days)[:, None].expand(*self._shape, -1)
+        seen = torch.cat([state["inside"][..., None], day], -1)
+        return View(seen, state["free"], state["inside"])
