@@ -16,7 +16,8 @@ from pathlib import Path
 
 import yaml
 
-from tdmarl.trainers import BatchConfig, Config, evaluate, load_run, train
+from tdmarl.collectors import Budget
+from tdmarl.trainers import Config, evaluate, load_run, train
 
 TASKS = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
 COLUMNS = ["env steps", "seconds", "random", "first", "last", "evaluation", "success"]
@@ -31,7 +32,7 @@ def curve_ends(run: Path) -> list[float]:
 
 def measure(options: dict, seed: int, run: Path) -> list[str]:
     playing = {"episodes": 500} | options.pop("evaluation", {})
-    batch = BatchConfig(**options.pop("batch", {}))
+    batch = Budget(**options.pop("batch", {}))
     last = train(Config(**options, batch=batch, seed=seed, progress=False), run)
     env, policy = load_run(run, seed=seed)
     random, trained = (evaluate(env, p, **playing) for p in (None, policy))

@@ -13,11 +13,42 @@ cartpole: &cartpole
   evaluation: {episodes: 100}
 knights_archers_zombies:
   env: pettingzoo/butterfly/knights_archers_zombies-v11
-  frames: 150000
-  critic_input: team
+  frames: 100000
+  algo: ippo
+  activation: relu
+  normalize_observation: true
+  lr: 0.0007
+  epochs: 4
+  gamma: 0.98
+  entropy_coeff: 0.005
   batch: {size: 2048}
   evaluation: {episodes: 48, sample: true}
 lifeboat: &lifeboat
   env: tdmarl/lifeboat
   frames: 100000
 lifeboat_credit: {<<: *lifeboat, credit_after_exit: true}
+
+goal_swap_none: &goal_swap
+  env: tdmarl/goal_swap
+  evaluation: {episodes: 10000}
+goal_swap_concat: {<<: *goal_swap, comm: concat}
+goal_swap_attention: {<<: *goal_swap, comm: attention, agent_index: true}
+levers_none: &levers
+  env: tdmarl/levers
+  frames: 1000000
+  critic_input: pool
+  evaluation: {episodes: 10000}
+levers_commnet: {<<: *levers, comm: commnet, rounds: 2}
+switch_riddle_none: &switch_riddle
+  env: tdmarl/switch_riddle
+  frames: 500000
+  memory: gru
+  critic_memory: gru
+  evaluation: {episodes: 100000}
+switch_riddle_dial: {<<: *switch_riddle, comm: dial}
+traffic_junction_none: &traffic_junction
+  env: tdmarl/traffic_junction
+  memory: gru
+  critic_input: attention
+  evaluation: {episodes: 5000}
+traffic_junction_attention: {<<: *traffic_junction, comm: attention}

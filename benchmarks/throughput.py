@@ -17,7 +17,8 @@ from pathlib import Path
 
 import stock_torchrl as stock
 
-from tdmarl.trainers import BatchConfig, Config, train
+from tdmarl.collectors import Budget
+from tdmarl.trainers import Config, train
 
 
 def config_for(work: stock.Workload, batches: int = stock.BATCHES) -> Config:
@@ -31,7 +32,7 @@ def config_for(work: stock.Workload, batches: int = stock.BATCHES) -> Config:
         },
         num_envs=stock.ENVS,
         frames=batch * batches,
-        batch=BatchConfig(size=batch),
+        batch=Budget(size=batch),
         algo="mappo" if work.central_critic else "ippo",
         hidden=[stock.WIDTH, stock.WIDTH],
         activation="tanh",

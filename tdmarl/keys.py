@@ -59,7 +59,7 @@ STATE: Final = "state"
 DONE: Final = "done"
 NEXT: Final = "next"
 SUCCESS: Final = "success"  # tasks: the episode is a success if it ends now
-IDLE: Final = "idle"  # vector envs: this step only resets the env, and is no transition
+IDLE: Final = "idle"  # no transition: the env only resets, or waits for the others' episodes
 
 # Written by transforms.
 ENV_REWARD: Final = "env_reward"  # the reward before any sharing, clipping or scaling

@@ -6,10 +6,10 @@ from helpers import HostReads
 from toy_envs import Scripted
 
 from tdmarl import make_env
-from tdmarl.collectors import Collector
+from tdmarl.collectors import Budget, Collector
 from tdmarl.comm_models import Actor
 from tdmarl.envs._vmas import adapter, resets
-from tdmarl.trainers import BatchConfig, Config, train
+from tdmarl.trainers import Config, train
 
 
 def test_the_counter_sees_each_kind_of_read():
@@ -57,7 +57,7 @@ def test_collecting_from_pettingzoo_reads_once_per_step():
 def test_more_minibatches_add_no_reads(source, tmp_path):
     counts = []
     for minibatch in (32, 2):
-        options = {"num_envs": 4, "frames": 32, "batch": BatchConfig(size=32), "progress": False}
+        options = {"num_envs": 4, "frames": 32, "batch": Budget(size=32), "progress": False}
         config = Config(env=source, epochs=3, minibatch=minibatch, target_kl=9.0, **options)
         with HostReads() as reads:
             train(config, tmp_path / str(minibatch))

@@ -7,8 +7,8 @@ import sys
 import torch
 
 from tdmarl._errors import check_range
+from tdmarl._types import JSON
 from tdmarl.trainers import evaluate, load_run
-from tdmarl.trainers._config import JSON
 from tdmarl.trainers._parser import Parser
 from tdmarl.trainers._run import RunFolder
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import tdmarl
 from tdmarl._errors import UsageError, check_choice
-from tdmarl.cli import _check, _eval, _train
+from tdmarl.cli import _check, _eval, _plan, _train
 
-_COMMANDS = {"train": _train, "eval": _eval, "check": _check}
+_COMMANDS = {"train": _train, "plan": _plan, "eval": _eval, "check": _check}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

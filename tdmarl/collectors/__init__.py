@@ -1,7 +1,8 @@
 """Collecting rows of experience, and serving them as minibatches."""
 
+from tdmarl.collectors._budget import Budget
 from tdmarl.collectors._collector import Collector
 from tdmarl.collectors._episodes import EpisodeTracker
 from tdmarl.collectors._minibatches import minibatches
 
-__all__ = ["Collector", "EpisodeTracker", "minibatches"]
+__all__ = ["Budget", "Collector", "EpisodeTracker", "minibatches"]

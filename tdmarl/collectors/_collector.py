@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
@@ -13,6 +14,10 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from tdmarl import keys
 from tdmarl._actions import random_actions
 from tdmarl._errors import UsageError, check_range
+from tdmarl._masks import groups_in
+from tdmarl.collectors._budget import Budget, quotas
+from tdmarl.collectors._counts import count, mark_idle
+from tdmarl.collectors._storage import Storage
 
 
 class Collector(BaseCollector):
@@ -22,13 +27,21 @@ class Collector(BaseCollector):
     one overwrites it: `clone()` a batch to keep it. Episodes carry on from batch to batch. The
     policy is used as it is, not copied, so its weights need no syncing.
 
+    With a budget in episodes, a batch starts that many and plays each to its end. The rows of an
+    env that has finished are marked `idle`.
+
     Args:
         env: an env with one batch dimension, from tdmarl or TorchRL.
         policy: writes the actions into a TensorDict. Random legal actions by default.
         frames_per_batch: env steps in a batch, rounded up to a whole step of all envs.
-        total_frames: env steps in all, rounded up likewise; the last batch may be shorter.
-            -1 never stops.
+        budget: says when a batch is full, in place of `frames_per_batch`.
+        total_frames: env steps in all, rounded up likewise, or to whole batches of episodes. The
+            last batch may be shorter. -1 never stops.
         exploration_type: how the policy chooses its actions.
+
+    Attributes:
+        waiting: the groups whose own batch isn't full after the latest one. Out of lockstep, keep
+            the batches for them, and join those along time once they no longer wait.
 
     Examples:
         >>> from tdmarl import make_env
@@ -44,7 +57,8 @@ class Collector(BaseCollector):
         env: EnvBase,
         policy: Callable[[TensorDictBase], TensorDictBase] | None = None,
         *,
-        frames_per_batch: int,
+        frames_per_batch: int | None = None,
+        budget: Budget | None = None,
         total_frames: int = -1,
         exploration_type: ExplorationType = ExplorationType.RANDOM,
     ) -> None:
@@ -54,52 +68,113 @@ class Collector(BaseCollector):
                 f"the env has batch size {list(env.batch_size)}; give one with a single batch "
                 "dimension, from make_env or SerialEnv"
             )
+        if (frames_per_batch is None) == (budget is None):
+            raise UsageError("a collector needs one size; give either frames_per_batch or budget")
         check_range("frames_per_batch", frames_per_batch, 1)
         check_range("total_frames", total_frames, -1)
-        self.env = env
+        self.env, self.budget = env, budget or Budget(size=frames_per_batch)
         self.policy = functools.partial(random_actions, env) if policy is None else policy
-        self.exploration_type = exploration_type
-        self._envs = env.batch_size[0]
-        self.requested_frames_per_batch = frames_per_batch
-        self.frames_per_batch = self._steps_for(frames_per_batch) * self._envs
-        self.total_frames = total_frames
-        self._frames = 0
+        self.exploration_type, self.total_frames = exploration_type, total_frames
+        self._envs, spec = env.batch_size[0], env.observation_spec
+        slots = {group: spec[group].shape[-1] for group in groups_in(spec)}
+        self.quotas = quotas(self.budget, slots, self._envs)
+        # Masks are only read if the budget depends on them.
+        self._counted = (
+            slots if self.budget.unit == "agent_steps" or self.budget.min_per_group else ()
+        )
+        self.frames_per_batch = self._envs * max(1, min(q.steps_left() for q in self.quotas))
+        self.requested_frames_per_batch = frames_per_batch or self.frames_per_batch
+        self.waiting: list[str] = []
+        self._frames = self._filled = 0
         self._current: TensorDictBase | None = None
-        self._storage: _Storage | None = None
+        self._storage: Storage | None = None
         self._episodes = torch.zeros(self._envs, 1, dtype=torch.long, device=env.device)
 
     def _steps_for(self, frames: int) -> int:
         return -(-int(frames) // self._envs)
 
+    def _steps_to_go(self) -> float:
+        return (
+            np.inf if self.total_frames < 0 else self._steps_for(self.total_frames - self._frames)
+        )
+
     def iterator(self) -> Iterator[TensorDictBase]:
-        while self.total_frames < 0 or self._frames < self.total_frames:
-            frames = self.frames_per_batch
-            if self.total_frames >= 0:
-                frames = min(frames, self.total_frames - self._frames)
+        while self._steps_to_go() > 0:
             if self.pre_collect_hook is not None:
                 self.pre_collect_hook()
-            batch = self._collect(self._steps_for(frames))
-            self._frames += env_steps(batch)
+            with torch.no_grad(), set_exploration_type(self.exploration_type):
+                batch = self._collect()
             if self.post_collect_hook is not None:
                 self.post_collect_hook(batch)
             yield batch
 
-    @torch.no_grad()
-    def _collect(self, steps: int) -> TensorDictBase:
-        current = self.env.reset() if self._current is None else self._current
-        with set_exploration_type(self.exploration_type):
-            for t in range(steps):
-                row, current = self.env.step_and_maybe_reset(self.policy(current))
-                if self._storage is None:
-                    self._storage = _Storage(row, steps)
-                self._storage.write(t, row)
-        self._current = current
-        assert self._storage is not None
-        batch = self._storage.data[:, :steps].copy()
+    def _collect(self) -> TensorDictBase:
+        self._filled, full = 0, []
+        while not full:
+            start, episodes, early = self._filled, 0, False
+            room = self._steps_for(min(quota.check_limit() for quota in self.quotas))
+            if self.budget.unit == "episodes":
+                episodes = self._play_episodes()
+            else:  # no quota can fill up in fewer steps, so there is no need to count sooner
+                left = min(quota.steps_left() for quota in self.quotas)
+                early = self._play_steps(int(min(left, room, self._steps_to_go())))
+            steps, agent_steps = count(self._rows(start), self._counted)
+            self._frames += steps
+            for quota in self.quotas:
+                quota.add(steps, episodes, agent_steps)
+            full = [q for q in self.quotas if q.full or early or self._steps_to_go() <= 0]
+        for quota in full:
+            quota.empty()
+        self.waiting = [g for quota in self.quotas if quota not in full for g in quota.groups]
+        batch = self._rows(0).copy()
         batch.set(("collector", "traj_ids"), self._trajectory_ids(batch))
         if keys.IDLE in batch:  # TorchRL's Trainer counts by this entry
             batch.set(("collector", "mask"), ~batch.get(keys.IDLE).squeeze(-1))
         return batch
+
+    def _rows(self, start: int) -> TensorDictBase:
+        assert self._storage is not None
+        return self._storage.data[:, start : self._filled]
+
+    def _step(self) -> TensorDictBase:
+        current = self.env.reset() if self._current is None else self._current
+        row, self._current = self.env.step_and_maybe_reset(self.policy(current))
+        return row
+
+    def _store(self, row: TensorDictBase) -> None:
+        if self._storage is None:
+            steps = min(self.frames_per_batch // self._envs, self._steps_to_go())
+            self._storage = Storage(row, max(1, int(steps)))
+        self._storage.write(self._filled, row)
+        self._filled += 1
+
+    def _play_steps(self, steps: int) -> bool:
+        """Returns whether the end of an episode cut the batch short."""
+        for _ in range(steps):
+            self._store(row := self._step())
+            if self.budget.until_episode_end and row.get((keys.NEXT, keys.DONE)).any():
+                return True
+        return False
+
+    def _play_episodes(self) -> int:
+        """Every episode that starts is finished, so that short ones aren't favoured."""
+        quota, taken = self.quotas[0], 0
+        active = np.arange(self._envs) < quota.size
+        unstarted, self._current = quota.size - active.sum(), self.env.reset()
+        while active.any():
+            quota.check_limit(taken)
+            steps = torch.tensor(active, device=self._episodes.device)
+            if not active.all():  # envs that can skip a step will
+                self._current.set("_step", steps)
+            row = self._step().exclude("_step").copy()
+            self._current.pop("_step", None)
+            mark_idle(row, ~steps)
+            self._store(row)
+            taken += int(active.sum())
+            ended = np.flatnonzero(row.get((keys.NEXT, keys.DONE)).cpu().numpy())
+            active[ended[unstarted:]] = False
+            unstarted = max(0, unstarted - len(ended))
+        return quota.size
 
     def _trajectory_ids(self, batch: TensorDictBase) -> Tensor:
         done = batch.get((keys.NEXT, keys.DONE)).reshape(batch.shape).long()
@@ -109,7 +184,8 @@ class Collector(BaseCollector):
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the env, and start new episodes with the next batch."""
-        self._drop_episodes()
+        if self._current is not None:
+            self._current, self._episodes = None, self._episodes + 1
         return self.env.set_seed(seed, static_seed=static_seed)
 
     def state_dict(self) -> dict[str, Any]:
@@ -121,29 +197,6 @@ class Collector(BaseCollector):
         self._episodes = state_dict["episodes"].to(self._episodes.device) + 1
         self._current = None
 
-    def _drop_episodes(self) -> None:
-        if self._current is not None:
-            self._current, self._episodes = None, self._episodes + 1
-
     def shutdown(self, timeout: float | None = None, close_env: bool = True) -> None:
         if close_env and not self.env.is_closed:
             self.env.close()
-
-
-def env_steps(batch: TensorDictBase) -> int:
-    """The rows of `batch` that are transitions."""
-    return batch.numel() - (int(batch.get(keys.IDLE).sum()) if keys.IDLE in batch else 0)
-
-
-class _Storage:
-    """`[envs, steps]` rows, shaped like the first one."""
-
-    def __init__(self, row: TensorDictBase, steps: int) -> None:
-        self.data = row.unsqueeze(1).expand(len(row), steps).clone().refine_names(None, "time")
-        self._keys: list[NestedKey] = list(self.data.keys(include_nested=True, leaves_only=True))
-        self._columns = list(
-            zip(*(self.data.get(key).unbind(1) for key in self._keys), strict=True)
-        )
-
-    def write(self, t: int, row: TensorDictBase) -> None:
-        torch._foreach_copy_(self._columns[t], [row[key] for key in self._keys])

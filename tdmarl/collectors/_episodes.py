@@ -13,9 +13,9 @@ from tdmarl._masks import blank, env_rewards, flag
 class EpisodeTracker:
     """Call it on consecutive `[envs, time]` batches to get the episodes that end in each.
 
-    The result has one row per episode: its `env`, its `length` in env steps, its `return` (the
-    env's own rewards, summed over all agents), each group's share in `("group_return", group)`,
-    and its `success` if the env reports one.
+    The result has one row per episode, in the order of their ends: its `env`, its `length` in env
+    steps, its `return` (the env's own rewards, summed over all agents), each group's share in
+    `("group_return", group)`, and its `success` if the env reports one.
 
     Examples:
         >>> from tdmarl import make_env
@@ -45,7 +45,7 @@ class EpisodeTracker:
         at_last_end = padded.gather(1, last_end.unsqueeze(-1).expand_as(totals))
         self._open = (totals - at_last_end)[:, -1:]
         totals[:, 1:] -= at_last_end[:, :-1]
-        env, step = done.nonzero(as_tuple=True)
+        step, env = done.T.nonzero(as_tuple=True)
         *returns, length = totals[env, step].unbind(-1)
         episodes = TensorDict(
             {

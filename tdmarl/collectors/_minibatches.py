@@ -1,35 +1,124 @@
-"""Minibatches of whole rows."""
+"""Minibatches of whole rows, or of whole sequences of them."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from tdmarl._errors import check_range
+from tdmarl import keys
+from tdmarl._errors import UsageError, check_choice, check_range
+from tdmarl._masks import acting, flag, groups_in, present
+from tdmarl.collectors._counts import head_count, mark_idle
+from tdmarl.collectors._split import REMAINDERS, deal
 
 
-def minibatches(batch: TensorDictBase, size: int, epochs: int = 1) -> Iterator[TensorDictBase]:
-    """Shuffled minibatches of `size` env steps, each step with all its agents.
+def minibatches(
+    batch: TensorDictBase,
+    size: int,
+    epochs: int = 1,
+    *,
+    unit: str = "env_steps",
+    groups: Sequence[str] | None = None,
+    remainder: str = "spread",
+    sequence_length: int | None = None,
+) -> Iterator[TensorDictBase]:
+    """Shuffled minibatches of rows, each row with all its agents. An epoch visits each row once.
 
-    Every epoch visits every row once. Rows that are left over are spread over the minibatches,
-    and a batch smaller than `size` is one minibatch.
+    Args:
+        batch: rows. Idle ones are left out.
+        size: of a minibatch, in `unit`. Minibatches differ by at most one row or sequence.
+        epochs: passes over the batch.
+        unit: `"env_steps"`, or `"agent_steps"`: the valid ones of `groups`.
+        groups: all by default.
+        remainder: what is left over is `"spread"` evenly, or makes one small minibatch (`"keep"`),
+            or is skipped with a warning (`"drop"`), or is an error (`"refuse"`).
+        sequence_length: for memory. Cuts an `[envs, time]` batch into sequences of at most this
+            many steps, and gives `[sequences, time]`.
 
     Examples:
         >>> batch = TensorDict(x=torch.zeros(2, 5), batch_size=[2, 5])
         >>> [len(minibatch) for minibatch in minibatches(batch, 3)]
         [4, 3, 3]
+        >>> [len(minibatch) for minibatch in minibatches(batch, 3, remainder="keep")]
+        [3, 3, 3, 1]
     """
-    check_range("minibatch size", size, 1)
     check_range("epochs", epochs, 1)
-    rows = batch.reshape(-1)
-    return (take(rows, index) for _ in range(epochs) for index in shuffled(rows, size))
+    deck = Deck(batch, groups_in(batch) if groups is None else groups, sequence_length)
+    dealt = [deck.epoch(size, unit, remainder) for _ in range(epochs)]
+    if dropped := deck.env_steps - sum(hand.env_steps for hand in dealt[0]):
+        warnings.warn(f"an epoch drops {dropped} of {deck.env_steps} env steps", stacklevel=2)
+    return (take(deck.items, hand.index) for epoch in dealt for hand in epoch)
 
 
-def shuffled(rows: TensorDictBase, size: int) -> tuple[Tensor, ...]:
-    """The row indices of each minibatch of one epoch."""
-    order = torch.randperm(len(rows), device=rows.device)
-    return order.tensor_split(max(1, len(rows) // size))
+class Hand(NamedTuple):
+    """A minibatch, as indices of a deck's items, and what it holds."""
+
+    index: Tensor
+    env_steps: int
+    acting: dict[str, int]
+    present: dict[str, int]
+
+
+class Deck:
+    """A batch as `items`, rows or sequences, whose agents are counted in one read of the device."""
+
+    def __init__(
+        self, batch: TensorDictBase, groups: Sequence[str], sequence_length: int | None
+    ) -> None:
+        for group in groups:
+            check_choice("group", group, groups_in(batch))
+        items = batch.reshape(-1) if sequence_length is None else _cut(batch, sequence_length)
+        self.items, self._groups = items, list(groups)
+        columns = [
+            head_count(items, g, of(items.get(g))) for of in (acting, present) for g in groups
+        ]
+        table = torch.stack([(~flag(items, keys.IDLE)).long(), *columns], -1)
+        self._device = table.device
+        counts = table.view(len(items), -1, table.shape[-1]).sum(1).cpu().numpy()
+        (self._real,) = np.nonzero(counts[:, 0])
+        self._counts = counts[self._real]
+        whole = self._hand(torch.empty(0), self._counts)
+        self.env_steps, self.acting = whole.env_steps, whole.acting
+
+    def epoch(self, size: int, unit: str, remainder: str) -> list[Hand]:
+        check_range("minibatch size", size, 1)
+        check_choice("minibatch unit", unit, ("env_steps", "agent_steps"))
+        check_choice("remainder", remainder, REMAINDERS)
+        columns = slice(1) if unit == "env_steps" else slice(1, 1 + len(self._groups))
+        parts = deal(self._counts[:, columns].sum(-1), size, remainder, unit)
+        order = torch.from_numpy(self._real[np.concatenate(parts)])
+        indices = order.to(self._device, non_blocking=True).split([len(part) for part in parts])
+        pairs = zip(indices, parts, strict=True)
+        return [self._hand(index, self._counts[part]) for index, part in pairs if len(part)]
+
+    def _hand(self, index: Tensor, counts: np.ndarray) -> Hand:
+        steps, *rest = counts.sum(0).tolist()
+        halves = rest[: len(self._groups)], rest[len(self._groups) :]
+        return Hand(index, steps, *(dict(zip(self._groups, h, strict=True)) for h in halves))
+
+
+def even_length(steps: int, limit: int) -> int:
+    """The length of the fewest sequences of at most `limit` that cover `steps` most tightly."""
+    return -(-steps // -(-steps // limit))
+
+
+def _cut(batch: TensorDictBase, limit: int) -> TensorDictBase:
+    check_range("sequence_length", limit, 1)
+    if batch.ndim != 2:
+        raise UsageError(f"sequences need a batch of [envs, time], not {list(batch.shape)}")
+    steps = batch.shape[1]
+    length = even_length(steps, limit)
+    if missing := -steps % length:
+        time = torch.arange(steps + missing, device=flag(batch, keys.IDLE).device)
+        batch = batch[:, time.clamp(max=steps - 1)]
+        mark_idle(batch, (time >= steps).expand(batch.shape))
+    sequences = batch.reshape(-1, length).copy()
+    sequences.names = None, "time"
+    return sequences
 
 
 def take(rows: TensorDictBase, index: Tensor) -> TensorDictBase:
@@ -38,7 +127,8 @@ def take(rows: TensorDictBase, index: Tensor) -> TensorDictBase:
         key: take(entry, index) if type(entry) is TensorDict else _select(entry, index)
         for key, entry in rows.items()
     }
-    return TensorDict(entries, [len(index), *rows.shape[1:]], rows.device)
+    names = rows.names if "time" in rows.names else None
+    return TensorDict(entries, [len(index), *rows.shape[1:]], rows.device, names=names)
 
 
 def _select(entry: Tensor | TensorDictBase, index: Tensor) -> Tensor | TensorDictBase:

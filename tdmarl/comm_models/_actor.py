@@ -162,7 +162,9 @@ class Actor(TensorDictModuleBase):
         if hasattr(channel, "packet_size"):
             raise UsageError("the channel is in use on another link; give each link a new one")
         width, device = self.net.width, next(self.net.parameters()).device
-        for number, part in enumerate([channel, *(copy.deepcopy(channel) for _ in range(1, rounds))]):
+        for number, part in enumerate(
+            [channel, *(copy.deepcopy(channel) for _ in range(1, rounds))]
+        ):
             built = part if isinstance(part, Channel) else OwnChannel(part)
             built.build(sender.slots, sender.net.width, width, sender is self)
             options = {"round": -1 if delay else number, "differentiable": differentiable}

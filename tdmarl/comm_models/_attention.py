@@ -117,9 +117,10 @@ class Graph(Attention):
             or entry.ndim != agents.ndim + 1
             or entry.shape[-1] < self.dimensions
         ):
+            names = [".".join(k) if isinstance(k, tuple) else k for k in agents.keys(True, True)]
             raise UsageError(
                 f"the graph channel needs a vector for each agent in {self.entry!r}; name another "
-                f"of {['.'.join(k) if isinstance(k, tuple) else k for k in agents.keys(True, True)]}"
+                f"of {names}"
             )
         return entry[..., : self.dimensions].float() if self.dimensions else entry
 

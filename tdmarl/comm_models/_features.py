@@ -67,7 +67,7 @@ class Features(nn.Module):
 
 
 class OwnEncoder(nn.Module):
-    """A user's module in the place of `Features`. It gets the observations of all slots in a row."""
+    """A user's module in the place of `Features`. It gets all slots' observations at once."""
 
     def __init__(self, spec: Composite, module: nn.Module) -> None:
         super().__init__()

@@ -102,7 +102,9 @@ class LocalAgent:
                 said[link.receiver] = messages[self._pick]
         return said
 
-    def _hear(self, round: int, hidden: Tensor, agents: TensorDictBase, received: Received) -> Tensor:
+    def _hear(
+        self, round: int, hidden: Tensor, agents: TensorDictBase, received: Received
+    ) -> Tensor:
         heard = []
         for link in (link for link in self._actor.links if link.round == round):
             end, mail = link.listeners(agents), received.get(link.sender, {})

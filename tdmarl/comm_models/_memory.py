@@ -26,7 +26,9 @@ class Memory(nn.Module):
         self.cell = (nn.GRUCell if kind == "gru" else nn.LSTMCell)(width, width)
         self.size = width if kind == "gru" else 2 * width
 
-    def forward(self, features: Tensor, state: Tensor, acts: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, features: Tensor, state: Tensor, acts: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Outputs and the new state. An agent that waits gets an output, and keeps its state."""
         inputs, flat = features.reshape(-1, features.shape[-1]), state.reshape(-1, self.size)
         if isinstance(self.cell, nn.GRUCell):

@@ -176,7 +176,7 @@ class MAPPOLoss(LossModule):
         agents = batch.get(self.group)
         agents.set(keys.TEAM_VALUE_TARGET, target.expand(agents.shape).unsqueeze(-1))
         if (norm := getattr(self.team_critic_network, "value_norm", None)) is not None:
-            norm.update(target.reshape(-1, 1))
+            norm.update(target[~flag(batch, keys.IDLE)])
         return target - reward
 
     def _team_value(self, tensordict: TensorDictBase) -> Tensor:
@@ -189,9 +189,12 @@ class MAPPOLoss(LossModule):
         scale = 1 if norm is None else norm.scale()
         value = self._team_value(tensordict) / scale
         target = _read(tensordict, (self.group, keys.TEAM_VALUE_TARGET))[..., 0, :] / scale
-        return _ppo.value_error(value, target, None, None, self.loss_critic_type).mean()
+        error = _ppo.value_error(value, target, None, None, self.loss_critic_type)
+        return masked_mean(error.squeeze(-1), ~flag(tensordict, keys.IDLE))
 
-    def forward(self, tensordict: TensorDictBase, dist: Distribution | None = None) -> TensorDictBase:
+    def forward(
+        self, tensordict: TensorDictBase, dist: Distribution | None = None
+    ) -> TensorDictBase:
         """`dist` is the group's entry of `SuperAgent.get_dists`, if the team's pass is made."""
         names = self.tensor_keys
         agents = tensordict.get(self.group)

@@ -23,7 +23,9 @@ class Levers(Task):
         check_count("n_agents", n_agents, 2)
         check_count("pool", pool, n_agents)
         self.pool = pool
-        super().__init__("agents", n_agents, spaces.Discrete(pool), n_agents, num_envs, seed, device)
+        super().__init__(
+            "agents", n_agents, spaces.Discrete(pool), n_agents, num_envs, seed, device
+        )
 
     def _start(self) -> State:
         envs, agents = self._shape

@@ -1,18 +1,26 @@
-"""Training in TorchRL's `Trainer`: a stepper, hooks, the config, runs and evaluation."""
+"""Training in TorchRL's `Trainer`: steppers, hooks, the config, runs and evaluation."""
 
-from tdmarl.trainers._config import BatchConfig, Config
+from tdmarl.trainers._config import Config, StopConfig
 from tdmarl.trainers._evaluate import evaluate
+from tdmarl.trainers._learner import Learner
 from tdmarl.trainers._metrics import Metrics
-from tdmarl.trainers._stepper import Learner, PPOStepper
+from tdmarl.trainers._on_policy import PPOStepper
+from tdmarl.trainers._plan import plan
+from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
 from tdmarl.trainers._train import load_run, train
 
 __all__ = [
-    "BatchConfig",
     "Config",
     "Learner",
     "Metrics",
     "PPOStepper",
+    "StopAfter",
+    "StopAtReturn",
+    "StopConfig",
+    "StopOnConvergence",
+    "TrainEvery",
     "evaluate",
     "load_run",
+    "plan",
     "train",
 ]

@@ -1,24 +1,50 @@
 """From a config to the parts that it describes."""
 
 import functools
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from torch import nn
 from torchrl.envs import EnvBase, Transform
 
-from tdmarl._errors import check_choice
-from tdmarl.comm_models import Actor, Critic
+from tdmarl._errors import UsageError, check_choice
+from tdmarl.comm_models import (
+    DIAL,
+    Actor,
+    Attention,
+    CommNet,
+    Concat,
+    Critic,
+    Graph,
+    IC3Net,
+    SuperAgent,
+)
 from tdmarl.envs._make import build, is_vectorised
 from tdmarl.envs._options import Options, checked_device
 from tdmarl.losses import MAPPOLoss
 from tdmarl.trainers._config import Config, GroupConfig
-from tdmarl.trainers._stepper import Learner
+from tdmarl.trainers._learner import Learner
+from tdmarl.trainers._on_policy import PPOStepper
+from tdmarl.trainers._stepper import Stepper
 from tdmarl.transforms import ClipReward, NormalizeReward, ShareReward
+
+_CHANNELS: dict[str, Any] = {
+    kind.__name__.lower(): kind for kind in (Concat, CommNet, IC3Net, Attention, Graph, DIAL)
+}
+
+
+def env_count(config: Config) -> int:
+    """How many envs step together, unless the source fixes that."""
+    usual = 256 if is_vectorised(config.env) else 16
+    return config.num_envs or min(usual, config.batch.size or usual)
 
 
 def build_env(config: Config, seed: int, at_most: int | None = None) -> EnvBase:
     """`at_most` lowers the number of envs, unless the source fixes it."""
-    num_envs = config.num_envs or min(256 if is_vectorised(config.env) else 16, config.batch.size)
+    num_envs = env_count(config)
     env_kwargs = dict(config.env_kwargs)
     options = Options(
         num_envs=min(num_envs, at_most or num_envs),
@@ -38,7 +64,8 @@ def build_env(config: Config, seed: int, at_most: int | None = None) -> EnvBase:
 
 def _needs_state(config: Config) -> bool:
     return any(
-        options.critic_input != "team" and (options.algo == "mappo" or config.credit_after_exit)
+        options.critic_input in ("auto", "state")
+        and (options.algo == "mappo" or config.credit_after_exit)
         for options in (config, *map(config._for_group, config.per_group))
     )
 
@@ -56,18 +83,69 @@ def build_reward_transforms(env: EnvBase, config: Config) -> list[Transform]:
     return transforms
 
 
-def build_actor(env: EnvBase, group: str, options: GroupConfig) -> Actor:
-    return Actor(env, group, **_network(options))
+def build_policy(env: EnvBase, config: Config) -> SuperAgent:
+    options = {group: config._for_group(group) for group in env.group_map}
+    actors = {
+        group: Actor(env, group, agent_index=own.agent_index, memory=own.memory, **_network(own))
+        for group, own in options.items()
+    }
+    for group, own in options.items():
+        _link(actors[group], actors, own)
+        actors[group].requires_grad_(not own.frozen)
+    return SuperAgent(actors.values())
 
 
-def build_learner(env: EnvBase, group: str, config: Config) -> Learner:
-    options = config._for_group(group)
+def _link(actor: Actor, actors: Mapping[str, Actor], options: GroupConfig) -> None:
+    for group in [*(options.hears or ()), *options.detach]:
+        check_choice("group", group, actors)
+    if options.comm == "none":
+        return
+    delay = options.comm == "dial" and options.memory != "none"
+    for group in sorted(actors) if options.hears is None else options.hears:
+        if not (options.comm == "concat" and group == actor.group and actor.slots == 1):
+            actor.listen_to(
+                actors[group],
+                _channel(options),
+                differentiable=group not in options.detach,
+                rounds=options.rounds,
+                delay=delay if options.comm_delay is None else options.comm_delay,
+                message_loss=options.message_loss,
+            )
+
+
+def _channel(options: GroupConfig) -> nn.Module:
+    kind, given = _CHANNELS[options.comm], dict(options.comm_kwargs)
+    for name in given:
+        check_choice(f"option of {options.comm}:", name, inspect.signature(kind).parameters)
+    if kind is Graph and given.keys().isdisjoint(("radius", "neighbours", "adjacency")):
+        given["neighbours"] = 3
+    if options.message_size is not None:
+        given["size"] = options.message_size
+    try:
+        return kind(**given)
+    except TypeError as error:
+        raise UsageError(f"comm_kwargs {given} don't fit {options.comm}; give numbers") from error
+
+
+def build_stepper(env: EnvBase, policy: SuperAgent, config: Config) -> PPOStepper:
+    return PPOStepper([_learner(env, actor, config) for actor in policy.actors.values()])
+
+
+def acting_policy(policy: SuperAgent, stepper: Stepper) -> TensorDictModuleBase:
+    """What the collector runs: critics with memory must see each step too."""
+    critics = [loss.critic_network for loss in stepper.losses if loss.critic_network.recurrent]
+    return TensorDictSequential(policy, *critics) if critics else policy
+
+
+def _learner(env: EnvBase, actor: Actor, config: Config) -> Learner:
+    group, options = actor.group, config._for_group(actor.group)
     critic = functools.partial(
         Critic, env, group, normalize=options.normalize_value, **_network(options)
     )
+    inputs = "local" if options.algo == "ippo" else options.critic_input
     loss = MAPPOLoss(
-        build_actor(env, group, options),
-        critic(inputs="local" if options.algo == "ippo" else options.critic_input),
+        actor,
+        critic(inputs=inputs, memory=options.critic_memory),
         group,
         gamma=options.gamma,
         lmbda=options.lmbda,
@@ -86,6 +164,9 @@ def build_learner(env: EnvBase, group: str, config: Config) -> Learner:
         torch.optim.Adam(loss.parameters(), options.lr, eps=1e-5, fused=True),
         epochs=options.epochs,
         minibatch=options.minibatch,
+        unit="agent_steps" if config.batch.unit == "agent_steps" else "env_steps",
+        remainder=options.remainder,
+        sequence_length=options.sequence_length,
         max_grad_norm=options.max_grad_norm,
         target_kl=options.target_kl,
         lr_schedule=options.lr_schedule,

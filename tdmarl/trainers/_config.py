@@ -2,38 +2,39 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from tdmarl._errors import UsageError, check_choice, check_range
+from tdmarl._types import JSON, Count
+from tdmarl.collectors import Budget
 from tdmarl.envs._options import MAX_SEED
-
-# The parser reads these two its own way; the values are a plain int and a plain dict.
-if TYPE_CHECKING:
-    Count = int
-    JSON = dict[str, Any]
-else:
-
-    class Count(int):
-        """A whole number, which may be written as `1e6`."""
-
-    class JSON(dict):
-        """A mapping that is passed on as it is: text in it stays text."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchConfig:
-    """How much is collected between two rounds of updates.
+class StopConfig:
+    """Reasons to stop before frames. Each is checked once per batch.
 
     Attributes:
-        size: The size of a batch, rounded up to a whole step of all envs.
-        unit: What the sizes of batches and minibatches count.
+        agent_steps: Stop after this many valid agent steps, summed over groups.
+        episodes: Stop after this many episodes.
+        seconds: Stop after this much wall-clock time.
+        target_return: Stop when the mean return over the window is at least this.
+        cutoff: Stop when the mean absolute change between successive returns in the window is at
+            most this. A policy that is bad and stays the same satisfies it too.
+        window: How many of the latest episodes target_return and cutoff look at.
     """
 
-    size: Count = 4096
-    unit: Literal["env_steps"] = "env_steps"
+    agent_steps: Count | None = None
+    episodes: Count | None = None
+    seconds: float | None = None
+    target_return: float | None = None
+    cutoff: float | None = None
+    window: Count = 100
 
     def __post_init__(self) -> None:
-        check_range("batch.size", self.size, 1)
+        for name in ("agent_steps", "episodes", "seconds", "cutoff"):
+            check_range(f"stop.{name}", getattr(self, name), 0)
+        check_range("stop.window", self.window, 1 if self.cutoff is None else 2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,12 +46,27 @@ class GroupConfig:
         hidden: The sizes of the hidden layers of actor and critic.
         activation: The activation function.
         share_params: One network for all agents of a group, or one each.
+        agent_index: Tell each agent its slot. This fixes the team's size.
+        memory: Each agent's recurrent state.
+        comm: The channel on which the group hears messages.
+        comm_kwargs: The channel's own options, as JSON, such as {"radius": 0.5} for graph.
+        message_size: The numbers in a message. By default the channel's own.
+        message_loss: The chance that an agent's message reaches nobody.
+        rounds: Rounds of messages in a step.
+        comm_delay: Messages arrive a step later, and feed the memory. By default only for dial
+            with memory.
+        hears: The groups that this one hears. All by default.
+        detach: The groups that it hears without training them.
+        frozen: Keep the policy's weights as they are. Gradients still pass through to senders.
         critic_input: What a central critic sees: the env's global state, the observations of all
-            agents, or (auto) the state if there is one.
+            agents, or (auto) the state if there is one. Pool and attention take any team size.
+        critic_memory: The critic's own recurrent state.
         lr: Adam's learning rate.
         lr_schedule: Keep the learning rate, or let it decay to 0 over the run.
         epochs: Passes over each batch.
-        minibatch: The size of an update, in batch.unit. Steps left over are spread evenly.
+        minibatch: The size of an update, in batch.unit; in env steps if that is episodes.
+        remainder: What becomes of the steps that don't fill a minibatch.
+        sequence_length: With memory, the most steps that gradients flow back through.
         gamma: The discount per env step.
         lmbda: GAE's trace decay.
         clip_epsilon: PPO's limit on the probability ratio.
@@ -68,11 +84,25 @@ class GroupConfig:
     hidden: list[int] = field(default_factory=lambda: [64, 64])
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = "tanh"
     share_params: bool = True
-    critic_input: Literal["auto", "state", "team"] = "auto"
+    agent_index: bool = False
+    memory: Literal["none", "gru", "lstm"] = "none"
+    comm: Literal["none", "concat", "commnet", "ic3net", "attention", "graph", "dial"] = "none"
+    comm_kwargs: JSON = field(default_factory=dict)
+    message_size: int | None = None
+    message_loss: float = 0.0
+    rounds: int = 1
+    comm_delay: bool | None = None
+    hears: list[str] | None = None
+    detach: list[str] = field(default_factory=list)
+    frozen: bool = False
+    critic_input: Literal["auto", "state", "team", "pool", "attention"] = "auto"
+    critic_memory: Literal["none", "gru", "lstm"] = "none"
     lr: float = 2e-3
     lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
     epochs: int = 8
     minibatch: Count = 512
+    remainder: Literal["spread", "keep", "drop", "refuse"] = "spread"
+    sequence_length: int = 16
     gamma: float = 0.99
     lmbda: float = 0.9
     clip_epsilon: float = 0.2
@@ -87,9 +117,9 @@ class GroupConfig:
 
     def __post_init__(self) -> None:
         # The parts check their own ranges too, but only once the env is built.
-        for name in ("epochs", "minibatch"):
+        for name in ("epochs", "minibatch", "sequence_length", "rounds", "message_size"):
             check_range(name, getattr(self, name), 1)
-        for name in ("gamma", "lmbda"):
+        for name in ("gamma", "lmbda", "message_loss"):
             check_range(name, getattr(self, name), 0, 1)
         check_range("lr", self.lr, 0)
         check_choice("algo", self.algo, ("mappo", "ippo"))
@@ -115,7 +145,8 @@ class Config(GroupConfig):
         normalize_reward: Divide rewards by the spread of the discounted returns.
         per_group: Model and learning options for single groups, as JSON, such as
             {"speaker": {"lr": 0.001}}.
-        frames: Env steps to train for.
+        frames: Env steps to train for, unless a rule in stop ends the run sooner.
+        train_every: Train after every so many batches, on all of them.
         seed: Seeds the envs, the weights and the exploration.
         device: Where envs, models and data live: cpu, cuda or cuda:N.
         logger: Also send the metrics to this TorchRL logger.
@@ -134,7 +165,9 @@ class Config(GroupConfig):
     normalize_reward: bool = False
     per_group: dict[str, dict[str, Any]] = field(default_factory=dict)
     frames: Count = 300_000
-    batch: BatchConfig = field(default_factory=BatchConfig)
+    batch: Budget = field(default_factory=Budget)
+    train_every: int = 1
+    stop: StopConfig = field(default_factory=StopConfig)
     seed: int = 0
     device: str = "cpu"
     logger: Literal["none", "tensorboard", "csv", "wandb"] = "none"
@@ -143,6 +176,7 @@ class Config(GroupConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range("frames", self.frames, 1)
+        check_range("train_every", self.train_every, 1)
         check_range("num_envs", self.num_envs, 1)
         check_range("seed", self.seed, 0, MAX_SEED)
         check_range("clip_reward", self.clip_reward, 0)

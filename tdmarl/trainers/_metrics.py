@@ -14,10 +14,10 @@ from torchrl.trainers import Trainer, TrainerHookBase
 from tqdm import tqdm
 
 from tdmarl import keys
-from tdmarl._masks import acting, groups_in
+from tdmarl._masks import groups_in
 from tdmarl.collectors import EpisodeTracker
-from tdmarl.collectors._collector import env_steps
-from tdmarl.trainers._stepper import PPOStepper
+from tdmarl.collectors._counts import count
+from tdmarl.trainers._stepper import Stepper, is_ending
 
 
 class Metrics(TrainerHookBase):
@@ -36,9 +36,9 @@ class Metrics(TrainerHookBase):
     """
 
     def __init__(
-        self, stepper: PPOStepper, path: str | Path | None = None, *, progress: bool = True
+        self, stepper: Stepper, path: str | Path | None = None, *, progress: bool = True
     ) -> None:
-        self.latest: dict[str, float | None] = {}
+        self.latest: dict[str, Any] = {}
         self._stepper, self._path, self._progress = stepper, path, progress
         self._tracker: EpisodeTracker | None = None
         self._totals: dict[str, float] = {"env_steps": 0, "episodes": 0, "seconds": 0.0}
@@ -61,17 +61,21 @@ class Metrics(TrainerHookBase):
         self._clock = time.perf_counter()
 
     def _report(self, batch: TensorDictBase) -> None:
+        before = self._totals["env_steps"]
         figures = self._count(batch) | self._stepper.metrics()
         now = time.perf_counter()
         elapsed, self._clock = now - self._clock, now
         self._totals["seconds"] += elapsed
-        figures = self._totals | {"steps_per_second": batch.numel() / elapsed} | figures
+        rate = (self._totals["env_steps"] - before) / elapsed
+        figures = self._totals | {"steps_per_second": rate} | figures
         self.latest = {key: v if math.isfinite(v) else None for key, v in figures.items()}
+        if is_ending(self._trainer):
+            self.latest["stop_reason"] = self._trainer._stop_reason or "env_steps"
         if self._path is not None:
             with open(self._path, "a", encoding="utf-8") as file:
                 file.write(json.dumps(self.latest, allow_nan=False) + "\n")
         if self._trainer.logger is not None:
-            scalars = {_file_safe(k): v for k, v in self.latest.items() if v is not None}
+            scalars = {_file_safe(k): v for k, v in figures.items() if math.isfinite(v)}
             self._trainer.logger.log_metrics(scalars, step=int(self._totals["env_steps"]))
         if self.latest["return"] is not None:
             self._bar.set_postfix_str(f"return {self.latest['return']:.2f}", refresh=False)
@@ -86,18 +90,12 @@ class Metrics(TrainerHookBase):
         means = {"return": episodes["return"].mean(), "length": episodes["length"].double().mean()}
         if keys.SUCCESS in episodes:
             means[keys.SUCCESS] = episodes[keys.SUCCESS].double().mean()
-        steps = {}
-        for group in groups:
-            agents = batch.get(group)
-            mask = acting(agents)
-            means[f"{group}/return"] = episodes["group_return", group].mean()
-            steps[f"{group}/agent_steps"] = agents.numel() if mask is None else int(mask.sum())
-        for key, count in {
-            "env_steps": env_steps(batch),
-            "episodes": len(episodes),
-            **steps,
-        }.items():
-            self._totals[key] = self._totals.get(key, 0) + count
+        means |= {f"{group}/return": episodes["group_return", group].mean() for group in groups}
+        steps, by_group = count(batch, groups)
+        added = {"env_steps": steps, "episodes": len(episodes)}
+        added |= {f"{group}/agent_steps": number for group, number in by_group.items()}
+        for key, number in added.items():
+            self._totals[key] = self._totals.get(key, 0) + number
         return dict(zip(means, torch.stack(list(means.values())).tolist(), strict=True))
 
     def state_dict(self) -> dict[str, Any]:

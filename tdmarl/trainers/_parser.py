@@ -14,7 +14,9 @@ from jsonargparse import ArgumentParser
 from jsonargparse.typing import register_type
 
 from tdmarl._errors import UsageError, check_choice, unknown
-from tdmarl.trainers._config import GROUP_OPTIONS, JSON, BatchConfig, Config, Count, GroupConfig
+from tdmarl._types import JSON, Count
+from tdmarl.collectors import Budget
+from tdmarl.trainers._config import GROUP_OPTIONS, Config, GroupConfig, StopConfig
 
 
 def _count(value: Any) -> int:
@@ -35,9 +37,11 @@ def _mapping(value: Any) -> dict[str, Any]:
 register_type(Count, int, _count, type_check=lambda value, _: type(value) is int)
 register_type(JSON, dict, _mapping, type_check=lambda value, _: type(value) is dict)
 
-_TYPES = {
-    **typing.get_type_hints(Config),
-    **{f"batch.{name}": kind for name, kind in typing.get_type_hints(BatchConfig).items()},
+_SECTIONS: dict[str, Any] = {"batch": Budget, "stop": StopConfig}
+_TYPES = typing.get_type_hints(Config) | {
+    f"{section}.{name}": kind
+    for section, options in _SECTIONS.items()
+    for name, kind in typing.get_type_hints(options).items()
 }
 _EXPECTED = {
     int: "a whole number",
@@ -46,6 +50,8 @@ _EXPECTED = {
     bool: "true or false",
     JSON: """a JSON object, such as '{"name": 3}'""",
     list[int]: "a list of whole numbers, such as [64,64]",
+    list[str]: "a list of groups, such as [cars,lights]",
+    list[list[str]]: "a list of lists of groups, such as [[cars,lights]]",
 }
 
 
@@ -107,7 +113,8 @@ def to_config(options: Mapping[str, Any]) -> Config:
         parser = Parser()
         parser.add_class_arguments(GroupConfig)
         per_group[group] = parser.parse_object(given, defaults=False).as_dict()
-    return Config(**{**options, "batch": BatchConfig(**options["batch"]), "per_group": per_group})
+    sections = {name: section(**options[name]) for name, section in _SECTIONS.items()}
+    return Config(**{**options, **sections, "per_group": per_group})
 
 
 def read_config(path: Path) -> Config:

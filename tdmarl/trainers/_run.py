@@ -39,7 +39,8 @@ class ByGroup:
                     raise UsageError(
                         f"the saved policy doesn't fit group {group!r} of this env ({name} is "
                         f"{list(saved[name].shape)}, not {list(weight.shape)}); keep the "
-                        "observation and action spaces as they were in training"
+                        "spaces as they were in training, and the team's size too with a concat "
+                        "channel, agent_index or separate parameters"
                     )
             module.load_state_dict(saved)
 

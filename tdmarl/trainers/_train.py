@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import math
 import random
+import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,25 +14,33 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictSequential
 from torchrl.envs import EnvBase
 from torchrl.record.loggers import Logger, get_logger
 from torchrl.trainers import Trainer
 
 from tdmarl._errors import UsageError
 from tdmarl.collectors import Collector
+from tdmarl.comm_models import SuperAgent
 from tdmarl.envs._sources import absolute
-from tdmarl.trainers._build import build_actor, build_env, build_learner, build_reward_transforms
+from tdmarl.trainers._build import (
+    acting_policy,
+    build_env,
+    build_policy,
+    build_reward_transforms,
+    build_stepper,
+)
 from tdmarl.trainers._config import Config
 from tdmarl.trainers._metrics import Metrics
+from tdmarl.trainers._plan import plan
 from tdmarl.trainers._run import ByGroup, RunFolder
-from tdmarl.trainers._stepper import PPOStepper
+from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
+from tdmarl.trainers._stepper import Stepper, is_ending
 from tdmarl.transforms import NormalizeReward
 
 _SECONDS_BETWEEN_CHECKPOINTS = 300
 
 
-def train(config: Config, out: str | Path) -> dict[str, float | None]:
+def train(config: Config, out: str | Path) -> dict[str, Any]:
     """Train, and write the run to the new folder `out`. Returns the last iteration's metrics.
 
     SIGINT or SIGTERM ends the run after the current iteration, with a checkpoint.
@@ -48,6 +57,9 @@ def train(config: Config, out: str | Path) -> dict[str, float | None]:
     if config.logger in ("tensorboard", "wandb") and not importlib.util.find_spec(config.logger):
         raise UsageError(f"the {config.logger} logger isn't installed; pip install {config.logger}")
 
+    summary = plan(config)
+    if config.progress:
+        print(summary, file=sys.stderr)
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(config.seed)
     # Hashed, so that runs with neighbouring seeds share no env, nor a run with its evaluation.
@@ -56,10 +68,11 @@ def train(config: Config, out: str | Path) -> dict[str, float | None]:
         env = build_env(config, env_seed)
         stack.callback(env.close, raise_if_closed=False)
         config = dataclasses.replace(config, env=absolute(config.env), num_envs=env.batch_size[0])
-        stepper = PPOStepper([build_learner(env, group, config) for group in env.group_map])
+        policy = build_policy(env, config)
+        stepper = build_stepper(env, policy, config)
         run.create(config)
         logger = _logger(config, run, stack)
-        trainer, metrics = _trainer(config, env, stepper, run, logger)
+        trainer, metrics = _trainer(config, env, policy, stepper, run, logger)
         if threading.current_thread() is threading.main_thread():
             stack.enter_context(trainer.stop_on_signal())
         trainer.train()
@@ -78,19 +91,21 @@ def _logger(config: Config, run: RunFolder, stack: contextlib.ExitStack) -> Logg
 
 
 def _trainer(
-    config: Config, env: EnvBase, stepper: PPOStepper, run: RunFolder, logger: Logger | None
+    config: Config,
+    env: EnvBase,
+    policy: SuperAgent,
+    stepper: Stepper,
+    run: RunFolder,
+    logger: Logger | None,
 ) -> tuple[Trainer, Metrics]:
     losses = {group: learner.loss for group, learner in stepper.learners.items()}
-    actors = {group: loss.actor_network for group, loss in losses.items()}
+    actors = policy.actors
     critics = {
         group: torch.nn.ModuleList(filter(None, [loss.critic_network, loss.team_critic_network]))
         for group, loss in losses.items()
     }
     collector = Collector(
-        env,
-        TensorDictSequential(*actors.values()),
-        frames_per_batch=config.batch.size,
-        total_frames=config.frames,
+        env, acting_policy(policy, stepper), budget=config.batch, total_frames=config.frames
     )
     trainer = Trainer(
         collector=collector,
@@ -112,6 +127,7 @@ def _trainer(
         return batch
 
     trainer.register_op("batch_process", transform_rewards)
+    _add_schedule(trainer, config)
     metrics = Metrics(stepper, run.metrics, progress=config.progress)
     metrics.register(trainer)
     saved_at = -math.inf
@@ -126,8 +142,7 @@ def _trainer(
                     f"{latest['env_steps']}; check the env for NaN or inf, or lower lr"
                 )
         seconds = latest["seconds"] or 0.0
-        last = trainer._stop_training or trainer.collected_frames >= config.frames
-        if last or seconds - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS:
+        if is_ending(trainer) or seconds - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS:
             saved_at = seconds
             run.save(
                 trainer.collected_frames,
@@ -143,6 +158,18 @@ def _trainer(
     return trainer, metrics
 
 
+def _add_schedule(trainer: Trainer, config: Config) -> None:
+    stop = config.stop
+    TrainEvery(config.train_every).register(trainer)
+    limits = {"agent_steps": stop.agent_steps, "episodes": stop.episodes, "seconds": stop.seconds}
+    if any(limit is not None for limit in limits.values()):
+        StopAfter(**limits).register(trainer)  # type: ignore[arg-type]
+    if stop.target_return is not None:
+        StopAtReturn(stop.target_return, stop.window).register(trainer)
+    if stop.cutoff is not None:
+        StopOnConvergence(stop.cutoff, stop.window).register(trainer)
+
+
 def load_run(
     path: str | Path,
     *,
@@ -150,7 +177,7 @@ def load_run(
     seed: int = 0,
     device: str = "cpu",
     env_kwargs: Mapping[str, Any] | None = None,
-) -> tuple[EnvBase, TensorDictSequential]:
+) -> tuple[EnvBase, SuperAgent]:
     """A new copy of a run's env, and the policy of its latest checkpoint.
 
     This imports the module or file that the run's config names as its env.
@@ -177,6 +204,6 @@ def load_run(
     num_envs = num_envs or config.num_envs
     config = dataclasses.replace(config, device=device, env_kwargs=options, num_envs=num_envs)
     env = build_env(config, seed, at_most=num_envs)
-    actors = {group: build_actor(env, group, config._for_group(group)) for group in env.group_map}
-    run.load(actors=ByGroup(actors), env=env)
-    return env, TensorDictSequential(*actors.values())
+    policy = build_policy(env, config)
+    run.load(actors=ByGroup(policy.actors), env=env)
+    return env, policy

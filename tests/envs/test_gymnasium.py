@@ -9,10 +9,10 @@ from torchrl.envs import check_env_specs
 from toy_envs import Countdown
 
 from tdmarl import make_env
-from tdmarl.collectors import EpisodeTracker
+from tdmarl.collectors import Budget, EpisodeTracker
 from tdmarl.comm_models import Actor, Critic
 from tdmarl.losses import MAPPOLoss
-from tdmarl.trainers import BatchConfig, Config, evaluate, load_run, train
+from tdmarl.trainers import Config, evaluate, load_run, train
 
 
 def two_and_three(mode="NextStep", wrap=False):
@@ -37,6 +37,8 @@ def test_a_vector_env_gives_only_real_transitions(mode):
 
 def test_a_reset_that_takes_a_step_is_an_idle_row_and_counts_for_nothing(tmp_path):
     batch = collect(make_env(two_and_three, wrap=True), None, 7)
+    assert (~batch["idle"]).sum() == 14  # the batch grew until it had all its env steps
+    batch = batch[:, :7]
     assert batch["idle"][0, :, 0].int().tolist() == [0, 0, 1, 0, 0, 1, 0]
     assert torch.equal(batch["agents", "mask"], ~batch["idle"])
     assert torch.equal(
@@ -151,6 +153,6 @@ class Spot(gymnasium.Env):
 
 
 def test_a_policy_learns_from_images(tmp_path):
-    options = {"frames": 6000, "batch": BatchConfig(size=512), "minibatch": 128, "epochs": 4}
+    options = {"frames": 6000, "batch": Budget(size=512), "minibatch": 128, "epochs": 4}
     train(Config(env=f"{__file__}:Spot", progress=False, **options), tmp_path)
     assert evaluate(*load_run(tmp_path), episodes=200)["return"] > 0.95

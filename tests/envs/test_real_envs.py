@@ -9,8 +9,9 @@ from pettingzoo import AECEnv
 from torchrl.envs import check_env_specs
 
 from tdmarl import make_env
+from tdmarl.collectors import Budget
 from tdmarl.envs._sources import resolve
-from tdmarl.trainers import BatchConfig, Config, train
+from tdmarl.trainers import Config, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
@@ -107,7 +108,7 @@ def test_an_env_gives_its_raw_data_and_meets_its_specs(name):
 def test_an_env_trains(name, tmp_path):
     source, options, steps = ENVS[name]
     size = min(steps, 32)
-    schedule = {"frames": size, "batch": BatchConfig(size=size), "epochs": 1, "num_envs": 1}
+    schedule = {"frames": size, "batch": Budget(size=size), "epochs": 1, "num_envs": 1}
     last = train(Config(env=source, env_kwargs=options, progress=False, **schedule), tmp_path)
     norms = [value for key, value in last.items() if key.endswith("/grad_norm")]
     assert norms

@@ -9,13 +9,14 @@ from torchrl.envs import Compose
 from toy_envs import Matching, Scripted
 
 from tdmarl import make_env
-from tdmarl.trainers import BatchConfig, Config, evaluate, load_run, train
+from tdmarl.collectors import Budget
+from tdmarl.trainers import Config, evaluate, load_run, train
 from tdmarl.transforms import DropAgents, NormalizeObservation
 
 
 def run(out, env="toy_envs:Scripted", batch=32, **options):
     options = {"num_envs": 4, "frames": 3 * batch, "epochs": 2, "minibatch": 16} | options
-    train(Config(env=env, batch=BatchConfig(size=batch), progress=False, **options), out)
+    train(Config(env=env, batch=Budget(size=batch), progress=False, **options), out)
     lines = (out / "metrics.jsonl").read_text().splitlines()
     return [json.loads(line, parse_constant=pytest.fail) for line in lines]
 
@@ -108,12 +109,12 @@ def test_a_signal_ends_the_run_with_a_checkpoint(tmp_path, monkeypatch):
     step = Scripted.step
 
     def interrupted(self, actions):
-        if len(self.received) == 10:
+        if len(self.received) == 250:  # after the plan's trial has ended
             os.kill(os.getpid(), signal.SIGINT)
         return step(self, actions)
 
     monkeypatch.setattr(Scripted, "step", interrupted)
-    assert run(tmp_path, num_envs=1, batch=8, frames=800)[-1]["env_steps"] == 16
+    assert run(tmp_path, num_envs=1, batch=8, frames=800)[-1]["env_steps"] == 256
     assert evaluate(*load_run(tmp_path), episodes=1)["return"] == 132
 
 

@@ -7,9 +7,10 @@ from torchrl.envs import check_env_specs
 from toy_envs import Matching, Scripted
 
 from tdmarl import make_env
+from tdmarl.collectors import Budget
 from tdmarl.comm_models import Actor, Critic
 from tdmarl.losses import MAPPOLoss
-from tdmarl.trainers import BatchConfig, Config, evaluate, load_run, train
+from tdmarl.trainers import Config, evaluate, load_run, train
 from tdmarl.transforms import AddAgentIndex, AsSuperAgent, MergeGroups, Regroup, SplitGroup
 
 
@@ -37,7 +38,7 @@ def test_the_padding_of_joined_boxes_is_zero_and_has_no_probability():
 
 
 def test_a_joined_group_learns(tmp_path):
-    options = {"frames": 3072, "batch": BatchConfig(size=256), "minibatch": 64, "progress": False}
+    options = {"frames": 3072, "batch": Budget(size=256), "minibatch": 64, "progress": False}
     train(
         Config(env="toy_envs:Matching", groups={"all": list(Matching.SIZES)}, **options), tmp_path
     )

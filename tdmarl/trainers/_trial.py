@@ -1,0 +1,108 @@
+"""A short rollout of a few envs, which measures what a plan can't know from the config."""
+
+import contextlib
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from tdmarl import keys
+from tdmarl._masks import flag
+from tdmarl._ram import check_fits
+from tdmarl.collectors import Collector
+from tdmarl.collectors._counts import count
+from tdmarl.envs._host.adapter import SerialAdapter
+from tdmarl.envs._make import is_vectorised
+from tdmarl.envs._options import checked_device
+from tdmarl.trainers._build import acting_policy, build_env, build_policy, build_stepper, env_count
+from tdmarl.trainers._config import Config
+from tdmarl.trainers._stepper import Stepper
+
+_ENVS, _STRIDE = 16, 10
+_FIXED_STEPS, _CHANGING_STEPS, _EPISODE_STEPS = 50, 200, 1000
+_BYTES_PER_WEIGHT = 16  # in fp32: itself, its gradient, and Adam's two moments
+
+
+@dataclass
+class Trial:
+    """
+    Attributes:
+        envs: in the real run.
+        steps: the env steps measured.
+        acting: the mean agents that act in a row.
+        episode_length: at least `steps` of one env, if no episode ended.
+        stepper: built for the small env.
+        activations: the bytes that the backward pass keeps for each row, by group.
+    """
+
+    envs: int
+    steps: int
+    slots: dict[str, int]
+    acting: dict[str, float]
+    fixed: bool
+    episode_length: float
+    stepper: Stepper
+    row_bytes: float
+    weight_bytes: int
+    activations: dict[str, float]
+
+
+def run_trial(config: Config) -> Trial:
+    for options in (config, *map(config._for_group, config.per_group)):
+        weights = sum(a * b for a, b in itertools.pairwise([1, *options.hidden]))
+        size = 2 * weights * _BYTES_PER_WEIGHT
+        check_fits(size, checked_device(config.device), "the model", "make hidden smaller")
+    vectorised = is_vectorised(config.env)
+    with torch.random.fork_rng(devices=[]), contextlib.ExitStack() as stack:
+        torch.default_generator.manual_seed(config.seed)
+        env = build_env(config, config.seed, at_most=_ENVS if vectorised else 1)
+        stack.callback(env.close, raise_if_closed=False)
+        policy = build_policy(env, config)
+        stepper = build_stepper(env, policy, config)
+        envs, slots = env.batch_size[0], {g: len(agents) for g, agents in env.group_map.items()}
+        flexible = vectorised or isinstance(getattr(env, "base_env", env), SerialAdapter)
+        real_envs = env_count(config) if flexible else envs
+        collector = Collector(env, acting_policy(policy, stepper), frames_per_batch=envs * _STRIDE)
+        steps, episodes, totals = 0, 0, dict.fromkeys(slots, 0)
+        for number, batch in enumerate(collector, 1):
+            added, by_group = count(batch, slots)
+            steps, episodes = steps + added, episodes + int(flag(batch[keys.NEXT], keys.DONE).sum())
+            totals = {group: totals[group] + by_group[group] for group in slots}
+            fixed = all(totals[g] == n * number * batch.numel() for g, n in slots.items())
+            wanted = _FIXED_STEPS if fixed else _CHANGING_STEPS
+            if config.batch.unit == "episodes" and not episodes:
+                wanted = _EPISODE_STEPS
+            if number * _STRIDE >= min(wanted, config.frames / real_envs):
+                break
+        return Trial(
+            envs=real_envs,
+            steps=steps,
+            slots=slots,
+            acting={group: total / steps for group, total in totals.items()},
+            fixed=fixed,
+            episode_length=steps / (episodes or envs),
+            stepper=stepper,
+            row_bytes=batch.bytes() / batch.numel(),
+            weight_bytes=_BYTES_PER_WEIGHT * sum(p.numel() for p in stepper.losses.parameters()),
+            activations={g: _kept(each.loss, batch) for g, each in stepper.learners.items()},
+        )
+
+
+def _kept(loss: Any, batch: TensorDictBase) -> float:
+    """The bytes per row that autograd keeps: two sizes are compared, so that weights drop out."""
+
+    def measure(rows: TensorDictBase) -> int:
+        sizes = {}
+
+        def note(tensor: torch.Tensor) -> torch.Tensor:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            loss(rows.clone())
+        return sum(sizes.values())
+
+    rows = loss.compute_advantages(batch[:1].copy()).reshape(-1)
+    return max(0, measure(rows[:4]) - measure(rows[:2])) / 2
