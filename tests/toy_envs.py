@@ -5,6 +5,7 @@ from typing import ClassVar
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from hypothesis import strategies as st
 from pettingzoo import AECEnv, ParallelEnv
 
 
@@ -162,3 +163,49 @@ def tampered(change, **options):
             return outputs
 
     return Tampered(**options)
+
+
+class Whisper(Matching):
+    """One step. The speaker sees one of 3 numbers, and the listener earns 1 for naming it."""
+
+    SIZES: ClassVar = {"speaker_0": 3, "listener_0": 1}
+
+    def action_space(self, agent):
+        return spaces.Discrete(3 if agent == "listener_0" else 1)
+
+    def step(self, actions):
+        seen, _, *rest = super().step(actions)
+        right = actions["listener_0"] == self.shown["speaker_0"]
+        return seen, {"speaker_0": 0.0, "listener_0": float(right)}, *rest
+
+
+class Recall(gymnasium.Env):
+    """Shows a bit at the first of three steps, and pays 1 for naming it at the last."""
+
+    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.bit = 0, self.np_random.integers(2)
+        return self.bit, {}
+
+    def step(self, action):
+        self.t += 1
+        return 2, float(self.t == 3 and action == self.bit), self.t == 3, False, {}
+
+
+def team(steps=10, **sizes):
+    """The lives of a `Scripted` env whose groups keep these sizes."""
+    return [(f"{g}_{i}", 0, steps, "truncated") for g, size in sizes.items() for i in range(size)]
+
+
+@st.composite
+def populations(draw):
+    """Lives in groups a and b. The first lasts for the whole episode."""
+    length = draw(st.integers(2, 8))
+    lives = [("a_0", 0, length, "truncated")]
+    for i in range(1, draw(st.integers(1, 6))):
+        born = draw(st.integers(0, length - 1))
+        left = draw(st.integers(born + 1, length))
+        lives.append((f"{draw(st.sampled_from('ab'))}_{i}", born, left, "terminated"))
+    return lives

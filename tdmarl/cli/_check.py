@@ -6,9 +6,9 @@ import torch
 
 from tdmarl._errors import check_range
 from tdmarl._types import JSON
-from tdmarl.trainers._config import Config
 from tdmarl.envs._sources import SOURCES
 from tdmarl.trainers._check import Findings, check
+from tdmarl.trainers._config import Config
 from tdmarl.trainers._parser import Parser
 
 

@@ -72,3 +72,35 @@ def test_lifeboat_is_solved_with_credit_after_exit_and_not_without(credit, succe
     config = Config(env="tdmarl/lifeboat", frames=40_000, credit_after_exit=credit, progress=False)
     train(config, tmp_path)
     assert evaluate(*load_run(tmp_path))["success"] == success
+
+
+def test_goal_swap_has_the_optimum_that_an_oracle_reaches():
+    def oracle(row):
+        position, goal = row["agents", "observation"].chunk(2, -1)
+        dx, dy = (goal.roll(-1, -2) - position).unbind(-1)
+        action = torch.where(dx != 0, 1 + (dx < 0), (3 + (dy < 0)) * (dy != 0))
+        return row.set(("agents", "action"), action)
+
+    result = evaluate(make_env("tdmarl/goal_swap", 5000, seed=0), oracle, 10_000)
+    assert (result["return"], result["success"]) == (pytest.approx(-3.84, abs=0.08), 1)
+
+
+def test_levers_pay_the_share_of_distinct_levers():
+    env = make_env("tdmarl/levers", 5000, seed=0)
+    assert evaluate(env, None, 5000)["return"] == pytest.approx(0.672, abs=0.005)
+
+    def by_rank(row):
+        return row.set(("agents", "action"), row["agents", "observation"].argsort().argsort())
+
+    assert evaluate(env, by_rank, 5000)["return"] == pytest.approx(1)
+
+
+def test_the_switch_riddle_pays_an_oracle_and_punishes_a_false_claim():
+    env = make_env("tdmarl/switch_riddle", 5000, seed=0)
+
+    def announcing(when):
+        return lambda row: row.set(("agents", "action"), when()[:, None].expand(-1, 3).long())
+
+    oracle = announcing(lambda: env._state["visited"].all(-1))
+    assert evaluate(env, oracle, 10_000)["return"] == pytest.approx(0.741, abs=0.015)
+    assert evaluate(env, announcing(lambda: torch.ones(5000)), 5000)["return"] == pytest.approx(-1)

@@ -1,0 +1,196 @@
+import pytest
+import torch
+from helpers import collect
+from tensordict import TensorDict
+from torch import nn
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from tdmarl import make_env
+from tdmarl.comm_models import DIAL, Actor, Attention, CommNet, Concat, Graph, IC3Net, _attention
+from tdmarl.comm_models._channels import Inbox
+
+
+class Loudest(nn.Module):
+    def forward(self, features, mask):
+        return features.masked_fill(~mask[..., None], -1).amax(1, keepdim=True).expand_as(features)
+
+
+EQUIVARIANT = {
+    "commnet": CommNet,
+    "ic3net": IC3Net,
+    "attention": Attention,
+    "graph_attention": lambda: Graph(radius=1.5),
+    "graph_mean": lambda: Graph(aggregate="mean", neighbours=2),
+    "dial": lambda: DIAL(3),
+    "own": Loudest,
+}
+ALL = EQUIVARIANT | {"concat": Concat}
+
+
+def actor_with(channel, **options):
+    actor = Actor(make_env("tdmarl/goal_swap", n_agents=4), "agents", channel=channel, **options)
+    nn.init.normal_(actor.net.layers[-1].weight)
+    return actor
+
+
+def rows(seen, alive=None):
+    agents = TensorDict(observation=seen, batch_size=seen.shape[:-1])
+    agents["alive"] = torch.ones(agents.shape, dtype=torch.bool) if alive is None else alive
+    return TensorDict(agents=agents, batch_size=seen.shape[:-2])
+
+
+def output(actor, seen, alive=None):
+    """The log-probability of each agent's likeliest action."""
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        return actor(rows(seen, alive))["agents", "action_log_prob"]
+
+
+def built(channel, width=3):
+    channel.build(3, width, width, True)
+    return channel
+
+
+@pytest.mark.parametrize("name", EQUIVARIANT)
+@pytest.mark.parametrize("size", [2, 9, 40])
+def test_a_channel_is_permutation_equivariant_at_any_team_size(name, size):
+    actor, order = actor_with(EQUIVARIANT[name](), rounds=2), torch.randperm(size)
+    seen, alive = torch.randn(5, size, 4), torch.rand(5, size) < 0.8
+    expected = output(actor, seen, alive)[:, order]
+    torch.testing.assert_close(
+        output(actor, seen[:, order], alive[:, order]), expected, atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("junk", [torch.nan, torch.inf, 1e9])
+def test_empty_slots_and_other_envs_have_no_effect(name, junk):
+    actor, seen = actor_with(ALL[name](), rounds=2), torch.randn(3, 4, 4)
+    alive = torch.tensor([True, False, True, True]).expand(3, 4)
+
+    def result(seen):
+        first = output(actor, seen, alive)[0, alive[0]]
+        parts = torch.autograd.grad(first.sum(), list(actor.parameters()), materialize_grads=True)
+        return first, parts
+
+    changed = seen.clone()
+    changed[1:], changed[:, 1] = torch.randn(2, 4, 4), junk
+    torch.testing.assert_close(result(changed), result(seen))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_receivers_loss_reaches_the_sender(name):
+    actor = actor_with(ALL[name]())
+    seen = (0.3 * torch.randn(8, 4, 4)).requires_grad_()
+    actor(rows(seen))["agents", "action_log_prob"][:, 0].sum().backward()
+    assert (seen.grad.abs().sum((0, 2)) > 0).all()
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if name != "own"])
+def test_an_agent_with_nobody_to_hear_gets_zeros(name):
+    channel, features = built(ALL[name]()), torch.randn(2, 3, 3, requires_grad=True)
+    sent = torch.tensor([[True, False, False], [False] * 3])
+    place = torch.zeros(2, 3, 2)
+    messages = channel.send(features, place, None) * sent[..., None]
+    heard = channel.receive(features, place, Inbox(messages, sent, torch.arange(3)))
+    assert not heard[0, 0].any()
+    assert not heard[1].any()
+    assert heard[0, 1].any()
+    if heard.requires_grad:
+        assert torch.autograd.grad(heard.sum(), features)[0].isfinite().all()
+
+
+def test_commnet_and_concat_by_hand():
+    messages = torch.tensor([[1.0], [2.0], [6.0]])
+    inbox = Inbox(messages, torch.ones(3, dtype=torch.bool), torch.arange(3))
+    assert built(CommNet(1)).receive(messages, None, inbox).tolist() == [[4], [3.5], [1.5]]
+    assert built(Concat(1)).receive(messages, None, inbox).tolist() == [[2, 6], [6, 1], [1, 2]]
+
+
+def test_attention_equals_a_plain_loop():
+    channel, features = built(Attention(4, heads=2)), torch.randn(3, 3)
+    messages, queries = channel.send(features, None, None), channel.ask(features)
+    inbox = Inbox(messages, torch.ones(3, dtype=torch.bool), torch.arange(3))
+    heard, weights = (f(features, None, inbox) for f in (channel.receive, channel.weights))
+    for i in range(3):
+        others = [j for j in range(3) if j != i]
+        for head, part in enumerate((slice(0, 2), slice(2, 4))):
+            scores = [queries[i, part] @ messages[j, 4:][part] / 2**0.5 for j in others]
+            share = torch.stack(scores).softmax(0)
+            torch.testing.assert_close(heard[i, part], share @ messages[others, part])
+            torch.testing.assert_close(weights[i, head, others], share)
+
+
+@pytest.mark.parametrize("rule", [{"radius": 1.6}, {"neighbours": 1}], ids=str)
+@pytest.mark.parametrize("rounds", [1, 2])
+def test_a_graph_carries_news_one_edge_a_round(rule, rounds):
+    actor, seen = actor_with(Graph(**rule), rounds=rounds), torch.zeros(1, 4, 4)
+    seen[0, :, 0] = torch.tensor([0, 1.5, 2.5, 3.2])
+    output(actor, seen.requires_grad_())[0, 0].backward()
+    assert seen.grad[0].any(-1).tolist() == [True, True, rounds == 2, False]
+
+
+def test_a_graph_can_follow_the_envs_adjacency():
+    actor, seen = actor_with(Graph(adjacency="info.hears")), torch.randn(1, 4, 4)
+    data = rows(seen.requires_grad_())
+    data["agents", "info", "hears"] = torch.eye(4).roll(2, 1)[None]
+    actor(data)["agents", "action_log_prob"][0, 1].backward()
+    assert seen.grad[0].any(-1).tolist() == [False, True, False, True]
+
+
+@pytest.mark.parametrize("aggregate", ["attention", "mean"])
+def test_the_edge_list_of_a_large_team_equals_the_dense_pass(aggregate, monkeypatch):
+    actor = actor_with(Graph(aggregate=aggregate, radius=0.4))
+    seen, alive = torch.randn(3, 50, 4, requires_grad=True), torch.rand(3, 50) < 0.8
+
+    def result():
+        values = output(actor, seen, alive)
+        return values, torch.autograd.grad(values.sum(), seen)
+
+    sparse = result()
+    monkeypatch.setattr(_attention, "_DENSE_UP_TO", 100)
+    torch.testing.assert_close(sparse, result(), atol=1e-4, rtol=1e-4)
+
+
+def test_dial_is_noisy_in_training_and_discrete_at_execution():
+    actor, seen = actor_with(DIAL(2), record=True), torch.randn(50, 4, 4)
+    assert len(actor(rows(seen))["agents", "message", "agents"].unique()) > 100
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        assert actor(rows(seen))["agents", "message", "agents"].unique().tolist() == [-1, 1]
+
+
+def test_the_ic3net_gate_silences_agents_and_learns():
+    actor = actor_with(IC3Net(), record=True)
+    data = actor(rows(torch.randn(200, 4, 4)))
+    assert 0.05 < (data["agents", "message", "agents"] == 0).all(-1).float().mean() < 0.25
+    data["agents", "action_log_prob"].sum().backward()
+    assert actor.links[0].channel.gate.weight.grad.any()
+
+
+def test_lost_messages_reach_nobody():
+    data = actor_with(Attention(), message_loss=0.25, record=True)(rows(torch.randn(500, 4, 4)))
+    lost = (data["agents", "message", "agents"] == 0).all(-1)
+    assert lost.float().mean() == pytest.approx(0.25, abs=0.03)
+    assert not data["agents", "attention", "agents"].sum((1, 2))[lost].any()
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_chance_is_replayed_so_that_the_first_ratio_is_one(name):
+    env = make_env("tdmarl/traffic_junction", num_envs=4, seed=0)
+    actor = Actor(env, "car", channel=ALL[name](), rounds=2, message_loss=0.3)
+    nn.init.normal_(actor.net.layers[-1].weight)
+    data = collect(env, actor, 12).reshape(-1)[torch.randperm(48)]
+    again = actor.get_dist(data).log_prob(data["car", "action"])
+    torch.testing.assert_close(again, data["car", "action_log_prob"], atol=1e-4, rtol=1e-4)
+
+
+def test_an_encoder_runs_once_per_agent_per_step():
+    encoder, sizes = nn.Linear(4, 8), []
+    actor = actor_with(Attention(), encoder=encoder, rounds=3)
+    encoder.register_forward_hook(lambda module, inputs, result: sizes.append(len(result)))
+    actor(rows(torch.randn(5, 4, 4)))
+    assert sizes == [5 * 4]
+
+
+def test_concat_refuses_another_team_size():
+    with pytest.raises(ValueError, match="4 slots got 5; keep the team's size"):
+        output(actor_with(Concat()), torch.zeros(1, 5, 4))
