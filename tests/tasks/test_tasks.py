@@ -81,8 +81,14 @@ def test_goal_swap_has_the_optimum_that_an_oracle_reaches():
         action = torch.where(dx != 0, 1 + (dx < 0), (3 + (dy < 0)) * (dy != 0))
         return row.set(("agents", "action"), action)
 
-    result = evaluate(make_env("tdmarl/goal_swap", 5000, seed=0), oracle, 10_000)
-    assert (result["return"], result["success"]) == (pytest.approx(-3.84, abs=0.08), 1)
+    batch = make_env("tdmarl/goal_swap", 100_000, seed=0).rollout(
+        8, oracle, break_when_any_done=False, break_when_all_done=True
+    )
+    position, goal = batch["agents", "observation"][:, 0].chunk(2, -1)
+    distance = (goal.roll(-1, -2) - position).abs().sum(-1)
+    returns = batch["next", "agents", "reward"].sum((1, 3))
+    assert torch.equal(returns, (2 - distance) * (distance > 0))
+    assert returns.sum(-1).mean() == pytest.approx(-3.84, abs=0.04)
 
 
 def test_levers_pay_the_share_of_distinct_levers():

@@ -1,0 +1,31 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tdmarl.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for code in blocks(page, "python"):
+        exec(code, names)
+    for config in blocks(page, "yaml"):
+        Path("config.yaml").write_text(config)
+        assert main(["plan", "--config", "config.yaml"]) == 0
+    for line in "".join(blocks(page, "sh")).splitlines():
+        words = shlex.split(line, comments=True)
+        if words[:2] in (["tdmarl", "train"], ["tdmarl", "plan"]) and "--resume" not in words:
+            assert main(["plan", *words[2:]]) == 0
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists()
