@@ -35,13 +35,15 @@ goal_swap_concat: {<<: *goal_swap, comm: concat}
 goal_swap_attention: {<<: *goal_swap, comm: attention, agent_index: true}
 levers_none: &levers
   env: tdmarl/levers
-  frames: 1000000
+  frames: 600000
+  epochs: 2
   critic_input: pool
   evaluation: {episodes: 10000}
 levers_commnet: {<<: *levers, comm: commnet, rounds: 2}
 switch_riddle_none: &switch_riddle
   env: tdmarl/switch_riddle
-  frames: 500000
+  frames: 200000
+  epochs: 4
   memory: gru
   critic_memory: gru
   evaluation: {episodes: 100000}

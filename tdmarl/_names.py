@@ -12,7 +12,7 @@ Groups = Mapping[str, Sequence[Any]]
 # A group is a root entry of the TensorDict, so it can't share a name with another one.
 RESERVED = {
     *(keys.STATE, keys.DONE, keys.TERMINATED, keys.TRUNCATED, keys.NEXT),
-    *(keys.SUCCESS, keys.IDLE, keys.TEAM_RETURN, "collector"),
+    *(keys.SUCCESS, keys.IDLE, keys.TEAM_RETURN, keys.WEIGHT, keys.REPLAY_INDEX, "collector"),
 }
 
 

@@ -29,9 +29,11 @@ __all__ = [
     "NEXT_MEMORY",
     "OBSERVATION",
     "RAW_ACTION",
+    "REPLAY_INDEX",
     "REWARD",
     "STATE",
     "SUCCESS",
+    "TD_ERROR",
     "TEAM_RETURN",
     "TEAM_VALUE",
     "TEAM_VALUE_TARGET",
@@ -39,6 +41,7 @@ __all__ = [
     "TRUNCATED",
     "VALUE",
     "VALUE_TARGET",
+    "WEIGHT",
 ]
 
 # Written by the env.
@@ -82,3 +85,8 @@ ADVANTAGE: Final = "advantage"
 VALUE_TARGET: Final = "value_target"
 TEAM_VALUE: Final = "team_value"  # for credit after exit; the same in every slot
 TEAM_VALUE_TARGET: Final = "team_value_target"
+
+# Written by the replay at the root, and by the off-policy losses in the group.
+WEIGHT: Final = "priority_weight"  # a row's importance weight; 0 if it isn't to be trained on
+REPLAY_INDEX: Final = "replay_index"  # where its window was drawn
+TD_ERROR: Final = "td_error"

@@ -4,5 +4,6 @@ from tdmarl.collectors._budget import Budget
 from tdmarl.collectors._collector import Collector
 from tdmarl.collectors._episodes import EpisodeTracker
 from tdmarl.collectors._minibatches import minibatches
+from tdmarl.collectors._replay import Replay
 
-__all__ = ["Budget", "Collector", "EpisodeTracker", "minibatches"]
+__all__ = ["Budget", "Collector", "EpisodeTracker", "Replay", "minibatches"]

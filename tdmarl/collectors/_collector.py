@@ -15,7 +15,7 @@ from tdmarl import keys
 from tdmarl._actions import random_actions
 from tdmarl._errors import UsageError, check_range
 from tdmarl._masks import groups_in
-from tdmarl.collectors._budget import Budget, quotas
+from tdmarl.collectors._budget import Budget, Quota, quotas
 from tdmarl.collectors._counts import count, mark_idle
 from tdmarl.collectors._storage import Storage
 
@@ -109,7 +109,8 @@ class Collector(BaseCollector):
             yield batch
 
     def _collect(self) -> TensorDictBase:
-        self._filled, full = 0, []
+        self._filled = 0
+        full: list[Quota] = []
         while not full:
             start, episodes, early = self._filled, 0, False
             room = self._steps_for(min(quota.check_limit() for quota in self.quotas))

@@ -1,6 +1,6 @@
 """Counting what is real in rows, and marking what isn't."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from tensordict import TensorDictBase
@@ -29,6 +29,12 @@ def count(batch: TensorDictBase, groups: Iterable[str]) -> tuple[int, dict[str, 
     per_group = (head_count(batch, name, acting(batch.get(name))).sum() for name in names)
     steps, *counts = torch.stack([(~flag(batch, keys.IDLE)).sum(), *per_group]).tolist()
     return steps, dict(zip(names, counts, strict=True))
+
+
+def tally(rows: TensorDictBase, groups: Sequence[str]) -> Tensor:
+    """`[*B, 1 + 2 * groups]`: 1 for a transition, each group's acting agents, and its present ones."""
+    columns = [head_count(rows, g, of(rows.get(g))) for of in (acting, present) for g in groups]
+    return torch.stack([(~flag(rows, keys.IDLE)).long(), *columns], -1)
 
 
 def mark_idle(rows: TensorDictBase, idle: Tensor) -> None:

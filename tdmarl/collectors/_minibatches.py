@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl._errors import UsageError, check_choice, check_range
-from tdmarl._masks import acting, flag, groups_in, present
-from tdmarl.collectors._counts import head_count, mark_idle
+from tdmarl._masks import flag, groups_in
+from tdmarl.collectors._counts import mark_idle, tally
 from tdmarl.collectors._split import REMAINDERS, deal
 
 
@@ -51,13 +51,13 @@ def minibatches(
     dealt = [deck.epoch(size, unit, remainder) for _ in range(epochs)]
     if dropped := deck.env_steps - sum(hand.env_steps for hand in dealt[0]):
         warnings.warn(f"an epoch drops {dropped} of {deck.env_steps} env steps", stacklevel=2)
-    return (take(deck.items, hand.index) for epoch in dealt for hand in epoch)
+    return (take(deck.items, hand.items) for epoch in dealt for hand in epoch)
 
 
 class Hand(NamedTuple):
     """A minibatch, as indices of a deck's items, and what it holds."""
 
-    index: Tensor
+    items: Tensor
     env_steps: int
     acting: dict[str, int]
     present: dict[str, int]
@@ -73,10 +73,7 @@ class Deck:
             check_choice("group", group, groups_in(batch))
         items = batch.reshape(-1) if sequence_length is None else _cut(batch, sequence_length)
         self.items, self._groups = items, list(groups)
-        columns = [
-            head_count(items, g, of(items.get(g))) for of in (acting, present) for g in groups
-        ]
-        table = torch.stack([(~flag(items, keys.IDLE)).long(), *columns], -1)
+        table = tally(items, groups)
         self._device = table.device
         counts = table.view(len(items), -1, table.shape[-1]).sum(1).cpu().numpy()
         (self._real,) = np.nonzero(counts[:, 0])
@@ -121,15 +118,22 @@ def _cut(batch: TensorDictBase, limit: int) -> TensorDictBase:
     return sequences
 
 
-def take(rows: TensorDictBase, index: Tensor) -> TensorDictBase:
-    """`rows[index]`, by the kernel that copies whole rows, which is several times faster."""
-    entries = {
-        key: take(entry, index) if type(entry) is TensorDict else _select(entry, index)
-        for key, entry in rows.items()
-    }
-    names = rows.names if "time" in rows.names else None
-    return TensorDict(entries, [len(index), *rows.shape[1:]], rows.device, names=names)
+def take(
+    rows: TensorDictBase, index: Tensor, shape: Sequence[int] | None = None, last: str | None = None
+) -> TensorDictBase:
+    """`rows[index]`, by the kernel that copies whole rows, which is several times faster.
 
+    With `shape`, the result has that shape in the place of the index's, and `last` names its end.
+    """
 
-def _select(entry: Tensor | TensorDictBase, index: Tensor) -> Tensor | TensorDictBase:
-    return entry.index_select(0, index) if isinstance(entry, Tensor) else entry[index]
+    def select(entry: Any) -> Any:
+        if type(entry) is TensorDict:
+            entries = {key: select(value) for key, value in entry.items()}
+            return TensorDict(entries, [*(shape or index.shape), *entry.shape[1:]], entry.device)
+        chosen = entry.index_select(0, index) if isinstance(entry, Tensor) else entry[index]
+        return chosen if shape is None else chosen.unflatten(0, shape)
+
+    result = select(rows)
+    if last := last or (rows.names[-1] if rows.ndim > 1 else None):
+        result.names = [None] * (result.ndim - 1) + [last]
+    return result

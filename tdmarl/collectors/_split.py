@@ -36,11 +36,11 @@ def deal(weights: np.ndarray, size: int, remainder: str, unit: str) -> list[np.n
     """
     order = torch.randperm(len(weights), device="cpu").numpy()
     total = int(weights.sum())
-    parts = min(minibatch_count(total, size, remainder, unit), max(1, np.count_nonzero(weights)))
+    parts = min(minibatch_count(total, size, remainder, unit), max(1, int((weights > 0).sum())))
     if remainder in ("keep", "drop") and total > size and total % size:
         # Cut off before balancing, which would choose the remainder by weight.
         cut = np.searchsorted(weights[order].cumsum(), total - total % size, side="right")
-        cut, keep = max(1, int(cut)), remainder == "keep"
+        cut, keep = cut or np.intp(1), remainder == "keep"
         return _balance(order[:cut], weights, max(1, parts - keep)) + [order[cut:]] * keep
     return _balance(order, weights, parts)
 

@@ -4,16 +4,26 @@ from tdmarl.comm_models._actor import Actor
 from tdmarl.comm_models._attention import Attention, Graph
 from tdmarl.comm_models._channels import DIAL, CommNet, Concat, IC3Net
 from tdmarl.comm_models._critic import Critic
+from tdmarl.comm_models._explorers import DeterministicActor, QActor
+from tdmarl.comm_models._mixers import VDN, QMix
+from tdmarl.comm_models._q_critic import QCritic
+from tdmarl.comm_models._replaying import burn_in
 from tdmarl.comm_models._super_agent import SuperAgent
 
 __all__ = [
     "DIAL",
+    "VDN",
     "Actor",
     "Attention",
     "CommNet",
     "Concat",
     "Critic",
+    "DeterministicActor",
     "Graph",
     "IC3Net",
+    "QActor",
+    "QCritic",
+    "QMix",
     "SuperAgent",
+    "burn_in",
 ]

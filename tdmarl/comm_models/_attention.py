@@ -17,8 +17,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor, heads: in
     """`[*B, N, size]` from `[*B, M, size]`, where `allowed` is `[*B, N, M]`; zeros for nobody."""
     anyone = allowed.any(-1)
     mask = (allowed | ~anyone[..., None]).reshape(-1, 1, *allowed.shape[-2:])
-    parts = (_by_head(x.reshape(-1, *x.shape[-2:]), heads) for x in (query, key, value))
-    heard = F.scaled_dot_product_attention(*parts, attn_mask=mask)  # type: ignore[misc]
+    q, k, v = (_by_head(x.reshape(-1, *x.shape[-2:]), heads) for x in (query, key, value))
+    heard = F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
     return blank(heard.transpose(-2, -3).reshape(*anyone.shape, -1), anyone)
 
 

@@ -1,6 +1,5 @@
 """The value function of one group."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -11,14 +10,12 @@ from torchrl.envs import EnvBase
 from torchrl.modules import PopArtValueNorm
 
 from tdmarl import keys
-from tdmarl._errors import UsageError, check_choice
+from tdmarl._errors import UsageError
 from tdmarl._masks import present
-from tdmarl.comm_models._features import Features, group_names, group_spec
 from tdmarl.comm_models._memory import Memory, Timeline
 from tdmarl.comm_models._mlp import MLP, Layer
+from tdmarl.comm_models._overview import POOLS, Overview
 from tdmarl.comm_models._pool import Pool
-
-_POOLS = ("pool", "attention")
 
 
 class Critic(TensorDictModuleBase):
@@ -69,38 +66,20 @@ class Critic(TensorDictModuleBase):
         team: bool = False,
     ) -> None:
         super().__init__()
-        check_choice("critic input", inputs, ("auto", "state", "team", *_POOLS, "local"))
-        slots = group_spec(env, group).shape[-1]
-        has_state = keys.STATE in env.observation_spec.keys()  # noqa: SIM118
-        if inputs == "state" and not has_state:
-            raise UsageError("the env has no global state; use the critic input 'team'")
+        self.view = view = Overview(env, group, inputs, normalize_observation)
         if inputs == "local" and team:
             raise UsageError("a team's value needs a central critic; use the critic input 'auto'")
         self.group, self._key = group, keys.TEAM_VALUE if team else keys.VALUE
-        features_of = functools.partial(Features, normalize=normalize_observation)
-        self.inputs = ("state" if has_state else "team") if inputs == "auto" else inputs
-        names = [group] if inputs == "local" else group_names(env)
-        self._slots = {name: group_spec(env, name).shape[-1] for name in names}
-        if self.inputs == "state":
-            features = [features_of(env.observation_spec, keys.STATE)]
-            width = features[0].width
-            self.in_keys = [keys.STATE]
-        else:
-            features = [features_of(group_spec(env, name), keys.OBSERVATION) for name in names]
-            width = sum(f.width * n for f, n in zip(features, self._slots.values(), strict=True))
-            self.in_keys = [(name, keys.OBSERVATION) for name in names]  # type: ignore[misc]
-        self.features = nn.ModuleList(features)
+        self.inputs, self.in_keys, slots = view.inputs, view.in_keys, view.slots[group]
         if inputs == "local":
             separate = None if share_params else slots
-            self.net = MLP(features[0].width, 1, hidden, activation, slots=separate)
-        elif inputs in _POOLS:
-            widths, own = [f.width for f in features], None if team else names.index(group)
-            self.pool = Pool(widths, own, [*hidden, 64][0], activation, inputs == "attention")
+            self.net = MLP(view.widths[0], 1, hidden, activation, slots=separate)
+        elif inputs in POOLS:
+            own = None if team else list(view.slots).index(group)
+            self.pool = Pool(view.widths, own, [*hidden, 64][0], activation, inputs == "attention")
             self.net = MLP(self.pool.width, 1, hidden[1:] or hidden, activation)
         else:
-            self.net = MLP(
-                width + sum(self._slots.values()), 1 if team else slots, hidden, activation
-            )
+            self.net = MLP(view.width, 1 if team else slots, hidden, activation)
         self.memory = None if memory == "none" else Memory(memory, self.net.width)
         self.recurrent = self.memory is not None
         if self.recurrent and team:
@@ -111,9 +90,7 @@ class Critic(TensorDictModuleBase):
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         """Call this after training on `batch`."""
-        sources = [batch] if self.inputs == "state" else map(batch.get, self._slots)
-        for features, data in zip(self.features, sources, strict=True):
-            features.update(data, None if data is batch else present(data))  # type: ignore[operator]
+        self.view.update(batch)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         agents = tensordict.get(self.group)
@@ -135,23 +112,12 @@ class Critic(TensorDictModuleBase):
 
     def _inputs(self, tensordict: TensorDictBase) -> Tensor:
         """A vector for each agent, or one for the row."""
-        groups = [tensordict.get(name) for name in self._slots]
-        masks = [present(agents) for agents in groups]
-        if self.inputs == "state":
-            parts = [self.features[0](tensordict, None)]
-        else:
-            parts = [
-                features(agents, mask)
-                for features, agents, mask in zip(self.features, groups, masks, strict=True)
-            ]
-            if self.inputs == "local":
-                return parts[0]
-            if self.inputs in _POOLS:
-                return self.pool(parts, masks)
-            parts = [part.flatten(-2) for part in parts]
-        for agents, mask in zip(groups, masks, strict=True):
-            parts.append(parts[0].new_zeros(agents.shape) if mask is None else (~mask).float())
-        return torch.cat(parts, -1)
+        if self.inputs == "local":
+            return self.view.parts(tensordict)[0]
+        if self.inputs in POOLS:
+            masks = [present(tensordict.get(name)) for name in self.view.slots]
+            return self.pool(self.view.parts(tensordict), masks)
+        return self.view.row(tensordict)
 
 
 class _PopArt(PopArtValueNorm):

@@ -122,6 +122,19 @@ class NestedHead(nn.Module):
 Head = DiscreteHead | ContinuousHead | NestedHead
 
 
+def plain_head(spec: TensorSpec, batch_dims: int, group: str) -> DiscreteHead | ContinuousHead:
+    """The head for one choice, or for floats: the actions that can be given values."""
+    head = make_head(spec, batch_dims, group)
+    if isinstance(head, NestedHead) or (
+        isinstance(head, DiscreteHead) and (head.event or head.start is not None)
+    ):
+        raise UsageError(
+            f"off-policy learning needs Discrete or Box actions, and group {group!r} has "
+            f"{type(spec).__name__} ones; use mappo or ippo"
+        )
+    return head
+
+
 def make_head(spec: TensorSpec, batch_dims: int, group: str) -> Head:
     """The head for an action spec whose first `batch_dims` dimensions are envs and slots."""
     event = spec.shape[batch_dims:]

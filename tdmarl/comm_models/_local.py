@@ -55,7 +55,8 @@ class LocalAgent:
         self.rounds = max((link.round for link in links), default=-1) + 1
         # Layers that differ by slot get a copy of this agent in each, and its own is picked.
         by_slot = actor.agent_index or actor.net.slots or actor.head.differs_by_slot
-        self._copies, self._pick = (actor.slots, slot) if by_slot else (1, 0)
+        self._copies: int = actor.slots if by_slot else 1
+        self._pick = slot if by_slot else 0
 
     @torch.no_grad()
     def send(

@@ -46,10 +46,11 @@ class Timeline:
     Args:
         data: the rows.
         writes: this pass is the rows' own step, rather than a repetition of it.
+        traces: write the state that each step ends with, and nothing else.
     """
 
-    def __init__(self, data: TensorDictBase, *, writes: bool) -> None:
-        self._data = data
+    def __init__(self, data: TensorDictBase, *, writes: bool, traces: bool = False) -> None:
+        self._data, self._traces = data, traces
         self._dim = data.ndim - 1 if data.ndim and data.names[-1] == "time" else None
         self._writes = writes and self._dim is None
 
@@ -88,16 +89,17 @@ class Timeline:
             agents.set((keys.MEMORY, *name), state)
         return state if self._dim is None else state.select(self._dim, 0)
 
-    def finish(self, group: str, name: tuple[str, ...], state: Tensor) -> None:
-        if self._writes:
-            self._data.get(group).set((keys.NEXT_MEMORY, *name), state.detach().float())
+    def finish(self, group: str, name: tuple[str, ...], states: Sequence[Tensor]) -> None:
+        if self._writes or self._traces:
+            self._data.get(group).set((keys.NEXT_MEMORY, *name), self.join(states).detach().float())
 
     def recur(self, memory: Memory, group: str, name: tuple[str, ...], features: Tensor) -> Tensor:
         """The outputs of `memory` at all steps."""
-        state, outputs = self.start(group, name, memory.size, features), []
+        state, outputs, states = self.start(group, name, memory.size, features), [], []
         acts = self.split(acting(self._data.get(group)))
         for x, keep, act in zip(self.split(features), self.keeps(group), acts, strict=True):
             output, state = memory(x, blank(state, keep), act)
             outputs.append(output)
-        self.finish(group, name, state)
+            states.append(state)
+        self.finish(group, name, states)
         return self.join(outputs)

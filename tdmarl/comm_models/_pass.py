@@ -27,13 +27,20 @@ class Pass:
         writes: this is the rows' own step, which draws chance and stores all that a repetition
             needs: that chance, the states, and the features that go over detached links.
         explore: channels behave as in training, rather than at execution.
+        traces: write the states that each step of a sequence ends with.
     """
 
     def __init__(
-        self, actors: Iterable["Actor"], data: TensorDictBase, *, writes: bool, explore: bool = True
+        self,
+        actors: Iterable["Actor"],
+        data: TensorDictBase,
+        *,
+        writes: bool,
+        explore: bool = True,
+        traces: bool = False,
     ) -> None:
         self._data, self._writes, self._explore = data, writes, explore
-        self._wanted = list(actors)
+        self._wanted, self._traces = list(actors), traces
         self._actors = {actor.group: actor for actor in self._wanted}
         self._links: list[Link] = []
         waiting = list(self._wanted)
@@ -88,7 +95,7 @@ class Pass:
 
     def _remember(self, hidden: dict[str, Tensor]) -> None:
         """Replace `hidden` by what memory and last step's messages make of it."""
-        time = Timeline(self._data, writes=self._writes)
+        time = Timeline(self._data, writes=self._writes, traces=self._traces)
         late = [link for link in self._links if link.round < 0]
         entwined = [g for g in hidden if any(g in (k.sender, k.receiver) for k in late)]
         for group in hidden:
@@ -114,6 +121,7 @@ class Pass:
         ends = {k: [list(map(End, *map(time.split, end))) for end in self._ends(k)] for k in links}
         stored = {k: time.split(self._stored(k)) for k in links}
         outputs: dict[str, list[Tensor]] = {g: [] for g in encoded}
+        history = []
         for t in range(len(time.split(like))):
             for group in encoded:
                 x, heard = inputs[group][t], []
@@ -132,10 +140,11 @@ class Pass:
                 messages, sent = link.send(features, ends[link][0][t])
                 self._record_sending(link, features, messages)
                 mail[link] = torch.cat([messages, sent.unsqueeze(-1)], -1)
-        for group, state in states.items():
-            time.finish(group, _OWN_STATE, state)
-        for link, state in mail.items():
-            time.finish(link.sender, ("mail", link.to_name), state)
+            history.append((dict(states), dict(mail)))
+        for group in states:
+            time.finish(group, _OWN_STATE, [then[group] for then, _ in history])
+        for link in mail:
+            time.finish(link.sender, ("mail", link.to_name), [then[link] for _, then in history])
         return {group: time.join(steps) for group, steps in outputs.items()}
 
     def _records(self, features: Tensor) -> bool:

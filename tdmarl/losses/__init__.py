@@ -1,6 +1,8 @@
 """Losses and advantages with one term per agent, in which empty slots have no effect."""
 
+from tdmarl.losses._actor_critic import DDPGLoss, SACLoss
 from tdmarl.losses._gae import gae
 from tdmarl.losses._mappo import MAPPOLoss
+from tdmarl.losses._q import QLoss
 
-__all__ = ["MAPPOLoss", "gae"]
+__all__ = ["DDPGLoss", "MAPPOLoss", "QLoss", "SACLoss", "gae"]

@@ -5,6 +5,7 @@ from tdmarl.tasks._levers import Levers
 from tdmarl.tasks._lifeboat import Lifeboat
 from tdmarl.tasks._switch_riddle import SwitchRiddle
 from tdmarl.tasks._traffic_junction import TrafficJunction
+from tdmarl.tasks._two_step import TwoStep
 
 _BY_NAME = {
     "goal_swap": GoalSwap,
@@ -12,6 +13,7 @@ _BY_NAME = {
     "lifeboat": Lifeboat,
     "switch_riddle": SwitchRiddle,
     "traffic_junction": TrafficJunction,
+    "two_step": TwoStep,
 }
 
 __all__: list[str] = []

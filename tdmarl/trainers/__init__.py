@@ -4,6 +4,7 @@ from tdmarl.trainers._config import Config, StopConfig
 from tdmarl.trainers._evaluate import evaluate
 from tdmarl.trainers._learner import Learner
 from tdmarl.trainers._metrics import Metrics
+from tdmarl.trainers._off_policy import ReplayLearner, ReplayStepper
 from tdmarl.trainers._on_policy import PPOStepper
 from tdmarl.trainers._plan import plan
 from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
@@ -14,6 +15,8 @@ __all__ = [
     "Learner",
     "Metrics",
     "PPOStepper",
+    "ReplayLearner",
+    "ReplayStepper",
     "StopAfter",
     "StopAtReturn",
     "StopConfig",

@@ -133,7 +133,8 @@ def build_stepper(env: EnvBase, policy: SuperAgent, config: Config) -> PPOSteppe
 
 def acting_policy(policy: SuperAgent, stepper: Stepper) -> TensorDictModuleBase:
     """What the collector runs: critics with memory must see each step too."""
-    critics = [loss.critic_network for loss in stepper.losses if loss.critic_network.recurrent]
+    critics = [learner.loss.critic_network for learner in stepper.learners.values()]
+    critics = [critic for critic in critics if critic.recurrent]
     return TensorDictSequential(policy, *critics) if critics else policy
 
 

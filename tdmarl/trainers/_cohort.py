@@ -67,7 +67,8 @@ class Cohort:
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         for module in nn.ModuleList(each.loss for each in self.learners.values()).modules():
-            if update := getattr(module, "update_normalization", None):
+            update = getattr(module, "update_normalization", None)
+            if update and any(p.requires_grad for p in module.parameters()):  # no target network
                 update(batch)
 
 

@@ -9,15 +9,13 @@ from torch import Tensor
 from torchrl.trainers import Trainer
 
 from tdmarl import keys
-from tdmarl._errors import UsageError
 from tdmarl._masks import acting, groups_in
-from tdmarl.collectors._budget import Quota
 from tdmarl.collectors._minibatches import Deck, Hand, take
 from tdmarl.comm_models import Actor
 from tdmarl.comm_models._actor import distributions
-from tdmarl.trainers._cohort import TIED, Cohort
+from tdmarl.trainers._cohort import Cohort
 from tdmarl.trainers._learner import Learner
-from tdmarl.trainers._stepper import Stepper, Update, is_ending
+from tdmarl.trainers._stepper import Stepper, Update
 
 
 class PPOStepper(Stepper):
@@ -54,17 +52,8 @@ class PPOStepper(Stepper):
         self._kept: dict[Cohort, list[TensorDictBase]] = {cohort: [] for cohort in self._cohorts}
 
     def register(self, trainer: Trainer, name: str = "optimization_stepper") -> None:
-        self._check_ties(getattr(trainer.collector, "quotas", ()))
         super().register(trainer, name)
         trainer.register_op("post_steps", self._keep)
-
-    def _check_ties(self, quotas: Sequence[Quota]) -> None:
-        for groups in (list(cohort.learners) for cohort in self._cohorts):
-            if sum(not set(quota.groups).isdisjoint(groups) for quota in quotas) > 1:
-                raise UsageError(
-                    f"groups {groups} {TIED}; keep batch.lockstep true, list them in "
-                    "batch.together, or detach the link"
-                )
 
     def _receive(self, batch: TensorDictBase) -> None:
         for batches in self._kept.values():
@@ -78,11 +67,8 @@ class PPOStepper(Stepper):
                 batches[-1] = copy
 
     def _updates(self) -> Iterator[Update]:
-        waiting = (
-            () if is_ending(self._trainer) else getattr(self._trainer.collector, "waiting", ())
-        )
         for cohort, batches in self._kept.items():
-            if cohort.first.loss.group not in waiting:
+            if self._is_due(cohort):
                 batch = batches[0].copy() if len(batches) == 1 else torch.cat(batches, -1)
                 batches.clear()
                 yield from self._train(cohort, batch)
@@ -99,7 +85,7 @@ class PPOStepper(Stepper):
                 learner.dropped_steps += deck.acting[group] - sum(h.acting[group] for h in hands)
             for hand in hands:
                 if any(hand.acting.values()):
-                    yield take(deck.items, hand.index), functools.partial(_update, cohort, hand)
+                    yield take(deck.items, hand.items), functools.partial(_update, cohort, hand)
             if any(_moved_too_far(each, before[group]) for group, each in learners.items()):
                 break
         cohort.update_normalization(deck.items)

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torchrl.trainers import OptimizationStepper, Trainer
 
 from tdmarl._errors import UsageError
+from tdmarl.collectors._budget import Quota
 from tdmarl.collectors._finite import check_finite
-from tdmarl.trainers._cohort import cohorts
-from tdmarl.trainers._learner import BaseLearner
+from tdmarl.trainers._cohort import TIED, Cohort, cohorts
 
 # A minibatch, and the function that trains on it and returns the loss.
 Update = tuple[TensorDictBase, Callable[[TensorDictBase], Tensor]]
@@ -19,7 +19,7 @@ Update = tuple[TensorDictBase, Callable[[TensorDictBase], Tensor]]
 class Stepper(OptimizationStepper):
     """Takes in every batch, and makes the updates that are due whenever the Trainer trains."""
 
-    def __init__(self, learners: Sequence[BaseLearner]) -> None:
+    def __init__(self, learners: Sequence[Any]) -> None:
         self._cohorts = cohorts(learners)
         self.learners = {learner.loss.group: learner for learner in learners}
         self.losses = nn.ModuleList(learner.loss for learner in learners)
@@ -38,6 +38,7 @@ class Stepper(OptimizationStepper):
                 "each learner says how much it trains; give the Trainer "
                 "optim_steps_per_batch=None and no num_epochs"
             )
+        self._check_ties(getattr(trainer.collector, "quotas", ()))
         super().register(trainer, name)
         # The Trainer would keep every batch's figures for good, and count one step too many.
         trainer.auto_log_optim_steps = False
@@ -45,6 +46,18 @@ class Stepper(OptimizationStepper):
         trainer.register_op("pre_steps_log", self._start_iteration)  # after all batch_process hooks
         trainer.register_op("pre_epoch", self._start_training)
         trainer.register_op("process_optim_batch", self._next_minibatch)
+
+    def _check_ties(self, quotas: Sequence[Quota]) -> None:
+        for groups in (list(cohort.learners) for cohort in self._cohorts):
+            if sum(not set(quota.groups).isdisjoint(groups) for quota in quotas) > 1:
+                raise UsageError(
+                    f"groups {groups} {TIED}; keep batch.lockstep true, list them in "
+                    "batch.together, or detach the link"
+                )
+
+    def _is_due(self, cohort: Cohort) -> bool:
+        waiting = getattr(self._trainer.collector, "waiting", ())
+        return cohort.first.loss.group not in waiting or is_ending(self._trainer)
 
     def _check(self, batch: TensorDictBase) -> TensorDictBase:
         env = getattr(self._trainer.collector, "env", None)

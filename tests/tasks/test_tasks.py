@@ -81,12 +81,11 @@ def test_goal_swap_has_the_optimum_that_an_oracle_reaches():
         action = torch.where(dx != 0, 1 + (dx < 0), (3 + (dy < 0)) * (dy != 0))
         return row.set(("agents", "action"), action)
 
-    batch = make_env("tdmarl/goal_swap", 100_000, seed=0).rollout(
-        8, oracle, break_when_any_done=False, break_when_all_done=True
-    )
+    batch = collect(make_env("tdmarl/goal_swap", 50_000, seed=0), oracle, 8)
+    first_episode = (batch["collector", "traj_ids"] < 50_000)[..., None, None]
     position, goal = batch["agents", "observation"][:, 0].chunk(2, -1)
     distance = (goal.roll(-1, -2) - position).abs().sum(-1)
-    returns = batch["next", "agents", "reward"].sum((1, 3))
+    returns = (batch["next", "agents", "reward"] * first_episode).sum((1, 3))
     assert torch.equal(returns, (2 - distance) * (distance > 0))
     assert returns.sum(-1).mean() == pytest.approx(-3.84, abs=0.04)
 

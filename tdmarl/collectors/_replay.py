@@ -1,0 +1,266 @@
+"""Replay of whole rows."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
+
+from tdmarl import keys
+from tdmarl._errors import UsageError, check_choice, check_range
+from tdmarl._masks import acting, blank, flag, groups_in, living
+from tdmarl.collectors._counts import tally
+from tdmarl.collectors._minibatches import take
+from tdmarl.collectors._priorities import SumTree
+
+_UNUSED = keys.COMM, keys.NEXT_MEMORY, keys.LOG_PROB, keys.RAW_ACTION, keys.MESSAGE, keys.ATTENTION
+_LEAST_PRIORITY = 1e-4
+
+
+class Draw(NamedTuple):
+    """A sample, and the agents in its rows that have a weight."""
+
+    windows: TensorDictBase
+    acting: dict[str, int]
+    present: dict[str, int]
+
+
+class Replay:
+    """Keeps the latest rows of a collector in a TorchRL `ReplayBuffer`, each with all its agents.
+
+    Entries keep their dtype, so images stay bytes. Counts and priorities are kept on the host.
+
+    Args:
+        capacity: in env steps, rounded up to a whole step of all envs.
+        alpha: 0 draws uniformly. Otherwise a row's chance goes with its priority to this power.
+        beta: from 0 to 1, how far importance weights make up for that.
+        device: where the rows are kept; by default, where they come from. Samples go back there.
+        directory: keep the rows in memory-mapped files in this folder instead.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.collectors import Collector
+        >>> replay = Replay(1000)
+        >>> for batch in Collector(make_env("tdmarl/goal_swap", 4), frames_per_batch=8, total_frames=40):
+        ...     replay.extend(batch)
+        >>> len(replay), replay.sample(16, n_steps=3).shape
+        (40, torch.Size([16, 3]))
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        alpha: float = 0.0,
+        beta: float = 0.4,
+        device: torch.device | str | None = None,
+        directory: str | Path | None = None,
+    ) -> None:
+        check_range("replay capacity", capacity, 1)
+        check_range("alpha", alpha, 0)
+        check_range("beta", beta, 0, 1)
+        self.capacity, self.alpha, self.beta = int(capacity), alpha, beta
+        self._where, self._directory = device, directory
+        self.buffer: ReplayBuffer | None = None
+        self._written = 0  # rows so far. Row `i` is in place `i % capacity`; `i + envs` follows it
+        self._trees: dict[tuple[str, ...], SumTree] = {}
+        self._highest: dict[tuple[str, ...], float] = {}
+        self._errors: list[tuple[tuple[str, ...], Tensor, Tensor]] = []
+        self._waits: dict[str, Tensor] = {}
+        self._longest_wait: dict[str, int] = {}
+
+    def __len__(self) -> int:
+        return min(self._written, self.capacity)
+
+    def _start(self, batch: TensorDictBase) -> None:
+        self._envs, self._groups = len(batch), groups_in(batch)
+        self._device = flag(batch, keys.IDLE).device
+        self.capacity = -(-self.capacity // self._envs) * self._envs
+        if self._directory is None:
+            storage = LazyTensorStorage(self.capacity, device=self._where or self._device)
+        else:
+            storage = LazyMemmapStorage(self.capacity, scratch_dir=self._directory)
+        self.buffer = ReplayBuffer(storage=storage)
+        self._counts = np.zeros((self.capacity, 1 + 2 * len(self._groups)), np.int32)
+        self._totals = np.zeros(self._counts.shape[1], int)
+
+    def extend(self, batch: TensorDictBase) -> None:
+        """Add an `[envs, time]` batch that follows the last one."""
+        if batch.ndim != 2 or (self.buffer is not None and len(batch) != self._envs):
+            raise UsageError(f"a batch of {list(batch.shape)} doesn't follow; give [envs, time]")
+        if self.buffer is None:
+            self._start(batch)
+        assert self.buffer is not None
+        self._apply_priorities()
+        self._note_waits(batch)
+        rows = stored_part(batch)[:, -self.capacity // self._envs :].transpose(0, 1).reshape(-1)
+        places = (self._written + np.arange(len(rows))) % self.capacity
+        counts = tally(rows, self._groups).cpu().numpy()
+        self.buffer.extend(rows.detach())
+        self._rows = self.buffer.storage[:]
+        self._totals += (counts - self._counts[places]).sum(0)
+        self._counts[places] = counts
+        self._written += len(rows)
+        for groups, tree in self._trees.items():
+            tree.set(places, self._highest[groups] * counts[:, 0])
+
+    def _note_waits(self, batch: TensorDictBase) -> None:
+        """A window must reach an agent's next decision, however long it waits."""
+        for group in self._groups:
+            agents = batch.get((keys.NEXT, group))
+            if (acts := acting(agents)) is None:
+                continue
+            waiting = living(agents) & ~acts & ~flag(batch[keys.NEXT], keys.DONE)[..., None]
+            time = torch.arange(1, batch.shape[1] + 1, device=acts.device)[:, None]
+            before = -self._waits.get(group, torch.zeros_like(acts[:, :1], dtype=torch.long))
+            waits = time - torch.where(waiting, before, time).cummax(1).values
+            self._waits[group] = waits[:, -1:]
+            self._longest_wait[group] = max(self._longest_wait.get(group, 0), int(waits.max()))
+
+    def agents_per_row(self, groups: Sequence[str]) -> float:
+        """The mean valid agent steps of `groups` in a stored transition."""
+        return float(self._totals[self._columns(groups)].sum() / max(1, self._totals[0]))
+
+    def _columns(self, groups: Sequence[str]) -> list[int]:
+        return [1 + self._groups.index(group) for group in groups]
+
+    def sample(
+        self,
+        size: int,
+        groups: Sequence[str] | None = None,
+        *,
+        unit: str = "env_steps",
+        n_steps: int = 1,
+        sequence_length: int = 1,
+        burn_in: int = 0,
+    ) -> TensorDictBase:
+        """`[windows, time]`: windows of consecutive rows, drawn with replacement.
+
+        Rows have an importance `weight`, at most 1. It is 0 for those that are only there for burn-in
+        and n-step returns.
+
+        Args:
+            size: the steps with a weight, in `unit`, rounded up to whole windows.
+            groups: whose agent steps, waits and priorities count. All by default.
+            unit: `"env_steps"` or `"agent_steps"`.
+            n_steps: as in the loss.
+            sequence_length: the rows with a weight in each window.
+            burn_in: the rows before them, for `tdmarl.comm_models.burn_in`.
+        """
+        return self._draw(size, groups, unit, n_steps, sequence_length, burn_in).windows
+
+    def _draw(
+        self,
+        size: int,
+        groups: Sequence[str] | None,
+        unit: str,
+        n_steps: int,
+        length: int,
+        burn: int,
+    ) -> Draw:
+        for name, value in {"size": size, "n_steps": n_steps, "sequence_length": length}.items():
+            check_range(name, value, 1)
+        check_choice("unit", unit, ("env_steps", "agent_steps"))
+        names = self._checked(groups)
+        columns = [0] if unit == "env_steps" else self._columns(names)
+        if not self._totals[columns].any():
+            raise UsageError(f"the replay has no {unit} of {list(names)}; collect more first")
+        starts = self._starts(size, names, columns, length)
+        ahead = n_steps - 1 + max((self._longest_wait.get(g, 0) for g in names), default=0)
+        index, exists = self._window(starts, -burn, length + ahead)
+        trained = exists & (self._counts[index, 0] > 0)
+        trained[:, :burn] = trained[:, burn + length :] = False
+        weight = trained.astype(np.float32)
+        if self.alpha:
+            chances = self._tree(names).weights[starts]
+            weight *= (chances.min() / chances)[:, None] ** self.beta
+        places = torch.from_numpy(index.reshape(-1)).to(self._rows.device, non_blocking=True)
+        windows = take(self._rows, places, index.shape, "time")
+        extra = {
+            keys.WEIGHT: weight[..., None],
+            keys.IDLE: (~exists | (self._counts[index, 0] == 0))[..., None],
+            keys.REPLAY_INDEX: starts.repeat(index.shape[1]).reshape(index.shape),
+        }
+        windows.update({k: torch.from_numpy(value) for k, value in extra.items()})
+        counts = self._counts[index[trained]].sum(0).tolist()
+        halves = counts[1 : 1 + len(self._groups)], counts[1 + len(self._groups) :]
+        by_group = (dict(zip(self._groups, half, strict=True)) for half in halves)
+        return Draw(
+            windows.to(self._device) if windows.device != self._device else windows, *by_group
+        )
+
+    def _checked(self, groups: Sequence[str] | None) -> tuple[str, ...]:
+        if self.buffer is None:
+            raise UsageError("the replay is empty; extend it first")
+        for group in groups or ():
+            check_choice("group", group, self._groups)
+        return tuple(sorted(groups or self._groups))
+
+    def _window(self, starts: np.ndarray, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The places of the rows around `starts`, and which exist. The nearest stands in."""
+        oldest = self._written - len(self)
+        step, env = np.divmod((starts - oldest) % self.capacity, self._envs)
+        wanted = step[:, None] + np.arange(first, stop)
+        steps = wanted.clip(0, len(self) // self._envs - 1)
+        return (oldest + steps * self._envs + env[:, None]) % self.capacity, steps == wanted
+
+    def _starts(self, size: int, groups: tuple[str, ...], columns: list[int], length: int) -> Any:
+        per_window = length * self._totals[columns].sum() / len(self)
+        starts, weights = np.zeros(0, int), np.zeros(0, int)
+        while weights.sum() < size:
+            shares = torch.rand(
+                int(size / per_window) + 8, dtype=torch.float64, device="cpu"
+            ).numpy()
+            more = (
+                self._tree(groups).find(shares) if self.alpha else (shares * len(self)).astype(int)
+            )
+            index, exists = self._window(more, 0, length)
+            held = (self._counts[index][..., columns].sum(-1) * exists).sum(-1)
+            real = (self._counts[index, 0] * exists).any(-1)
+            starts, weights = np.append(starts, more[real]), np.append(weights, held[real])
+        return starts[: np.searchsorted(weights.cumsum(), size) + 1]
+
+    def _tree(self, groups: tuple[str, ...]) -> SumTree:
+        if groups not in self._trees:
+            self._trees[groups], self._highest[groups] = SumTree(self.capacity), 1.0
+            self._trees[groups].set(np.arange(len(self)), self._counts[: len(self), 0])
+        return self._trees[groups]
+
+    def update_priority(self, windows: TensorDictBase, groups: Sequence[str] | None = None) -> None:
+        """Call this on a sample after the losses of `groups`, before the next `extend`.
+
+        A window's priority becomes the mean `td_error` of its valid agents. On a GPU, priorities
+        change at the next `extend`, so that no update waits for the device.
+        """
+        names = self._checked(groups)
+        if not self.alpha:
+            return
+        totals, counts = [], []
+        for agents in (windows.get(g) for g in names if keys.TD_ERROR in windows.get(g)):
+            mask, acts = (windows.get(keys.WEIGHT) > 0).expand(agents.shape), acting(agents)
+            mask = mask if acts is None else mask & acts
+            totals.append(blank(agents.get(keys.TD_ERROR).squeeze(-1), mask).sum((1, 2)))
+            counts.append(mask.sum((1, 2)))
+        if not totals:
+            raise UsageError("the sample has no td_error; call the loss on it first")
+        error = torch.stack(totals).sum(0) / torch.stack(counts).sum(0).clamp(min=1)
+        self._errors.append((names, windows.get(keys.REPLAY_INDEX)[:, 0], error))
+        if error.is_cpu:
+            self._apply_priorities()
+
+    def _apply_priorities(self) -> None:
+        for groups, index, error in self._errors:
+            weights = (
+                np.nan_to_num(error.cpu().double().numpy(), posinf=0) + _LEAST_PRIORITY
+            ) ** self.alpha
+            self._tree(groups).set(index.cpu().numpy(), weights)
+            self._highest[groups] = max(self._highest[groups], float(weights.max()))
+        self._errors.clear()
+
+
+def stored_part(batch: TensorDictBase) -> TensorDictBase:
+    return batch.exclude("collector", *((g, key) for g in groups_in(batch) for key in _UNUSED))

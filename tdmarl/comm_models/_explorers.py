@@ -1,0 +1,124 @@
+"""Actors for off-policy learning that explore by added chance."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from tdmarl import keys
+from tdmarl._errors import UsageError
+from tdmarl._masks import blank
+from tdmarl.comm_models._actor import Actor
+from tdmarl.comm_models._heads import ContinuousHead, DiscreteHead, plain_head
+
+
+class _Explorer(Actor):
+    exploration: Tensor
+
+    def __init__(self, env: EnvBase, group: str, exploration: float, **options: Any) -> None:
+        super().__init__(env, group, **{"activation": "relu"} | options)
+        if self.voice is not None:
+            raise UsageError("message_action needs a stochastic policy; use Actor")
+        self.register_buffer("exploration", torch.tensor(float(exploration), device=env.device))
+        self.out_keys = [(group, keys.ACTION)]
+
+
+class QActor(_Explorer):
+    """An `Actor` whose outputs are action values. It takes the best legal action.
+
+    Args:
+        dueling: learn each agent's state value apart from its actions' advantages.
+        exploration: the chance of a random legal action, while TorchRL's exploration type allows
+            it. It is kept as a buffer of that name, for schedules to fill.
+        **options: as for `Actor`; the activation is relu by default.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
+        >>> env.rollout(1, QActor(env, "agents"))["agents", "action"].shape
+        torch.Size([4, 1, 3])
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        group: str,
+        *,
+        dueling: bool = True,
+        exploration: float = 0.1,
+        **options: Any,
+    ) -> None:
+        self.dueling = dueling
+        super().__init__(env, group, exploration, **options)
+
+    def _make_head(self, actions: Any, batch_dims: int) -> Any:
+        head = plain_head(actions, batch_dims, self.group)
+        if not isinstance(head, DiscreteHead):
+            raise UsageError(
+                f"Q-learning needs discrete actions, and those of group {self.group!r} are "
+                "continuous; use masac or maddpg, or for VMAS set continuous_actions to false"
+            )
+        head.width += self.dueling
+        return head
+
+    def values(self, outputs: Tensor) -> Tensor:
+        """`[*B, N, A]`."""
+        if not self.dueling:
+            return outputs.float()
+        advantage, value = outputs[..., :-1].float(), outputs[..., -1:].float()
+        return advantage + (value - advantage.mean(-1, keepdim=True))
+
+    def choose(self, outputs: Tensor, agents: TensorDictBase, explore: bool) -> None:
+        scores = self.values(outputs).detach()
+        if explore:
+            at_random = torch.rand_like(scores[..., :1]) < self.exploration
+            scores = torch.rand_like(scores).where(at_random, scores)
+        agents.set(keys.ACTION, self.head.action(best(scores, agents)))
+
+
+def best(scores: Tensor, agents: TensorDictBase) -> Tensor:
+    """Each agent's best legal action; the best of all if none is legal."""
+    if (legal := agents.get(keys.ACTION_MASK, None)) is not None:
+        scores = scores.where(legal | ~legal.any(-1, keepdim=True), -torch.inf)
+    return scores.argmax(-1)
+
+
+class DeterministicActor(_Explorer):
+    """An `Actor` whose outputs are continuous actions, for `DDPGLoss`.
+
+    Args:
+        exploration: the standard deviation of the noise that is added while TorchRL's exploration
+            type allows it, in halves of the action's range. It is kept as a buffer of that name.
+        **options: as for `Actor`; the activation is relu by default.
+    """
+
+    def __init__(
+        self, env: EnvBase, group: str, *, exploration: float = 0.1, **options: Any
+    ) -> None:
+        super().__init__(env, group, exploration, **options)
+
+    def _make_head(self, actions: Any, batch_dims: int) -> Any:
+        head = plain_head(actions, batch_dims, self.group)
+        if not isinstance(head, ContinuousHead):
+            raise UsageError(
+                f"DDPG needs continuous actions, and those of group {self.group!r} are discrete; "
+                "use masac, iql, vdn or qmix"
+            )
+        head.width //= 2
+        return head
+
+    def action(
+        self, outputs: Tensor, agents: TensorDictBase, std: Any = None, clip: float = torch.inf
+    ) -> Tensor:
+        """With noise of `std`, clipped to `clip`, both in halves of the range."""
+        head = self.head
+        action = head.action(outputs.float().reshape(*outputs.shape[:-1], *head.event))
+        if std is not None:
+            noise = (std * torch.randn_like(action)).clamp(-clip, clip)
+            action = action + noise * head.half_range.where(head.half_range > 0, 1)
+        return blank(action.clamp(head.low, head.high), agents.get(keys.ACTION_MASK, None))
+
+    def choose(self, outputs: Tensor, agents: TensorDictBase, explore: bool) -> None:
+        agents.set(keys.ACTION, self.action(outputs, agents, self.exploration if explore else None))

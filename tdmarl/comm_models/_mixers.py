@@ -1,0 +1,52 @@
+"""From the agents' action values to their team's."""
+
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+from torchrl.modules import QMixer
+
+from tdmarl._errors import check_choice
+from tdmarl.comm_models._overview import Overview
+
+
+class VDN(nn.Module):
+    """The sum. Sunehag et al., "Value-Decomposition Networks", 2017."""
+
+    def forward(self, values: Tensor, tensordict: TensorDictBase) -> Tensor:
+        """`[*B, 1]` from `[*B, N]`, which is 0 for agents that don't act."""
+        return values.sum(-1, keepdim=True)
+
+
+class QMix(nn.Module):
+    """TorchRL's monotonic mixer, on a view that leaves empty slots out. Rashid et al., 2018.
+
+    Args:
+        env: a tdmarl env, or a TorchRL env with groups. Only its specs and device are used.
+        group: the group's name.
+        inputs: `"state"`, `"team"` or `"auto"`, as for `Critic`.
+        width: of the mixing layer.
+        normalize_observation: as for `Actor`.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        group: str,
+        *,
+        inputs: str = "auto",
+        width: int = 32,
+        normalize_observation: bool = False,
+    ) -> None:
+        super().__init__()
+        check_choice("mixer input", inputs, ("auto", "state", "team"))
+        self.view = Overview(env, group, inputs, normalize_observation)
+        self.net = QMixer((self.view.width,), width, self.view.slots[group], env.device)
+        self.to(env.device)
+
+    def update_normalization(self, batch: TensorDictBase) -> None:
+        """Call this on each collected batch."""
+        self.view.update(batch)
+
+    def forward(self, values: Tensor, tensordict: TensorDictBase) -> Tensor:
+        """As for `VDN`."""
+        return self.net.mix(values.unsqueeze(-1).contiguous(), self.view.row(tensordict)).float()

@@ -1,0 +1,137 @@
+"""Each agent's action value, given what all the others do."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from tdmarl import keys
+from tdmarl._masks import acting, blank, present
+from tdmarl.comm_models._attention import attend
+from tdmarl.comm_models._features import Features, group_spec
+from tdmarl.comm_models._heads import ContinuousHead, plain_head
+from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
+from tdmarl.comm_models._overview import POOLS, Overview
+
+_HEADS = 4
+
+
+class QCritic(nn.Module):
+    """A critic for `SACLoss` and `DDPGLoss`, with one value for each agent.
+
+    An agent's own action enters apart from the others', so that one pass gives each agent the
+    gradient of its own value alone.
+
+    Args:
+        env: a tdmarl env, or a TorchRL env with groups. Only its specs and device are used.
+        group: the group's name.
+        inputs: as for `Critic`. All but `"local"` also see the other agents' actions. With
+            `"attention"`, this is the critic of MAAC (Iqbal and Sha, 2019).
+        hidden: the sizes of the hidden layers.
+        activation: `"tanh"`, `"relu"`, `"elu"`, `"gelu"` or `"silu"`.
+        share_params: one set of later layers for all agents, or one for each slot.
+        normalize_observation: as for `Actor`.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> env = make_env("vmas/balance", num_envs=4, n_agents=3)
+        >>> row, critic = env.rand_action(env.reset()), QCritic(env, "agents")
+        >>> critic(critic.context(row), row["agents", "action"]).shape
+        torch.Size([4, 3, 1])
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        group: str,
+        *,
+        inputs: str = "auto",
+        hidden: Sequence[int] = (64, 64),
+        activation: str = "relu",
+        share_params: bool = True,
+        normalize_observation: bool = False,
+    ) -> None:
+        super().__init__()
+        self.group, self.view = group, Overview(env, group, inputs, normalize_observation)
+        spec, width = group_spec(env, group), [*hidden, 64][0]
+        head = plain_head(env.full_action_spec[group, keys.ACTION], spec.ndim, group)
+        continuous, slots = isinstance(head, ContinuousHead), spec.shape[-1]
+        self.own_features = Features(spec, keys.OBSERVATION, normalize=normalize_observation)
+        self.own = nn.Linear(self.own_features.width, width)
+        self.own_action = nn.Linear(head.event.numel(), width, bias=False) if continuous else None
+        separate = None if share_params else slots
+        self.net = MLP(
+            width, 1 if continuous else head.width, hidden[1:], activation, slots=separate
+        )
+        seen = [] if inputs == "local" else list(self.view.slots)
+        actions = [Features(env.full_action_spec[name], keys.ACTION) for name in seen]
+        self.actions = nn.ModuleList(actions)
+        if inputs in POOLS:
+            sizes = zip(self.view.widths, actions, strict=True)
+            self.embed = nn.ModuleList(nn.Linear(size + a.width, width) for size, a in sizes)
+            size = -(-width // _HEADS) * _HEADS
+            self.ask = nn.Linear(width, size) if inputs == "attention" else None
+            self.tell = nn.Linear(width, size * (1 if self.ask is None else 2))
+            self.merge = nn.Linear(size + 1, width, bias=False)
+        elif seen:
+            self.merge = nn.Linear(self.view.width, width, bias=False)
+            self.by_slot = nn.ParameterList(
+                torch.randn(self.view.slots[name], a.width, width) / self.view.width**0.5
+                for name, a in zip(seen, actions, strict=True)
+            )
+            self.slot_bias = nn.Parameter(0.1 * torch.randn(slots, width))
+        self.to(env.device)
+
+    def update_normalization(self, batch: TensorDictBase) -> None:
+        """Call this on each collected batch."""
+        self.view.update(batch)
+        self.own_features.update(batch.get(self.group), present(batch.get(self.group)))
+
+    def context(self, tensordict: TensorDictBase) -> Tensor:
+        """`[*B, N, width]`: all that an agent's value depends on, but for its own action."""
+        agents = tensordict.get(self.group)
+        own = self.own(self.own_features(agents, present(agents)))
+        if not self.actions:
+            return own
+        groups = [tensordict.get(name) for name in self.view.slots]
+        actions = [f(g, acting(g)) for f, g in zip(self.actions, groups, strict=True)]
+        index = list(self.view.slots).index(self.group)
+        if self.view.inputs in POOLS:
+            return own + self.merge(self._pool(tensordict, own, actions, index))
+        shares = [
+            torch.einsum("...na,naw->...nw", action, weight)
+            for action, weight in zip(actions, self.by_slot, strict=True)
+        ]
+        common = sum((share.sum(-2) for share in shares), self.merge(self.view.row(tensordict)))
+        return own + self.slot_bias + (common.unsqueeze(-2) - shares[index])
+
+    def _pool(self, data: TensorDictBase, own: Tensor, actions: list[Tensor], index: int) -> Tensor:
+        """What the others see and do, and how many they are."""
+        activate = ACTIVATIONS[self.net.activation]
+        parts = zip(self.embed, self.view.parts(data), actions, strict=True)
+        embedded = [layer(torch.cat([seen, action], -1)) for layer, seen, action in parts]
+        masks = [present(data.get(name)) for name in self.view.slots]
+        pairs = zip(embedded, masks, strict=True)
+        there = torch.cat(
+            [torch.ones_like(x[..., 0]).bool() if m is None else m for x, m in pairs], -1
+        )
+        told = blank(self.tell(activate(torch.cat(embedded, -2))), there)
+        start = sum(x.shape[-2] for x in embedded[:index])
+        mine = slice(start, start + own.shape[-2])
+        count = (there.sum(-1, keepdim=True) - there[..., mine].long()).unsqueeze(-1)
+        if self.ask is None:
+            heard = (told.sum(-2, keepdim=True) - told[..., mine, :]) / count.clamp(min=1)
+        else:
+            slots = torch.arange(there.shape[-1], device=there.device)
+            allowed = there.unsqueeze(-2) & (slots[mine, None] != slots)
+            key, value = told.chunk(2, -1)
+            heard = attend(self.ask(activate(own)), key, value, allowed, _HEADS)
+        return torch.cat([heard, count.log1p()], -1)
+
+    def forward(self, context: Tensor, action: Tensor | None = None) -> Tensor:
+        """`[*B, N, 1]` for each agent's continuous `action`, or `[*B, N, A]` for all discrete ones."""
+        if self.own_action is not None and action is not None:
+            context = context + self.own_action(action.reshape(*context.shape[:-1], -1).float())
+        return self.net(ACTIVATIONS[self.net.activation](context)).float()

@@ -1,0 +1,64 @@
+"""Running actors on replayed windows, `[windows, time]`, with their present weights."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from tdmarl import keys
+from tdmarl._masks import groups_in
+from tdmarl.comm_models._actor import Actor
+from tdmarl.comm_models._pass import Pass
+
+
+def with_senders(actors: Iterable[Actor]) -> list[Actor]:
+    """`actors`, and all that they hear, however indirectly."""
+    found = list(dict.fromkeys(actors))
+    for actor in found:
+        found += [sender for sender in actor.senders.values() if sender not in found]
+    return found
+
+
+def outputs(actors: Sequence[Actor], rows: TensorDictBase) -> dict[str, Tensor]:
+    return Pass(actors, rows, writes=False).outputs()
+
+
+def _states_after(actors: Sequence[Actor], window: TensorDictBase) -> dict[str, TensorDictBase]:
+    """By group, the states that each step ends with."""
+    if not any(actor.recurrent for actor in with_senders(actors)):
+        return {}
+    rows = window.exclude(keys.NEXT).copy()
+    Pass(actors, rows, writes=False, traces=True).outputs()
+    states = {group: rows.get((group, keys.NEXT_MEMORY), None) for group in groups_in(rows)}
+    return {group: state for group, state in states.items() if state is not None}
+
+
+@torch.no_grad()
+def next_outputs(
+    actors: Sequence[Actor], window: TensorDictBase, following: TensorDictBase
+) -> dict[str, Tensor]:
+    """The outputs on `following`: each row's `next`, with no dimension named "time"."""
+    if states := _states_after(actors, window):
+        following = following.copy()
+        for group, state in states.items():
+            for key, value in state.items(True, True):
+                following.get(group).set((keys.MEMORY, key), value)
+    return outputs(actors, following)
+
+
+@torch.no_grad()
+def burn_in(actors: Sequence[Actor], window: TensorDictBase, steps: int) -> TensorDictBase:
+    """`window` without its first `steps`, which only refresh the memory that the rest starts from.
+
+    Stored states were made by older weights. Kapturowski et al., "Recurrent Experience Replay in
+    Distributed Reinforcement Learning", 2019.
+    """
+    if not steps:
+        return window
+    rest = window[:, steps:].copy()
+    for group, state in _states_after(actors, window[:, :steps]).items():
+        for key, value in state.items(True, True):
+            start = value[:, -1:].expand(*rest.shape, *value.shape[2:])
+            rest.get(group).set((keys.MEMORY, key), start)
+    return rest
