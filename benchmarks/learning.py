@@ -17,7 +17,7 @@ from pathlib import Path
 import yaml
 
 from tdmarl.collectors import Budget
-from tdmarl.trainers import Config, evaluate, load_run, train
+from tdmarl.trainers import Config, ReplayConfig, evaluate, load_run, train
 
 TASKS = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
 COLUMNS = ["env steps", "seconds", "random", "first", "last", "evaluation", "success"]
@@ -32,8 +32,9 @@ def curve_ends(run: Path) -> list[float]:
 
 def measure(options: dict, seed: int, run: Path) -> list[str]:
     playing = {"episodes": 500} | options.pop("evaluation", {})
-    batch = Budget(**options.pop("batch", {}))
-    last = train(Config(**options, batch=batch, seed=seed, progress=False), run)
+    sections = {"batch": Budget, "replay": ReplayConfig}
+    options |= {name: kind(**options.get(name, {})) for name, kind in sections.items()}
+    last = train(Config(**options, seed=seed, progress=False), run)
     env, policy = load_run(run, seed=seed)
     random, trained = (evaluate(env, p, **playing) for p in (None, policy))
     returns = (random["return"], *curve_ends(run), trained["return"])

@@ -54,3 +54,16 @@ traffic_junction_none: &traffic_junction
   critic_input: attention
   evaluation: {episodes: 5000}
 traffic_junction_attention: {<<: *traffic_junction, comm: attention}
+
+two_step_qmix: {env: tdmarl/two_step, algo: qmix}
+two_step_vdn: {env: tdmarl/two_step, algo: vdn}
+cartpole_dqn: {env: gym/CartPole-v1, algo: iql, evaluation: {episodes: 100}}
+goal_swap_iql: {<<: *goal_swap, algo: iql, comm: concat}
+goal_swap_iql_none: {<<: *goal_swap, algo: iql}
+goal_swap_qmix: {<<: *goal_swap, algo: qmix, comm: concat}
+goal_swap_qmix_none: {<<: *goal_swap, algo: qmix}
+goal_swap_masac: {<<: *goal_swap, algo: masac, comm: concat}
+goal_swap_masac_none: {<<: *goal_swap, algo: masac}
+navigation_masac: {<<: *navigation, algo: masac}
+navigation_maddpg: {<<: *navigation, algo: maddpg}
+traffic_junction_iql: {env: tdmarl/traffic_junction, algo: iql, comm: attention, evaluation: {episodes: 5000}}

@@ -19,7 +19,8 @@ class Budget:
 
     Attributes:
         size: The size of a batch; steps overshoot by less than one step of all envs. By default
-            4096 steps, or one episode for each env, or only what min_per_group asks for.
+            4096 steps (256 in an off-policy run), or one episode for each env, or only what
+            min_per_group asks for.
         unit: What size counts. Agent steps are the valid ones, summed over groups.
         min_per_group: Valid agent steps that each group needs in a batch, or as JSON by group.
         lockstep: All groups wait for each other. Otherwise each has its own batch of this size,

@@ -1,6 +1,6 @@
 """Training in TorchRL's `Trainer`: steppers, hooks, the config, runs and evaluation."""
 
-from tdmarl.trainers._config import Config, StopConfig
+from tdmarl.trainers._config import Config, ReplayConfig, StopConfig
 from tdmarl.trainers._evaluate import evaluate
 from tdmarl.trainers._learner import Learner
 from tdmarl.trainers._metrics import Metrics
@@ -15,6 +15,7 @@ __all__ = [
     "Learner",
     "Metrics",
     "PPOStepper",
+    "ReplayConfig",
     "ReplayLearner",
     "ReplayStepper",
     "StopAfter",

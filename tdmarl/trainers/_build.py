@@ -1,12 +1,9 @@
-"""From a config to the parts that it describes."""
+"""From a config to the env and the policy that it describes."""
 
-import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import nn
 from torchrl.envs import EnvBase, Transform
 
@@ -17,18 +14,16 @@ from tdmarl.comm_models import (
     Attention,
     CommNet,
     Concat,
-    Critic,
+    DeterministicActor,
     Graph,
     IC3Net,
+    QActor,
     SuperAgent,
 )
 from tdmarl.envs._make import build, is_vectorised
 from tdmarl.envs._options import Options, checked_device
-from tdmarl.losses import MAPPOLoss
-from tdmarl.trainers._config import Config, GroupConfig
-from tdmarl.trainers._learner import Learner
-from tdmarl.trainers._on_policy import PPOStepper
-from tdmarl.trainers._stepper import Stepper
+from tdmarl.trainers._config import Config
+from tdmarl.trainers._group_config import Q_LEARNING, GroupConfig
 from tdmarl.transforms import ClipReward, NormalizeReward, ShareReward
 
 _CHANNELS: dict[str, Any] = {
@@ -65,7 +60,7 @@ def build_env(config: Config, seed: int, at_most: int | None = None) -> EnvBase:
 def _needs_state(config: Config) -> bool:
     return any(
         options.critic_input in ("auto", "state")
-        and (options.algo == "mappo" or config.credit_after_exit)
+        and (options.algo not in ("ippo", "iql", "vdn") or config.credit_after_exit)
         for options in (config, *map(config._for_group, config.per_group))
     )
 
@@ -85,14 +80,21 @@ def build_reward_transforms(env: EnvBase, config: Config) -> list[Transform]:
 
 def build_policy(env: EnvBase, config: Config) -> SuperAgent:
     options = {group: config._for_group(group) for group in env.group_map}
-    actors = {
-        group: Actor(env, group, agent_index=own.agent_index, memory=own.memory, **_network(own))
-        for group, own in options.items()
-    }
+    actors = {group: _actor(env, group, own) for group, own in options.items()}
     for group, own in options.items():
         _link(actors[group], actors, own)
         actors[group].requires_grad_(not own.frozen)
     return SuperAgent(actors.values())
+
+
+def _actor(env: EnvBase, group: str, options: GroupConfig) -> Actor:
+    model = network_options(options) | {
+        "agent_index": options.agent_index,
+        "memory": options.memory,
+    }
+    if options.algo in Q_LEARNING:
+        return QActor(env, group, dueling=options.dueling, **model)
+    return (DeterministicActor if options.algo == "maddpg" else Actor)(env, group, **model)
 
 
 def _link(actor: Actor, actors: Mapping[str, Actor], options: GroupConfig) -> None:
@@ -127,54 +129,7 @@ def _channel(options: GroupConfig) -> nn.Module:
         raise UsageError(f"comm_kwargs {given} don't fit {options.comm}; give numbers") from error
 
 
-def build_stepper(env: EnvBase, policy: SuperAgent, config: Config) -> PPOStepper:
-    return PPOStepper([_learner(env, actor, config) for actor in policy.actors.values()])
-
-
-def acting_policy(policy: SuperAgent, stepper: Stepper) -> TensorDictModuleBase:
-    """What the collector runs: critics with memory must see each step too."""
-    critics = [learner.loss.critic_network for learner in stepper.learners.values()]
-    critics = [critic for critic in critics if critic.recurrent]
-    return TensorDictSequential(policy, *critics) if critics else policy
-
-
-def _learner(env: EnvBase, actor: Actor, config: Config) -> Learner:
-    group, options = actor.group, config._for_group(actor.group)
-    critic = functools.partial(
-        Critic, env, group, normalize=options.normalize_value, **_network(options)
-    )
-    inputs = "local" if options.algo == "ippo" else options.critic_input
-    loss = MAPPOLoss(
-        actor,
-        critic(inputs=inputs, memory=options.critic_memory),
-        group,
-        gamma=options.gamma,
-        lmbda=options.lmbda,
-        clip_epsilon=options.clip_epsilon,
-        clip_value=options.clip_value,
-        entropy_coeff=options.entropy_coeff,
-        critic_coeff=options.critic_coeff,
-        normalize_advantage=options.normalize_advantage,
-        team_critic=critic(inputs=options.critic_input, team=True)
-        if config.credit_after_exit
-        else None,
-        team=None if config.team == "all" else [group],
-    )
-    return Learner(
-        loss,
-        torch.optim.Adam(loss.parameters(), options.lr, eps=1e-5, fused=True),
-        epochs=options.epochs,
-        minibatch=options.minibatch,
-        unit="agent_steps" if config.batch.unit == "agent_steps" else "env_steps",
-        remainder=options.remainder,
-        sequence_length=options.sequence_length,
-        max_grad_norm=options.max_grad_norm,
-        target_kl=options.target_kl,
-        lr_schedule=options.lr_schedule,
-    )
-
-
-def _network(options: GroupConfig) -> dict[str, Any]:
+def network_options(options: GroupConfig) -> dict[str, Any]:
     return {
         "hidden": options.hidden,
         "activation": options.activation,

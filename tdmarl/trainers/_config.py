@@ -8,6 +8,9 @@ from tdmarl._errors import UsageError, check_choice, check_range
 from tdmarl._types import JSON, Count
 from tdmarl.collectors import Budget
 from tdmarl.envs._options import MAX_SEED
+from tdmarl.trainers._group_config import AMOUNTS, GROUP_OPTIONS, ON_POLICY, GroupConfig
+
+_OFF_POLICY_BATCH = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,94 +41,28 @@ class StopConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupConfig:
-    """The options that each group can set for itself.
+class ReplayConfig:
+    """The replay of the off-policy algorithms, which all groups share.
 
     Attributes:
-        algo: mappo has a central critic, ippo one that sees only the agent's own observation.
-        hidden: The sizes of the hidden layers of actor and critic.
-        activation: The activation function.
-        share_params: One network for all agents of a group, or one each.
-        agent_index: Tell each agent its slot. This fixes the team's size.
-        memory: Each agent's recurrent state.
-        comm: The channel on which the group hears messages.
-        comm_kwargs: The channel's own options, as JSON, such as {"radius": 0.5} for graph.
-        message_size: The numbers in a message. By default the channel's own.
-        message_loss: The chance that an agent's message reaches nobody.
-        rounds: Rounds of messages in a step.
-        comm_delay: Messages arrive a step later, and feed the memory. By default only for dial
-            with memory.
-        hears: The groups that this one hears. All by default.
-        detach: The groups that it hears without training them.
-        frozen: Keep the policy's weights as they are. Gradients still pass through to senders.
-        critic_input: What a central critic sees: the env's global state, the observations of all
-            agents, or (auto) the state if there is one. Pool and attention take any team size.
-        critic_memory: The critic's own recurrent state.
-        lr: Adam's learning rate.
-        lr_schedule: Keep the learning rate, or let it decay to 0 over the run.
-        epochs: Passes over each batch.
-        minibatch: The size of an update, in batch.unit; in env steps if that is episodes.
-        remainder: What becomes of the steps that don't fill a minibatch.
-        sequence_length: With memory, the most steps that gradients flow back through.
-        gamma: The discount per env step.
-        lmbda: GAE's trace decay.
-        clip_epsilon: PPO's limit on the probability ratio.
-        clip_value: The same limit on a value, in normalised units if values are normalised.
-        entropy_coeff: The weight of the entropy bonus.
-        critic_coeff: The weight of the critic's loss.
-        normalize_observation: Standardise float observations, by the agents that are there.
-        normalize_value: The critic learns standardised values (PopArt).
-        normalize_advantage: Standardise advantages for each agent slot, over the group, or not.
-        max_grad_norm: The norm to which a group's gradients are clipped.
-        target_kl: Skip a batch's remaining epochs once an epoch's mean KL exceeds this.
+        size: The latest env steps to keep.
+        warmup: The env steps to collect before any batch earns updates.
+        alpha: 0 draws rows uniformly; 0.6 is usual for prioritised replay.
+        beta: How far importance weights make up for priorities, from 0 to 1.
+        storage: Keep the rows on the run's device, in main memory, or in files in the run folder.
     """
 
-    algo: Literal["mappo", "ippo"] = "mappo"
-    hidden: list[int] = field(default_factory=lambda: [64, 64])
-    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = "tanh"
-    share_params: bool = True
-    agent_index: bool = False
-    memory: Literal["none", "gru", "lstm"] = "none"
-    comm: Literal["none", "concat", "commnet", "ic3net", "attention", "graph", "dial"] = "none"
-    comm_kwargs: JSON = field(default_factory=dict)
-    message_size: int | None = None
-    message_loss: float = 0.0
-    rounds: int = 1
-    comm_delay: bool | None = None
-    hears: list[str] | None = None
-    detach: list[str] = field(default_factory=list)
-    frozen: bool = False
-    critic_input: Literal["auto", "state", "team", "pool", "attention"] = "auto"
-    critic_memory: Literal["none", "gru", "lstm"] = "none"
-    lr: float = 2e-3
-    lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
-    epochs: int = 8
-    minibatch: Count = 512
-    remainder: Literal["spread", "keep", "drop", "refuse"] = "spread"
-    sequence_length: int = 16
-    gamma: float = 0.99
-    lmbda: float = 0.9
-    clip_epsilon: float = 0.2
-    clip_value: float | None = None
-    entropy_coeff: float = 0.003
-    critic_coeff: float = 1.0
-    normalize_observation: bool = False
-    normalize_value: bool = True
-    normalize_advantage: Literal["agent", "group", "none"] = "agent"
-    max_grad_norm: float | None = 1.0
-    target_kl: float | None = None
+    size: Count = 100_000
+    warmup: Count = 1000
+    alpha: float = 0.0
+    beta: float = 0.4
+    storage: Literal["device", "cpu", "memmap"] = "device"
 
     def __post_init__(self) -> None:
-        # The parts check their own ranges too, but only once the env is built.
-        for name in ("epochs", "minibatch", "sequence_length", "rounds", "message_size"):
-            check_range(name, getattr(self, name), 1)
-        for name in ("gamma", "lmbda", "message_loss"):
-            check_range(name, getattr(self, name), 0, 1)
-        check_range("lr", self.lr, 0)
-        check_choice("algo", self.algo, ("mappo", "ippo"))
-
-
-GROUP_OPTIONS = [option.name for option in dataclasses.fields(GroupConfig)]
+        check_range("replay.size", self.size, 1)
+        check_range("replay.warmup", self.warmup, 0)
+        check_range("replay.alpha", self.alpha, 0)
+        check_range("replay.beta", self.beta, 0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +103,7 @@ class Config(GroupConfig):
     per_group: dict[str, dict[str, Any]] = field(default_factory=dict)
     frames: Count = 300_000
     batch: Budget = field(default_factory=Budget)
+    replay: ReplayConfig = field(default_factory=ReplayConfig)
     train_every: int = 1
     stop: StopConfig = field(default_factory=StopConfig)
     seed: int = 0
@@ -186,8 +124,25 @@ class Config(GroupConfig):
         for group, options in self.per_group.items():
             for name in options:
                 check_choice(f"option of group {group!r}:", name, GROUP_OPTIONS)
-            self._for_group(group)
+            if (self._for_group(group).algo in ON_POLICY) != (self.algo in ON_POLICY):
+                raise UsageError(
+                    f"a run is on-policy or off-policy as a whole; give group {group!r} an algo "
+                    f"of the same kind as {self.algo}"
+                )
 
-    def _for_group(self, group: str) -> GroupConfig:
+    def _for_group(self, group: str | None) -> Any:
+        """The group's `GroupConfig`, with no option left open."""
+        own = self.per_group.get(group, {}) if group is not None else {}
         common = {name: getattr(self, name) for name in GROUP_OPTIONS}
-        return GroupConfig(**common | self.per_group.get(group, {}))
+        if not own.keys().isdisjoint(AMOUNTS):
+            common |= dict.fromkeys(AMOUNTS)
+        options = GroupConfig(**common | own)
+        return dataclasses.replace(options, **options._defaults())
+
+    def _settled(self) -> "Config":
+        """With the defaults that depend on the algorithm filled in."""
+        batch = self.batch
+        is_open = batch.size is batch.min_per_group is None and batch.unit != "episodes"
+        if is_open and self.algo not in ON_POLICY:
+            batch = dataclasses.replace(batch, size=_OFF_POLICY_BATCH)
+        return dataclasses.replace(self, batch=batch, **self._defaults())

@@ -16,7 +16,8 @@ from jsonargparse.typing import register_type
 from tdmarl._errors import UsageError, check_choice, unknown
 from tdmarl._types import JSON, Count
 from tdmarl.collectors import Budget
-from tdmarl.trainers._config import GROUP_OPTIONS, Config, GroupConfig, StopConfig
+from tdmarl.trainers._config import Config, ReplayConfig, StopConfig
+from tdmarl.trainers._group_config import GROUP_OPTIONS, GroupConfig
 
 
 def _count(value: Any) -> int:
@@ -37,7 +38,7 @@ def _mapping(value: Any) -> dict[str, Any]:
 register_type(Count, int, _count, type_check=lambda value, _: type(value) is int)
 register_type(JSON, dict, _mapping, type_check=lambda value, _: type(value) is dict)
 
-_SECTIONS: dict[str, Any] = {"batch": Budget, "stop": StopConfig}
+_SECTIONS: dict[str, Any] = {"batch": Budget, "replay": ReplayConfig, "stop": StopConfig}
 _TYPES = typing.get_type_hints(Config) | {
     f"{section}.{name}": kind
     for section, options in _SECTIONS.items()
@@ -90,9 +91,9 @@ class Parser(ArgumentParser):
         if match is None or match[1] not in _TYPES:
             return UsageError(message)
         name, value, kind = match[1], match[2], _TYPES[match[1]]
-        if typing.get_origin(kind) is Literal:
-            return unknown(name, value, typing.get_args(kind))
         for option in (kind, *typing.get_args(kind)):
+            if typing.get_origin(option) is Literal:
+                return unknown(name, value, typing.get_args(option))
             if option in _EXPECTED:
                 return UsageError(f"{name} must be {_EXPECTED[option]}, not {value!r}")
         return UsageError(message)

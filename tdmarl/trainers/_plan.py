@@ -6,52 +6,14 @@ from dataclasses import dataclass
 from tdmarl._errors import UsageError
 from tdmarl._ram import check_fits, readable
 from tdmarl.collectors._budget import Quota, quotas
-from tdmarl.collectors._minibatches import even_length
-from tdmarl.collectors._split import even_sizes, minibatch_count
 from tdmarl.envs._options import checked_device
-from tdmarl.trainers._cohort import Cohort
+from tdmarl.trainers._algorithms import replay_capacity
 from tdmarl.trainers._config import Config
+from tdmarl.trainers._group_config import ON_POLICY
+from tdmarl.trainers._group_plans import GroupPlan, plan_epochs, plan_replay
 from tdmarl.trainers._trial import Trial, run_trial
 
 _COPIES_OF_A_BATCH = 3  # the collector's, the one cut into rows, and advantages and their inputs
-_FATE = {
-    "spread": "spread evenly",
-    "keep": "in a small one",
-    "drop": "dropped",
-    "refuse": "refused",
-}
-
-
-@dataclass(frozen=True)
-class GroupPlan:
-    """One group's figures. `minibatch`, `remainder` and `even_sizes` are in `unit`."""
-
-    env_steps_per_batch: int
-    agent_steps_per_batch: int
-    batches: int
-    unit: str
-    minibatch: int
-    minibatches: int
-    remainder: int
-    remainder_is: str
-    even_sizes: list[int]
-    updates_per_batch: int
-    updates: int
-    uses_per_sample: int
-
-    def __str__(self) -> str:
-        unit = self.unit.replace("_", " ")
-        over = f"{self.remainder:,} left over, {self.remainder_is}"
-        if self.even_sizes:
-            over += f"; {' or '.join(f'{n:,}' for n in self.even_sizes)} would divide evenly"
-        return (
-            f"  batch        {self.env_steps_per_batch:,} env steps, "
-            f"{self.agent_steps_per_batch:,} agent steps; {self.batches:,} in all\n"
-            f"  minibatches  {self.minibatches:,} of {self.minibatch:,} {unit}; "
-            f"{over if self.remainder else 'none left over'}\n"
-            f"  updates      {self.updates_per_batch:,} per batch, {self.updates:,} in all; "
-            f"each sample is used {self.uses_per_sample} times"
-        )
 
 
 @dataclass(frozen=True)
@@ -80,6 +42,7 @@ def plan(config: Config) -> Plan:
         >>> figures.agent_steps_per_batch, figures.updates
         (12288, 128)
     """
+    config = config._settled()
     trial = run_trial(config)
     shares = quotas(config.batch, trial.slots, trial.envs)
     trial.stepper._check_ties(shares)
@@ -87,24 +50,37 @@ def plan(config: Config) -> Plan:
     groups: dict[str, GroupPlan] = {}
     for cohort in trial.stepper._cohorts:
         quota = next(q for q in shares if cohort.first.loss.group in q.groups)
-        per_batch = _steps_per_batch(quota, trial) * config.train_every
+        per_batch = _steps_per_batch(quota, trial)
         if config.batch.unit == "episodes":  # the last batch is whole too
-            steps = max(steps, per_batch // config.train_every)
-        groups |= _plan_cohort(cohort, trial, min(per_batch, steps), steps)
-    rows = max(figures.env_steps_per_batch for figures in groups.values())
-    memory = trial.weight_bytes + _COPIES_OF_A_BATCH * rows * trial.row_bytes
-    memory += max(
-        trial.activations[g] * f.env_steps_per_batch / f.minibatches for g, f in groups.items()
-    )
-    way_out = "lower batch.size, minibatch or num_envs"
-    check_fits(memory, checked_device(config.device), "the run", way_out)
+            steps = max(steps, per_batch)
+        if config.algo in ON_POLICY:
+            groups |= plan_epochs(cohort, trial, min(per_batch * config.train_every, steps), steps)
+        else:
+            groups |= plan_replay(cohort, trial, min(per_batch, steps), steps, config.replay.warmup)
+    memory = _memory(config, trial, groups)
     doubts = _doubts(config, trial)
     notes = [f"These counts are an estimate: {'; '.join(doubts)}."] if doubts else []
     if any(config._for_group(group).target_kl is not None for group in groups):
         notes.append("target_kl may skip epochs.")
     if config.stop != type(config.stop)(window=config.stop.window):
         notes.append("A rule in stop may end the run sooner.")
-    return Plan(trial.envs, steps * trial.envs, groups, int(memory), bool(doubts), notes)
+    return Plan(trial.envs, steps * trial.envs, groups, memory, bool(doubts), notes)
+
+
+def _memory(config: Config, trial: Trial, groups: dict[str, GroupPlan]) -> int:
+    """The bytes on the run's device. Refuses what can't fit there, or in main memory."""
+    device, way_out = checked_device(config.device), "lower batch.size, minibatch or num_envs"
+    rows = _COPIES_OF_A_BATCH * max(figures.env_steps_per_batch for figures in groups.values())
+    if config.algo not in ON_POLICY and config.replay.storage != "memmap":
+        kept, way_out = replay_capacity(config), f"{way_out}, or replay.size"
+        if config.replay.storage == "cpu" and device.type != "cpu":
+            check_fits(kept * trial.row_bytes, None, "the replay", "lower replay.size")
+        else:
+            rows += kept
+    update = max(trial.activations[g] * figures.rows_per_update for g, figures in groups.items())
+    memory = int(trial.weight_bytes + rows * trial.row_bytes + update)
+    check_fits(memory, device, "the run", way_out)
+    return memory
 
 
 def _steps_per_batch(quota: Quota, trial: Trial) -> int:
@@ -123,38 +99,6 @@ def _steps_per_batch(quota: Quota, trial: Trial) -> int:
     return min(steps, limit)
 
 
-def _plan_cohort(cohort: Cohort, trial: Trial, per_batch: int, steps: int) -> dict[str, GroupPlan]:
-    first = cohort.first
-    per_row = sum(trial.acting[g] for g in cohort.learners) if first.unit == "agent_steps" else 1
-
-    def minibatches(steps: int) -> int:
-        length = even_length(steps, cohort.sequence_length or 1)
-        total, items = round(steps * trial.envs * per_row), trial.envs * -(-steps // length)
-        # Only a remainder that is certain is refused now.
-        remainder = first.remainder if trial.fixed or first.remainder == "keep" else "spread"
-        return min(items, minibatch_count(total, first.minibatch, remainder, first.unit))
-
-    full, last = divmod(steps, per_batch)
-    total = round(per_batch * trial.envs * per_row)
-    return {
-        group: GroupPlan(
-            env_steps_per_batch=per_batch * trial.envs,
-            agent_steps_per_batch=round(per_batch * trial.envs * trial.acting[group]),
-            batches=full + bool(last),
-            unit=first.unit,
-            minibatch=min(first.minibatch, total),
-            minibatches=minibatches(per_batch),
-            remainder=total % first.minibatch if total > first.minibatch else 0,
-            remainder_is=_FATE[first.remainder],
-            even_sizes=even_sizes(total, first.minibatch),
-            updates_per_batch=first.epochs * minibatches(per_batch),
-            updates=first.epochs * (full * minibatches(per_batch) + (last and minibatches(last))),
-            uses_per_sample=first.epochs,
-        )
-        for group in cohort.learners
-    }
-
-
 def _doubts(config: Config, trial: Trial) -> list[str]:
     measured = f"measured over {trial.steps:,} env steps of the untrained policy"
     doubts = {
@@ -163,6 +107,8 @@ def _doubts(config: Config, trial: Trial) -> list[str]:
             config.batch.unit == "episodes"
         ),
         "the end of an episode cuts a batch short": config.batch.until_episode_end,
+        "replayed sequences may be cut short": config.algo not in ON_POLICY
+        and any(cohort.sequence_length for cohort in trial.stepper._cohorts),
         "train_every counts the batches of all groups": (
             config.train_every > 1 and not config.batch.lockstep
         ),

@@ -52,6 +52,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.metrics = self.path / "metrics.jsonl"
         self.logs = self.path / "logs"
+        self.scratch = self.path / "scratch"  # only there while the run goes on
         self._stamp = self.path / "run.json"
         self._config = self.path / "config.yaml"
         self._checkpoints = CheckpointRotation(self.path / "checkpoints", keep_last=2)

@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import math
 import random
+import shutil
 import sys
 import threading
 from collections.abc import Mapping
@@ -22,12 +23,11 @@ from tdmarl._errors import UsageError
 from tdmarl.collectors import Collector
 from tdmarl.comm_models import SuperAgent
 from tdmarl.envs._sources import absolute
+from tdmarl.trainers._algorithms import acting_policy, build_stepper
 from tdmarl.trainers._build import (
-    acting_policy,
     build_env,
     build_policy,
     build_reward_transforms,
-    build_stepper,
 )
 from tdmarl.trainers._config import Config
 from tdmarl.trainers._metrics import Metrics
@@ -57,6 +57,7 @@ def train(config: Config, out: str | Path) -> dict[str, Any]:
     if config.logger in ("tensorboard", "wandb") and not importlib.util.find_spec(config.logger):
         raise UsageError(f"the {config.logger} logger isn't installed; pip install {config.logger}")
 
+    config = config._settled()
     summary = plan(config)
     if config.progress:
         print(summary, file=sys.stderr)
@@ -69,8 +70,9 @@ def train(config: Config, out: str | Path) -> dict[str, Any]:
         stack.callback(env.close, raise_if_closed=False)
         config = dataclasses.replace(config, env=absolute(config.env), num_envs=env.batch_size[0])
         policy = build_policy(env, config)
-        stepper = build_stepper(env, policy, config)
+        stepper = build_stepper(env, policy, config, run.scratch)
         run.create(config)
+        stack.callback(shutil.rmtree, run.scratch, ignore_errors=True)
         logger = _logger(config, run, stack)
         trainer, metrics = _trainer(config, env, policy, stepper, run, logger)
         if threading.current_thread() is threading.main_thread():
@@ -98,12 +100,8 @@ def _trainer(
     run: RunFolder,
     logger: Logger | None,
 ) -> tuple[Trainer, Metrics]:
-    losses = {group: learner.loss for group, learner in stepper.learners.items()}
     actors = policy.actors
-    critics = {
-        group: torch.nn.ModuleList(filter(None, [loss.critic_network, loss.team_critic_network]))
-        for group, loss in losses.items()
-    }
+    losses = {group: learner.loss for group, learner in stepper.learners.items()}
     collector = Collector(
         env, acting_policy(policy, stepper), budget=config.batch, total_frames=config.frames
     )
@@ -147,7 +145,7 @@ def _trainer(
             run.save(
                 trainer.collected_frames,
                 actors=ByGroup(actors),
-                critics=ByGroup(critics),
+                losses=ByGroup(losses),
                 learners=stepper,
                 metrics=metrics,
                 rewards=torch.nn.ModuleList(rewards),

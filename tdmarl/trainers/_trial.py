@@ -16,7 +16,9 @@ from tdmarl.collectors._counts import count
 from tdmarl.envs._host.adapter import SerialAdapter
 from tdmarl.envs._make import is_vectorised
 from tdmarl.envs._options import checked_device
-from tdmarl.trainers._build import acting_policy, build_env, build_policy, build_stepper, env_count
+from tdmarl.losses import MAPPOLoss
+from tdmarl.trainers._algorithms import acting_policy, build_stepper
+from tdmarl.trainers._build import build_env, build_policy, env_count
 from tdmarl.trainers._config import Config
 from tdmarl.trainers._stepper import Stepper
 
@@ -60,7 +62,7 @@ def run_trial(config: Config) -> Trial:
         env = build_env(config, config.seed, at_most=_ENVS if vectorised else 1)
         stack.callback(env.close, raise_if_closed=False)
         policy = build_policy(env, config)
-        stepper = build_stepper(env, policy, config)
+        stepper = build_stepper(env, policy, config, None)
         envs, slots = env.batch_size[0], {g: len(agents) for g, agents in env.group_map.items()}
         flexible = vectorised or isinstance(getattr(env, "base_env", env), SerialAdapter)
         real_envs = env_count(config) if flexible else envs
@@ -104,5 +106,6 @@ def _kept(loss: Any, batch: TensorDictBase) -> float:
             loss(rows.clone())
         return sum(sizes.values())
 
-    rows = loss.compute_advantages(batch[:1].copy()).reshape(-1)
+    rows = batch[:1].copy()
+    rows = (loss.compute_advantages(rows) if isinstance(loss, MAPPOLoss) else rows).reshape(-1)
     return max(0, measure(rows[:4]) - measure(rows[:2])) / 2

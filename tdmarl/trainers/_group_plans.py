@@ -1,0 +1,141 @@
+"""One group's part of a plan. `steps` and `per_batch` count steps of all envs together."""
+
+import math
+from dataclasses import dataclass
+
+from tdmarl.collectors._minibatches import even_length
+from tdmarl.collectors._split import even_sizes, minibatch_count
+from tdmarl.trainers._cohort import Cohort
+from tdmarl.trainers._trial import Trial
+
+_FATE = {
+    "spread": "spread evenly",
+    "keep": "in a small one",
+    "drop": "dropped",
+    "refuse": "refused",
+}
+
+
+@dataclass(frozen=True)
+class GroupPlan:
+    """One group's figures. `minibatch`, and an epoch's `remainder` and `even_sizes`, are in `unit`."""
+
+    env_steps_per_batch: int
+    agent_steps_per_batch: int
+    batches: int
+    rows_per_update: int
+    unit: str
+    minibatch: int
+    updates_per_batch: float
+    updates: int
+    uses_per_sample: float
+
+    def __str__(self) -> str:
+        return (
+            f"  batch        {self.env_steps_per_batch:,} env steps, "
+            f"{self.agent_steps_per_batch:,} agent steps; {self.batches:,} in all"
+        )
+
+
+@dataclass(frozen=True)
+class EpochPlan(GroupPlan):
+    minibatches: int
+    remainder: int
+    remainder_is: str
+    even_sizes: list[int]
+
+    def __str__(self) -> str:
+        unit = self.unit.replace("_", " ")
+        over = f"{self.remainder:,} left over, {self.remainder_is}"
+        if self.even_sizes:
+            over += f"; {' or '.join(f'{n:,}' for n in self.even_sizes)} would divide evenly"
+        return (
+            f"{super().__str__()}\n"
+            f"  minibatches  {self.minibatches:,} of {self.minibatch:,} {unit}; "
+            f"{over if self.remainder else 'none left over'}\n"
+            f"  updates      {self.updates_per_batch:,} per batch, {self.updates:,} in all; "
+            f"each sample is used {self.uses_per_sample} times"
+        )
+
+
+def plan_epochs(cohort: Cohort, trial: Trial, per_batch: int, steps: int) -> dict[str, EpochPlan]:
+    first = cohort.first
+    per_row = sum(trial.acting[g] for g in cohort.learners) if first.unit == "agent_steps" else 1
+
+    def minibatches(steps: int) -> int:
+        length = even_length(steps, cohort.sequence_length or 1)
+        total, items = round(steps * trial.envs * per_row), trial.envs * -(-steps // length)
+        # Only a remainder that is certain is refused now.
+        remainder = first.remainder if trial.fixed or first.remainder == "keep" else "spread"
+        return min(items, minibatch_count(total, first.minibatch, remainder, first.unit))
+
+    full, last = divmod(steps, per_batch)
+    total = round(per_batch * trial.envs * per_row)
+    return {
+        group: EpochPlan(
+            env_steps_per_batch=per_batch * trial.envs,
+            agent_steps_per_batch=round(per_batch * trial.envs * trial.acting[group]),
+            batches=full + bool(last),
+            rows_per_update=per_batch * trial.envs // minibatches(per_batch),
+            unit=first.unit,
+            minibatch=min(first.minibatch, total),
+            minibatches=minibatches(per_batch),
+            remainder=total % first.minibatch if total > first.minibatch else 0,
+            remainder_is=_FATE[first.remainder],
+            even_sizes=even_sizes(total, first.minibatch),
+            updates_per_batch=first.epochs * minibatches(per_batch),
+            updates=first.epochs * (full * minibatches(per_batch) + (last and minibatches(last))),
+            uses_per_sample=first.epochs,
+        )
+        for group in cohort.learners
+    }
+
+
+@dataclass(frozen=True)
+class ReplayPlan(GroupPlan):
+    env_steps_per_update: float
+
+    def __str__(self) -> str:
+        every = self.env_steps_per_update
+        rate = f"one update of {self.minibatch:,} {self.unit.replace('_', ' ')} per {every:,.4g} env steps"
+        return (
+            f"{super().__str__()}\n"
+            f"  replay       each collected step is trained on about {self.uses_per_sample:.4g} times"
+            f"{f': {rate}' if self.uses_per_sample else ''}\n"
+            f"  updates      {self.updates_per_batch:,.4g} per batch after the warm-up, "
+            f"{self.updates:,} in all"
+        )
+
+
+def plan_replay(
+    cohort: Cohort, trial: Trial, per_batch: int, steps: int, warmup: int
+) -> dict[str, ReplayPlan]:
+    first, batch = cohort.first, per_batch * trial.envs
+    per_row = sum(trial.acting[g] for g in cohort.learners) if first.unit == "agent_steps" else 1
+    rows = math.ceil(first.minibatch / max(per_row, 1 / trial.steps))
+    batches, idle_batches = -(-steps // per_batch), -(-warmup // batch)
+    if first.replay_ratio is None:
+        ratio = first.updates_per_batch * rows / batch
+        updates = first.updates_per_batch * max(0, batches - idle_batches)
+    else:
+        ratio = first.replay_ratio
+        owed = ratio * max(0, steps * trial.envs - idle_batches * batch)
+        # An update is made once `minibatch` is owed, and pays for its whole rows.
+        updates = max(
+            0, math.floor((owed - first.minibatch / max(per_row, 1e-9)) / rows + 1e-9) + 1
+        )
+    return {
+        group: ReplayPlan(
+            env_steps_per_batch=batch,
+            agent_steps_per_batch=round(batch * trial.acting[group]),
+            batches=batches,
+            rows_per_update=rows,
+            unit=first.unit,
+            minibatch=first.minibatch,
+            updates_per_batch=ratio * batch / rows,
+            updates=updates,
+            uses_per_sample=ratio,
+            env_steps_per_update=rows / ratio if ratio else 0,
+        )
+        for group in cohort.learners
+    }
