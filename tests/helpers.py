@@ -15,8 +15,16 @@ def gradients(loss, batch):
     """The loss's terms, and the gradient of their sum as one vector."""
     terms = loss(batch)
     total = sum(term for key, term in terms.items() if key.startswith("loss_"))
-    parts = torch.autograd.grad(total, list(loss.parameters()), materialize_grads=True)
+    trained = [p for p in loss.parameters() if p.requires_grad]
+    parts = torch.autograd.grad(total, trained, materialize_grads=True)
     return terms.detach(), torch.cat([part.flatten() for part in parts])
+
+
+@torch.no_grad()
+def nudge(module, by=0.1):
+    """Moves the weights away from their start, where ratios are 1 and outputs near 0."""
+    for parameter in module.parameters():
+        parameter += by * torch.randn_like(parameter)
 
 
 class HostReads:

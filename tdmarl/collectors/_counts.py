@@ -32,7 +32,7 @@ def count(batch: TensorDictBase, groups: Iterable[str]) -> tuple[int, dict[str, 
 
 
 def tally(rows: TensorDictBase, groups: Sequence[str]) -> Tensor:
-    """`[*B, 1 + 2 * groups]`: 1 for a transition, each group's acting agents, and its present ones."""
+    """`[*B, 1 + 2 * groups]`: 1 for a transition; each group's acting agents; its present ones."""
     columns = [head_count(rows, g, of(rows.get(g))) for of in (acting, present) for g in groups]
     return torch.stack([(~flag(rows, keys.IDLE)).long(), *columns], -1)
 

@@ -1,5 +1,6 @@
 """Replay of whole rows."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl import logger
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 
 from tdmarl import keys
@@ -44,8 +46,8 @@ class Replay:
     Examples:
         >>> from tdmarl import make_env
         >>> from tdmarl.collectors import Collector
-        >>> replay = Replay(1000)
-        >>> for batch in Collector(make_env("tdmarl/goal_swap", 4), frames_per_batch=8, total_frames=40):
+        >>> env, replay = make_env("tdmarl/goal_swap", num_envs=4), Replay(1000)
+        >>> for batch in Collector(env, frames_per_batch=8, total_frames=40):
         ...     replay.extend(batch)
         >>> len(replay), replay.sample(16, n_steps=3).shape
         (40, torch.Size([16, 3]))
@@ -100,7 +102,12 @@ class Replay:
         rows = stored_part(batch)[:, -self.capacity // self._envs :].transpose(0, 1).reshape(-1)
         places = (self._written + np.arange(len(rows))) % self.capacity
         counts = tally(rows, self._groups).cpu().numpy()
-        self.buffer.extend(rows.detach())
+        level = logger.level
+        logger.setLevel(max(level, logging.WARNING))  # TorchRL announces each new storage
+        try:
+            self.buffer.extend(rows.detach())
+        finally:
+            logger.setLevel(level)
         self._rows = self.buffer.storage[:]
         self._totals += (counts - self._counts[places]).sum(0)
         self._counts[places] = counts
@@ -140,8 +147,8 @@ class Replay:
     ) -> TensorDictBase:
         """`[windows, time]`: windows of consecutive rows, drawn with replacement.
 
-        Rows have an importance `weight`, at most 1. It is 0 for those that are only there for burn-in
-        and n-step returns.
+        Rows have an importance `weight`, at most 1. It is 0 for those that are only there for
+        burn-in and n-step returns.
 
         Args:
             size: the steps with a weight, in `unit`, rounded up to whole windows.

@@ -131,7 +131,7 @@ class QCritic(nn.Module):
         return torch.cat([heard, count.log1p()], -1)
 
     def forward(self, context: Tensor, action: Tensor | None = None) -> Tensor:
-        """`[*B, N, 1]` for each agent's continuous `action`, or `[*B, N, A]` for all discrete ones."""
+        """`[*B, N, 1]` for a continuous `action`, or `[*B, N, A]` for all discrete ones."""
         if self.own_action is not None and action is not None:
             context = context + self.own_action(action.reshape(*context.shape[:-1], -1).float())
         return self.net(ACTIVATIONS[self.net.activation](context)).float()

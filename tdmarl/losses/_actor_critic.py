@@ -167,8 +167,8 @@ class SACLoss(_ActorCriticLoss):
 class DDPGLoss(_ActorCriticLoss):
     """MADDPG. With two critics, `policy_delay` and `smoothing`, this is MATD3.
 
-    It is used like `QLoss`, and returns `loss_actor` and `loss_qvalue`, to be summed, and the figure
-    `qvalue`. Each agent maximises its own value, while the others follow their present policies.
+    It is used like `QLoss`, and returns `loss_actor` and `loss_qvalue`, to be summed, and the
+    figure `qvalue`. Each agent maximises its own value, while the others follow their policies.
 
     Args:
         actor: the group's `DeterministicActor`.

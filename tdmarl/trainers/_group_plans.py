@@ -18,7 +18,7 @@ _FATE = {
 
 @dataclass(frozen=True)
 class GroupPlan:
-    """One group's figures. `minibatch`, and an epoch's `remainder` and `even_sizes`, are in `unit`."""
+    """One group's figures. `minibatch`, `remainder` and `even_sizes` are in `unit`."""
 
     env_steps_per_batch: int
     agent_steps_per_batch: int
@@ -96,15 +96,19 @@ class ReplayPlan(GroupPlan):
     env_steps_per_update: float
 
     def __str__(self) -> str:
-        every = self.env_steps_per_update
-        rate = f"one update of {self.minibatch:,} {self.unit.replace('_', ' ')} per {every:,.4g} env steps"
+        every, uses = self.env_steps_per_update, self.uses_per_sample
+        size = f"{self.minibatch:,} {self.unit.replace('_', ' ')}"
+        rate = f": one update of {size} per {_rounded(every)} env steps" if uses else ""
         return (
             f"{super().__str__()}\n"
-            f"  replay       each collected step is trained on about {self.uses_per_sample:.4g} times"
-            f"{f': {rate}' if self.uses_per_sample else ''}\n"
-            f"  updates      {self.updates_per_batch:,.4g} per batch after the warm-up, "
+            f"  replay       each collected step is trained on about {_rounded(uses)} times{rate}\n"
+            f"  updates      {_rounded(self.updates_per_batch)} per batch after the warm-up, "
             f"{self.updates:,} in all"
         )
+
+
+def _rounded(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
 def plan_replay(

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import collect, gradients
+from helpers import collect, gradients, nudge
 from tensordict.nn import NormalParamExtractor, TensorDictModule, set_composite_lp_aggregate
 from torchrl.envs import VmasEnv
 from torchrl.modules import MultiAgentMLP, ProbabilisticActor, TanhNormal
@@ -36,13 +36,6 @@ def stock_models(env, continuous):
         return_log_prob=True,
     )
     return actor, TensorDictModule(network(1, True), [OBSERVATION], [VALUE])
-
-
-@torch.no_grad()
-def nudge(loss, by=0.1):
-    """Moves the policy away from the one that collected, so that clipping has work to do."""
-    for parameter in loss.parameters():
-        parameter += by * torch.randn_like(parameter)
 
 
 @set_composite_lp_aggregate(False)
