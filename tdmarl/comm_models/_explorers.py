@@ -18,7 +18,8 @@ class _Explorer(Actor):
     exploration: Tensor
 
     def __init__(self, env: EnvBase, group: str, exploration: float, **options: Any) -> None:
-        super().__init__(env, group, **{"activation": "relu"} | options)
+        options.setdefault("activation", "relu")
+        super().__init__(env, group, **options)
         if self.voice is not None:
             raise UsageError("message_action needs a stochastic policy; use Actor")
         self.register_buffer("exploration", torch.tensor(float(exploration), device=env.device))

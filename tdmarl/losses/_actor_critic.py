@@ -129,7 +129,7 @@ class SACLoss(_ActorCriticLoss):
     ) -> tuple[Tensor, Tensor]:
         """Each agent's expected action value under the present policies, and its entropy."""
         actor = self.actor_network
-        dist = actor.distribution(by_group[self.group], rows.get(self.group))
+        dist: Any = actor.distribution(by_group[self.group], rows.get(self.group))
         sample = dist.rsample() if dist.has_rsample else dist.sample()
         action = actor.head.action(sample)
         rows = self._with_actions(rows, action, self._actors[1:], by_group, explore=True)

@@ -161,8 +161,9 @@ class TDLoss(LossModule):
     def _n_step(self, windows: Windows, *columns: Tensor) -> tuple[Tensor, Tensor]:
         reward, next_value, terminated, truncated, decides = columns
         real = ~flag(windows.all, keys.IDLE)[..., None]
-        options = {"gamma": self.gamma, "n_steps": self.n_steps, "starts": windows.rows.shape[-1]}
-        return n_step_targets(reward, next_value, terminated, truncated, decides, real, **options)  # type: ignore[arg-type]
+        steps = reward, next_value, terminated, truncated, decides, real
+        starts = windows.rows.shape[-1]
+        return n_step_targets(*steps, gamma=self.gamma, n_steps=self.n_steps, starts=starts)
 
     @torch.no_grad()
     def _agent_targets(self, windows: Windows, next_value: Tensor) -> tuple[Tensor, Tensor]:

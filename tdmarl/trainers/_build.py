@@ -88,10 +88,8 @@ def build_policy(env: EnvBase, config: Config) -> SuperAgent:
 
 
 def _actor(env: EnvBase, group: str, options: GroupConfig) -> Actor:
-    model = network_options(options) | {
-        "agent_index": options.agent_index,
-        "memory": options.memory,
-    }
+    model = network_options(options)
+    model.update(agent_index=options.agent_index, memory=options.memory)
     if options.algo in Q_LEARNING:
         return QActor(env, group, dueling=options.dueling, **model)
     return (DeterministicActor if options.algo == "maddpg" else Actor)(env, group, **model)

@@ -115,10 +115,9 @@ def test_a_listener_learns_to_understand_a_speaker(algo, tmp_path):
     assert learnt(tmp_path, "toy_envs:Whisper", algo=algo, per_group=own) == 1
 
 
-@pytest.mark.parametrize("algo", ["iql", "masac"])
+@pytest.mark.parametrize("algo", ["iql", "vdn"])
 def test_memory_is_learnt_from_sequences(algo, tmp_path):
     options = {"memory": "gru", "sequence_length": 4, "burn_in": 2, "replay": {"alpha": 0.6}}
-    options["critic_input"] = "local"
     assert learnt(tmp_path, "toy_envs:Recall", algo=algo, **options) == 1
 
 
