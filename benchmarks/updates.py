@@ -136,7 +136,7 @@ def our_updates(env: EnvBase, batch: TensorDictBase, algo: str) -> Step:
         loss = QLoss(QActor(env, GROUP, dueling=False), QMix(env, GROUP), double=False, tau=TAU)
     else:
         loss = SACLoss(Actor(env, GROUP), [QCritic(env, GROUP) for _ in range(2)], tau=TAU)
-    return updating(loss, lambda: replay.sample(MINIBATCH), loss.update_targets)
+    return updating(loss, lambda: replay.sample(MINIBATCH, lean=True), loss.update_targets)
 
 
 def prioritised_draws(rows: int) -> Step:

@@ -70,6 +70,15 @@ def acting(group: TensorDictBase) -> Tensor | None:
     return group.get(keys.ALIVE, None) if mask is None else mask
 
 
+def would_act(following: TensorDictBase, group: str) -> Tensor | None:
+    """`[*B, N]`: the agent acts at the next step, or might if the episode weren't cut off."""
+    agents = following.get(group)
+    if (acts := acting(agents)) is None:
+        return None
+    cut_off = flag(following, keys.DONE)[..., None] & ~flag(agents, keys.TERMINATED)
+    return acts | blank(cut_off, present(agents))
+
+
 def blank(values: Tensor, mask: Tensor | None) -> Tensor:
     """`values` where `mask` holds and zeros elsewhere. `mask` covers the leading dimensions."""
     if mask is None:

@@ -7,7 +7,7 @@ from tdmarl import make_env
 from tdmarl.collectors import minibatches
 from tdmarl.comm_models import Actor, Critic
 from tdmarl.losses import MAPPOLoss
-from tdmarl.trainers import Config, evaluate, load_run, train
+from tdmarl.trainers import Config, ReplayConfig, evaluate, load_run, train
 
 pytestmark = pytest.mark.cuda
 
@@ -37,4 +37,13 @@ def test_the_loss_equals_the_cpus_and_never_waits_for_the_gpu():
 
 def test_a_policy_learnt_on_the_gpu_plays_on_the_cpu(tmp_path):
     train(Config(env="toy_envs:Matching", frames=12_288, device="cuda", progress=False), tmp_path)
+    assert evaluate(*load_run(tmp_path))["return"] == 3
+
+
+@pytest.mark.parametrize("storage", ["device", "cpu", "memmap"])
+@pytest.mark.parametrize("algo", ["iql", "qmix", "masac"])
+def test_off_policy_learning_on_the_gpu(algo, storage, tmp_path):
+    replay = ReplayConfig(warmup=64, alpha=0.6, storage=storage)
+    options = {"algo": algo, "replay": replay, "lr": 0.005, "device": "cuda", "progress": False}
+    train(Config(env="toy_envs:Matching", frames=12_288, **options), tmp_path)
     assert evaluate(*load_run(tmp_path))["return"] == 3

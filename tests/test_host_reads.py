@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from helpers import HostReads
+from helpers import HostReads, collect
 from toy_envs import Scripted
 
 from tdmarl import make_env
-from tdmarl.collectors import Budget, Collector
-from tdmarl.comm_models import Actor
+from tdmarl.collectors import Budget, Collector, Replay
+from tdmarl.comm_models import Actor, QActor, QCritic, QMix
 from tdmarl.envs._vmas import adapter, resets
+from tdmarl.losses import QLoss, SACLoss
 from tdmarl.trainers import Config, train
 
 
@@ -63,3 +64,18 @@ def test_more_minibatches_add_no_reads(source, tmp_path):
             train(config, tmp_path / str(minibatch))
         counts.append(len(reads.seen))
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("algo", ["iql", "qmix", "masac"])
+def test_an_off_policy_loss_reads_nothing(algo):
+    env, replay = make_env(Scripted, num_envs=4), Replay(100)
+    replay.extend(collect(env, None, 12))
+    if algo == "masac":
+        loss = SACLoss(Actor(env, "a"), [QCritic(env, "a", inputs="local")], n_steps=2)
+    else:
+        loss = QLoss(QActor(env, "a"), QMix(env, "a") if algo == "qmix" else None, n_steps=2)
+    sample = replay.sample(8, n_steps=2)
+    with HostReads() as reads:
+        loss(sample)["loss_qvalue"].backward()
+        loss.update_targets()
+    assert not reads.seen

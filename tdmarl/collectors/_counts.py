@@ -37,6 +37,13 @@ def tally(rows: TensorDictBase, groups: Sequence[str]) -> Tensor:
     return torch.stack([(~flag(rows, keys.IDLE)).long(), *columns], -1)
 
 
+def with_gaps(masks: Iterable[tuple[str, Tensor | None]]) -> set[str]:
+    """The names of the masks that don't hold everywhere, in at most one read of the device."""
+    given = [(name, mask.all()) for name, mask in masks if mask is not None]
+    full = torch.stack([holds for _, holds in given]).tolist() if given else []
+    return {name for (name, _), holds in zip(given, full, strict=True) if not holds}
+
+
 def mark_idle(rows: TensorDictBase, idle: Tensor) -> None:
     """Make rows no transitions where `idle` (`[*B]`) holds: nobody is there, and nothing ends."""
     rows.set(keys.IDLE, (flag(rows, keys.IDLE) | idle).unsqueeze(-1))

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl import logger
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 
 from tdmarl import keys
 from tdmarl._errors import UsageError, check_choice, check_range
-from tdmarl._masks import acting, blank, flag, groups_in, living
-from tdmarl.collectors._counts import tally
+from tdmarl._masks import acting, blank, flag, groups_in, living, would_act
+from tdmarl.collectors._counts import tally, with_gaps
 from tdmarl.collectors._minibatches import take
 from tdmarl.collectors._priorities import SumTree
 
@@ -74,12 +74,14 @@ class Replay:
         self._errors: list[tuple[tuple[str, ...], Tensor, Tensor]] = []
         self._waits: dict[str, Tensor] = {}
         self._longest_wait: dict[str, int] = {}
+        self._complete: list[str] = []  # the groups in which all have always been there and acted
 
     def __len__(self) -> int:
         return min(self._written, self.capacity)
 
     def _start(self, batch: TensorDictBase) -> None:
         self._envs, self._groups = len(batch), groups_in(batch)
+        self._complete = self._groups
         self._device = flag(batch, keys.IDLE).device
         self.capacity = -(-self.capacity // self._envs) * self._envs
         if self._directory is None:
@@ -98,6 +100,7 @@ class Replay:
             self._start(batch)
         assert self.buffer is not None
         self._apply_priorities()
+        self._note_gaps(batch)
         self._note_waits(batch)
         rows = stored_part(batch)[:, -self.capacity // self._envs :].transpose(0, 1).reshape(-1)
         places = (self._written + np.arange(len(rows))) % self.capacity
@@ -109,17 +112,30 @@ class Replay:
         finally:
             logger.setLevel(level)
         self._rows = self.buffer.storage[:]
+        self._lean_rows = self._rows.exclude(*_needless(self._complete))
         self._totals += (counts - self._counts[places]).sum(0)
         self._counts[places] = counts
         self._written += len(rows)
         for groups, tree in self._trees.items():
             tree.set(places, self._highest[groups] * counts[:, 0])
 
+    def _note_gaps(self, batch: TensorDictBase) -> None:
+        following, masks = batch.get(keys.NEXT), []
+        over = flag(following, keys.TERMINATED)[..., None]  # then nothing of `following` counts
+        for group in self._complete:
+            ahead = would_act(following, group)
+            masks += [
+                (group, acting(batch.get(group))),
+                (group, ahead if ahead is None else ahead | over),
+            ]
+        gaps = with_gaps(masks)
+        self._complete = [group for group in self._complete if group not in gaps]
+
     def _note_waits(self, batch: TensorDictBase) -> None:
         """A window must reach an agent's next decision, however long it waits."""
         for group in self._groups:
             agents = batch.get((keys.NEXT, group))
-            if (acts := acting(agents)) is None:
+            if group in self._complete or (acts := acting(agents)) is None:
                 continue
             waiting = living(agents) & ~acts & ~flag(batch[keys.NEXT], keys.DONE)[..., None]
             time = torch.arange(1, batch.shape[1] + 1, device=acts.device)[:, None]
@@ -144,6 +160,7 @@ class Replay:
         n_steps: int = 1,
         sequence_length: int = 1,
         burn_in: int = 0,
+        lean: bool = False,
     ) -> TensorDictBase:
         """`[windows, time]`: windows of consecutive rows, drawn with replacement.
 
@@ -157,8 +174,10 @@ class Replay:
             n_steps: as in the loss.
             sequence_length: the rows with a weight in each window.
             burn_in: the rows before them, for `tdmarl.comm_models.burn_in`.
+            lean: leave out flags that tell a loss nothing, such as the masks of a group that has
+                always been complete. The loss is the same, and faster.
         """
-        return self._draw(size, groups, unit, n_steps, sequence_length, burn_in).windows
+        return self._draw(size, groups, unit, n_steps, sequence_length, burn_in, lean).windows
 
     def _draw(
         self,
@@ -168,6 +187,7 @@ class Replay:
         n_steps: int,
         length: int,
         burn: int,
+        lean: bool,
     ) -> Draw:
         for name, value in {"size": size, "n_steps": n_steps, "sequence_length": length}.items():
             check_range(name, value, 1)
@@ -179,20 +199,22 @@ class Replay:
         starts = self._starts(size, names, columns, length)
         ahead = n_steps - 1 + max((self._longest_wait.get(g, 0) for g in names), default=0)
         index, exists = self._window(starts, -burn, length + ahead)
-        trained = exists & (self._counts[index, 0] > 0)
+        real = exists & (self._counts[index, 0] > 0)
+        trained = real.copy()
         trained[:, :burn] = trained[:, burn + length :] = False
         weight = trained.astype(np.float32)
         if self.alpha:
             chances = self._tree(names).weights[starts]
             weight *= (chances.min() / chances)[:, None] ** self.beta
         places = torch.from_numpy(index.reshape(-1)).to(self._rows.device, non_blocking=True)
-        windows = take(self._rows, places, index.shape, "time")
+        windows = take(self._lean_rows if lean else self._rows, places, index.shape, "time")
         extra = {
             keys.WEIGHT: weight[..., None],
-            keys.IDLE: (~exists | (self._counts[index, 0] == 0))[..., None],
+            keys.IDLE: ~real[..., None],
             keys.REPLAY_INDEX: starts.repeat(index.shape[1]).reshape(index.shape),
         }
-        windows.update({k: torch.from_numpy(value) for k, value in extra.items()})
+        for key, value in extra.items():
+            windows.set(key, torch.from_numpy(value))
         counts = self._counts[index[trained]].sum(0).tolist()
         halves = counts[1 : 1 + len(self._groups)], counts[1 + len(self._groups) :]
         by_group = (dict(zip(self._groups, half, strict=True)) for half in halves)
@@ -209,6 +231,8 @@ class Replay:
 
     def _window(self, starts: np.ndarray, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The places of the rows around `starts`, and which exist. The nearest stands in."""
+        if (first, stop) == (0, 1):
+            return starts[:, None], np.ones((len(starts), 1), bool)
         oldest = self._written - len(self)
         step, env = np.divmod((starts - oldest) % self.capacity, self._envs)
         wanted = step[:, None] + np.arange(first, stop)
@@ -226,8 +250,8 @@ class Replay:
                 self._tree(groups).find(shares) if self.alpha else (shares * len(self)).astype(int)
             )
             index, exists = self._window(more, 0, length)
-            held = (self._counts[index][..., columns].sum(-1) * exists).sum(-1)
-            real = (self._counts[index, 0] * exists).any(-1)
+            counts = (self._counts.take(index, 0) * exists[..., None]).sum(1)
+            held, real = counts[:, columns].sum(-1), counts[:, 0] > 0
             starts, weights = np.append(starts, more[real]), np.append(weights, held[real])
         return starts[: np.searchsorted(weights.cumsum(), size) + 1]
 
@@ -267,6 +291,15 @@ class Replay:
             self._tree(groups).set(index.cpu().numpy(), weights)
             self._highest[groups] = max(self._highest[groups], float(weights.max()))
         self._errors.clear()
+
+
+def _needless(complete: Sequence[str]) -> list[NestedKey]:
+    ends, masks = (keys.DONE, keys.TERMINATED, keys.TRUNCATED), (keys.ALIVE, keys.MASK)
+    return [
+        *ends,
+        *((group, key) for group in complete for key in (*ends, *masks)),
+        *((keys.NEXT, group, key) for group in complete for key in masks),
+    ]
 
 
 def stored_part(batch: TensorDictBase) -> TensorDictBase:

@@ -1,7 +1,9 @@
 """From the agents' action values to their team's."""
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchrl.envs import EnvBase
 from torchrl.modules import QMixer
 
@@ -49,4 +51,14 @@ class QMix(nn.Module):
 
     def forward(self, values: Tensor, tensordict: TensorDictBase) -> Tensor:
         """As for `VDN`."""
-        return self.net.mix(values.unsqueeze(-1).contiguous(), self.view.row(tensordict)).float()
+        # `net.mix`, with one matrix product for its four hypernetworks, and none for each row.
+        net = self.net
+        layers = net.hyper_w_1, net.hyper_w_final, net.hyper_b_1, net.V[0]
+        weight, bias = (
+            torch.cat([getattr(x, name) for x in layers]) for name in ("weight", "bias")
+        )
+        made = F.linear(self.view.row(tensordict), weight, bias)
+        first, last, offset, base = made.split([layer.out_features for layer in layers], -1)
+        terms = first.abs().unflatten(-1, (-1, net.embed_dim)) * values.unsqueeze(-1)
+        mixed = (F.elu(terms.sum(-2) + offset) * last.abs()).sum(-1, keepdim=True)
+        return (mixed + net.V[2](base.relu())).float()

@@ -75,6 +75,7 @@ class MLP(nn.Module):
         # sigmoid does. tanh(z) = 2 sigmoid(2z) - 1, and the constants fold into the weights.
         fold = self.activation == "tanh" and x.is_cpu
         last = len(self.layers) - 1
+        activate = torch.relu_ if self.activation == "relu" else ACTIVATIONS[self.activation]
         for depth in range(start, stop):
             layer = self.layers[depth]
             assert isinstance(layer, Layer)
@@ -89,7 +90,7 @@ class MLP(nn.Module):
             else:
                 x = torch.baddbmm(bias.unsqueeze(-2), x, weight.mT)
             if depth < last:
-                x = x.sigmoid_() if fold else ACTIVATIONS[self.activation](x)
+                x = x.sigmoid_() if fold else activate(x)
         if fold and start < stop <= last:
             x = 2 * x - 1
         x = x if self.slots is None else x.transpose(0, 1)

@@ -89,10 +89,20 @@ class QCritic(nn.Module):
         self.view.update(batch)
         self.own_features.update(batch.get(self.group), present(batch.get(self.group)))
 
-    def context(self, tensordict: TensorDictBase) -> Tensor:
-        """`[*B, N, width]`: all that an agent's value depends on, but for its own action."""
+    def observe(self, tensordict: TensorDictBase) -> Tensor:
+        """The part of `context` that no action changes."""
         agents = tensordict.get(self.group)
         own = self.own(self.own_features(agents, present(agents)))
+        if not self.actions or self.view.inputs in POOLS:
+            return own
+        return own + (self.merge(self.view.row(tensordict)).unsqueeze(-2) + self.slot_bias)
+
+    def context(self, tensordict: TensorDictBase, observed: Tensor | None = None) -> Tensor:
+        """`[*B, N, width]`: all that an agent's value depends on, but for its own action.
+
+        `observed` saves a call of `observe`.
+        """
+        own = self.observe(tensordict) if observed is None else observed
         if not self.actions:
             return own
         groups = [tensordict.get(name) for name in self.view.slots]
@@ -104,8 +114,8 @@ class QCritic(nn.Module):
             torch.einsum("...na,naw->...nw", action, weight)
             for action, weight in zip(actions, self.by_slot, strict=True)
         ]
-        common = sum((share.sum(-2) for share in shares), self.merge(self.view.row(tensordict)))
-        return own + self.slot_bias + (common.unsqueeze(-2) - shares[index])
+        first, *rest = (share.sum(-2, keepdim=True) for share in shares)
+        return (own + sum(rest, first)).sub_(shares[index])
 
     def _pool(self, data: TensorDictBase, own: Tensor, actions: list[Tensor], index: int) -> Tensor:
         """What the others see and do, and how many they are."""

@@ -16,6 +16,12 @@ from tdmarl.comm_models._heads import ContinuousHead
 from tdmarl.comm_models._replaying import next_outputs, outputs, with_senders
 from tdmarl.losses._td import TDLoss, Windows, chosen
 
+_Seen = tuple[QCritic, Tensor]  # a critic, and what it makes of some rows' observations
+
+
+def _observing(critics: Sequence[QCritic], rows: TensorDictBase) -> list[_Seen]:
+    return [(critic, critic.observe(rows)) for critic in critics]
+
 
 class _ActorCriticLoss(TDLoss):
     def _adopt(self, critics: Sequence[QCritic], others: Sequence[Actor]) -> None:
@@ -46,25 +52,25 @@ class _ActorCriticLoss(TDLoss):
             actor.choose(by_group[actor.group].detach(), rows.get(actor.group), explore)
         return rows
 
-    def _least(self, critics: Sequence[Any], rows: TensorDictBase, action: Tensor) -> Tensor:
+    def _least(self, critics: Sequence[_Seen], rows: TensorDictBase, action: Tensor) -> Tensor:
         """The lowest of the critics' values. Gradients reach `action`, and nothing else."""
         with torch.no_grad():
-            contexts = [critic.context(rows) for critic in critics]
+            contexts = [critic.context(rows, observed) for critic, observed in critics]
         try:
             for parameter in self._critic_parameters:
                 parameter.requires_grad = False
-            values = [critic(x, action) for critic, x in zip(critics, contexts, strict=True)]
+            values = [critic(x, action) for (critic, _), x in zip(critics, contexts, strict=True)]
         finally:
             for parameter in self._critic_parameters:
                 parameter.requires_grad = True
         return values[0] if len(values) == 1 else torch.stack(values).amin(0)
 
     def _critic_terms(
-        self, windows: Windows, next_value: Tensor
+        self, critics: Sequence[_Seen], windows: Windows, next_value: Tensor
     ) -> tuple[dict[str, Tensor], Tensor]:
         target, mask = self._agent_targets(windows, next_value)
         action = blank(windows.rows.get((self.group, keys.ACTION)), mask)
-        values = torch.stack([c(c.context(windows.rows), action) for c in self.critic_networks])
+        values = torch.stack([c(c.context(windows.rows, x), action) for c, x in critics])
         if isinstance(self.actor_network.head, ContinuousHead):
             values = values.squeeze(-1)
         else:
@@ -125,7 +131,7 @@ class SACLoss(_ActorCriticLoss):
         self.log_alpha = nn.Parameter(self._critic_parameters[0].new_tensor(math.log(alpha)))
 
     def _soft_value(
-        self, critics: Sequence[Any], rows: TensorDictBase, by_group: Mapping[str, Tensor]
+        self, critics: Sequence[_Seen], rows: TensorDictBase, by_group: Mapping[str, Tensor]
     ) -> tuple[Tensor, Tensor]:
         """Each agent's expected action value under the present policies, and its entropy."""
         actor = self.actor_network
@@ -142,9 +148,11 @@ class SACLoss(_ActorCriticLoss):
         alpha, rows, mask = self.log_alpha.detach().exp(), windows.rows, windows.mask
         with torch.no_grad():
             ahead = next_outputs(self._actors, windows.all, windows.following)
-            value, entropy = self._soft_value(self._target_critics, windows.following, ahead)
-        terms, error = self._critic_terms(windows, value + alpha * entropy)
-        value, entropy = self._soft_value(self.critic_networks, rows, outputs(self._actors, rows))
+            targets = _observing(self._target_critics, windows.following)
+            value, entropy = self._soft_value(targets, windows.following, ahead)
+        critics = _observing(self.critic_networks, rows)
+        terms, error = self._critic_terms(critics, windows, value + alpha * entropy)
+        value, entropy = self._soft_value(critics, rows, outputs(self._actors, rows))
         excess = entropy.detach() - self._wanted_entropy(rows.get(self.group))
         return terms | {
             "loss_actor": -windows.mean(value + alpha * entropy, mask),
@@ -219,12 +227,14 @@ class DDPGLoss(_ActorCriticLoss):
             noise = self.smoothing or None, 2.5 * self.smoothing
             action = actor.action(ahead[group], following.get(group), *noise)
             following = self._with_actions(following, action, others, ahead, explore=False)
-            next_value = self._least(self._target_critics, following, action).squeeze(-1)
-        terms, error = self._critic_terms(windows, next_value)
+            targets = _observing(self._target_critics, following)
+            next_value = self._least(targets, following, action).squeeze(-1)
+        critics = _observing(self.critic_networks, rows)
+        terms, error = self._critic_terms(critics, windows, next_value)
         if self._updates % self.policy_delay == 0:
             now = outputs(self._actors, rows)
             action = self.actor_network.action(now[group], rows.get(group))
             rows = self._with_actions(rows, action, self._actors[1:], now, explore=False)
-            value = self._least([self.critic_networks[0]], rows, action).squeeze(-1)
+            value = self._least(critics[:1], rows, action).squeeze(-1)
             terms["loss_actor"] = -windows.mean(value, windows.mask)
         return terms, error

@@ -96,7 +96,7 @@ class QLoss(TDLoss):
         done = flag(following, keys.DONE)[..., None]
         stays, there, acts = ~life_ends(following, self.group)[0], present(agents), acting(agents)
         stays = stays if there is None else stays & there
-        mixed = stays if acts is None else stays & (acts | done)
+        mixed = stays if acts is None else stays & acts
         later = self._target_mixers[0](blank(self._next_values(windows), mixed), following)
         reward = team_reward(windows.all, self.team or groups_in(following))
         over, decides = ~stays.any(-1, keepdim=True), mixed.any(-1, keepdim=True)

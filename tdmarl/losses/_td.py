@@ -13,7 +13,7 @@ from torchrl.objectives.utils import distance_loss
 
 from tdmarl import keys
 from tdmarl._errors import UsageError, check_choice, check_range
-from tdmarl._masks import acting, blank, flag, groups_in, took_part
+from tdmarl._masks import acting, blank, flag, groups_in, took_part, would_act
 from tdmarl._moments import Moments
 from tdmarl.comm_models import Actor
 from tdmarl.losses._gae import life_ends, team_reward
@@ -145,11 +145,12 @@ class TDLoss(LossModule):
         # Messages and their chance are made anew.
         stale = [(g, key) for g in groups_in(data) for key in (keys.COMM, keys.NEXT_MEMORY)]
         data = data.exclude(*stale) if any(data.get(k, None) is not None for k in stale) else data
-        for group in groups_in(following):  # a stock env has no `alive`
-            if keys.ALIVE not in following.get(group) and (
-                (there := took_part(data, following, group)) is not None
-            ):
-                following.get(group).set(keys.ALIVE, there)
+        for group in groups_in(following):
+            ahead = following.get(group)
+            if keys.ALIVE not in ahead and (there := took_part(data, following, group)) is not None:
+                ahead.set(keys.ALIVE, there)  # a stock env has none
+            if keys.MASK in ahead:  # values after a time limit are those of a team that goes on
+                ahead.set(keys.MASK, would_act(following, group))
         rows = data.exclude(keys.NEXT)
         rows = rows if steps in (None, data.shape[-1]) else rows[..., :steps]
         weight = rows.get(keys.WEIGHT, None)

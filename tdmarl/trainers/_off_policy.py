@@ -172,7 +172,9 @@ class ReplayStepper(Stepper):
             )
             actors = [each.loss.actor_network for each in cohort.learners.values()]
             while self._is_owed(cohort):
-                draw = self.replay._draw(first.minibatch, groups, first.unit, n_steps, length, burn)
+                draw = self.replay._draw(
+                    first.minibatch, groups, first.unit, n_steps, length, burn, lean=True
+                )
                 if any(draw.acting[group] for group in groups):
                     update = functools.partial(self._train, cohort, draw, length)
                     yield burn_in(actors, draw.windows, burn), update

@@ -10,6 +10,7 @@ from torchrl.trainers import Trainer
 
 from tdmarl import keys
 from tdmarl._masks import acting, groups_in
+from tdmarl.collectors._counts import with_gaps
 from tdmarl.collectors._minibatches import Deck, Hand, take
 from tdmarl.comm_models import Actor
 from tdmarl.comm_models._actor import distributions
@@ -110,14 +111,8 @@ def _moved_too_far(learner: Learner, since: int) -> bool:
 def _without_needless_entries(batch: TensorDictBase) -> TensorDictBase:
     """Drops what follows a step, and the masks of groups that are always complete."""
     groups = groups_in(batch)
-    masked = [(g, mask) for g in groups if (mask := acting(batch.get(g))) is not None]
-    complete = torch.stack([mask.all() for _, mask in masked]).tolist() if masked else []
-    needless = [
-        (name, key)
-        for (name, _), is_complete in zip(masked, complete, strict=True)
-        if is_complete
-        for key in (keys.ALIVE, keys.MASK)
-    ]
+    gaps = with_gaps((g, acting(batch.get(g))) for g in groups)
+    needless = [(g, key) for g in groups if g not in gaps for key in (keys.ALIVE, keys.MASK)]
     return batch.exclude(
         keys.NEXT, "collector", *needless, *((g, keys.NEXT_MEMORY) for g in groups)
     )

@@ -37,7 +37,8 @@ def test_a_vector_env_gives_only_real_transitions(mode):
 
 def test_a_reset_that_takes_a_step_is_an_idle_row_and_counts_for_nothing(tmp_path):
     batch = collect(make_env(two_and_three, wrap=True), None, 7)
-    assert (~batch["idle"]).sum() == 14  # the batch grew until it had all its env steps
+    # The batch grew until it had its 14 env steps: 9 steps hold 13, and the next adds 2.
+    assert (~batch["idle"]).sum((1, 2)).tolist() == [7, 8]
     batch = batch[:, :7]
     assert batch["idle"][0, :, 0].int().tolist() == [0, 0, 1, 0, 0, 1, 0]
     assert torch.equal(batch["agents", "mask"], ~batch["idle"])

@@ -7,6 +7,7 @@ from helpers import collect, gradients, nudge
 from toy_envs import Scripted
 
 from tdmarl import make_env
+from tdmarl.collectors import Replay
 from tdmarl.comm_models import (
     VDN,
     Actor,
@@ -31,10 +32,10 @@ CASES = [
 ]
 
 
-def build(algo, inputs, memory="none"):
+def build(algo, inputs, memory="none", lives=LIVES):
     torch.manual_seed(0)
     floats = algo in ("continuous sac", "ddpg")
-    env = make_env(Scripted, 3, seed=0, lives=LIVES, action_spaces=FLOATS if floats else {})
+    env = make_env(Scripted, 3, seed=0, lives=lives, action_spaces=FLOATS if floats else {})
     model, options = {"channel": Attention(), "memory": memory}, {"n_steps": 3}
     if algo in ("vdn", "qmix"):
         mixer = VDN() if algo == "vdn" else QMix(env, "a")
@@ -65,6 +66,39 @@ def test_garbage_changes_nothing(algo, inputs, memory):
     assert results[0][1].any()
     for dirty in results[1:]:
         torch.testing.assert_close(dirty, results[0], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("algo", "inputs"), CASES)
+def test_a_time_limit_changes_no_target(algo, inputs):
+    env, loss = build(algo, inputs, lives=[(f"a_{i}", 0, 2, "truncated") for i in range(2)])
+    nudge(loss)
+    cut = collect(env, loss.actor_network, 2)[:, 1]
+    going_on = cut.clone()
+    for key in ("done", "truncated", ("a", "truncated"), ("a", "mask")):
+        going_on["next", key] = ~cut["next", key]
+    assert cut["next", "done"].all()
+    for rows in (cut, going_on):
+        torch.manual_seed(0)
+        loss(rows)
+    torch.testing.assert_close(cut["a", "td_error"], going_on["a", "td_error"])
+
+
+@pytest.mark.parametrize(("algo", "inputs"), CASES[:5])
+@pytest.mark.parametrize("last_step", [6, 5], ids=["complete", "one leaves in the second batch"])
+def test_a_lean_sample_gives_the_same_loss(algo, inputs, last_step):
+    lives = [("a_0", 0, 6, "truncated"), ("a_1", 0, last_step, "truncated")]
+    env, loss = build(algo, inputs, "gru", lives)
+    batch, replay = collect(env, loss.actor_network, 9), Replay(100)
+    for part in batch.split(3, 1):
+        replay.extend(part)
+    results = []
+    for lean in (False, True):
+        torch.manual_seed(0)
+        sample = replay.sample(40, n_steps=3, sequence_length=2, lean=lean)
+        assert (("a", "alive") not in sample) == (lean and last_step == 6)
+        terms, gradient = gradients(loss, sample)
+        results.append((terms.to_dict(), gradient))
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize(("algo", "inputs"), [("iql", "pool"), ("vdn", ""), ("ddpg", "attention")])

@@ -16,7 +16,15 @@ def test_a_task_meets_its_specs_and_repeats_by_seed(name):
 
     check_env_specs(make_env(f"tdmarl/{name}", 3))
     assert (play(1) == play(1)).all()
-    assert not (play(1) == play(2)).all()
+    assert (play(1) == play(2)).all() == (name == "two_step")  # which leaves nothing to chance
+
+
+@pytest.mark.parametrize(("game", "pay"), [(0, [7, 7, 7, 7]), (1, [0, 1, 1, 8])])
+def test_two_step_pays_by_its_table(game, pay):
+    env, pairs = make_env("tdmarl/two_step", 4), torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
+    actions = iter([torch.tensor([[game, 0], [game, 1]]).repeat(2, 1), pairs])
+    batch = collect(env, lambda row: row.set(("agents", "action"), next(actions)), 2)
+    assert batch["next", "agents", "reward"].sum((2, 3)).T.tolist() == [[0] * 4, pay]
 
 
 def test_an_unknown_option_or_task_is_named():

@@ -129,7 +129,15 @@ def test_memory_is_learnt_from_sequences(algo, tmp_path):
 def test_continuous_control_is_learnt(options, tmp_path):
     options |= {"env_kwargs": {"max_steps": 15}, "frames": 4000, "gamma": 0.9}
     trained = learnt(tmp_path, "vmas/simple", **options)
-    assert trained > 0.5 * evaluate(load_run(tmp_path)[0], None, 200)["return"]
+
+    def to_the_goal(row):
+        velocity, offset = row["agents", "observation"].chunk(2, -1)
+        return row.set(("agents", "action"), (10 * offset - 3 * velocity).clamp(-1, 1))
+
+    env = load_run(tmp_path)[0]
+    random, scripted = (evaluate(env, p, 1000)["return"] for p in (None, to_the_goal))
+    print(random, scripted, trained)
+    assert trained > random + 0.7 * (scripted - random)
 
 
 def test_credit_after_exit_makes_the_heavy_agent_jump(tmp_path):
