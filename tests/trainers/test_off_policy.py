@@ -136,7 +136,6 @@ def test_continuous_control_is_learnt(options, tmp_path):
 
     env = load_run(tmp_path)[0]
     random, scripted = (evaluate(env, p, 1000)["return"] for p in (None, to_the_goal))
-    print(random, scripted, trained)
     assert trained > random + 0.7 * (scripted - random)
 
 
