@@ -2,8 +2,8 @@
 
 Usage: python benchmarks/adapters.py
 
-Both sides take the same fixed actions, and reset finished envs. They take turns, and
-each rate is the median of its turns. With `state`, both sides also read the global state.
+Both sides take the same fixed actions, and reset finished envs. They take turns, and each
+figure is the median over turns. With `state`, both sides also read the global state.
 """
 
 import statistics
@@ -20,7 +20,7 @@ from pettingzoo import ParallelEnv
 
 from tdmarl import make_env
 
-TURNS = 7
+TURNS = 21
 
 
 class Crowd(ParallelEnv):
@@ -99,7 +99,8 @@ def main() -> None:
             both = both, our_stepper(factory, num_envs, with_state=state)
             turns = [[seconds(step, steps) for step in both] for _ in range(TURNS)]
             raw, ours = (num_envs / statistics.median(side) for side in zip(*turns, strict=True))
-            print(f"| {name} | {state} | {raw:,.0f} | {ours:,.0f} | {ours / raw:.0%} |")
+            share = statistics.median(first / second for first, second in turns)
+            print(f"| {name} | {state} | {raw:,.0f} | {ours:,.0f} | {share:.0%} |")
     print("\n| agents | ms per step | peak KiB |\n| --- | --- | --- |")
     for size in (100, 300, 1000):
         tracemalloc.start()

@@ -50,10 +50,17 @@ switch_riddle_none: &switch_riddle
 switch_riddle_dial: {<<: *switch_riddle, comm: dial}
 traffic_junction_none: &traffic_junction
   env: tdmarl/traffic_junction
+  frames: 1000000
   memory: gru
   critic_input: attention
+  epochs: 4
+  sequence_length: 4
+  gamma: 0.9
+  lmbda: 0.7
+  entropy_coeff: 0.01
+  clip_reward: 2
   evaluation: {episodes: 5000}
-traffic_junction_attention: {<<: *traffic_junction, comm: attention}
+traffic_junction_attention: {<<: *traffic_junction, comm: attention, comm_kwargs: {heads: 4}}
 
 two_step_qmix: {env: tdmarl/two_step, algo: qmix}
 two_step_vdn: {env: tdmarl/two_step, algo: vdn}

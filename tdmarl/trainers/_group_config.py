@@ -12,7 +12,6 @@ AMOUNTS = ("epochs", "replay_ratio", "updates_per_batch")  # three ways to say h
 # On-policy, and off-policy.
 _DEFAULTS: dict[str, tuple[Any, Any]] = {
     "activation": ("tanh", "relu"),
-    "lr": (2e-3, 1e-3),
     "minibatch": (512, 256),
 }
 _USES_OF_A_SAMPLE = 8
@@ -43,7 +42,7 @@ class GroupConfig:
         critic_input: What a central critic sees: the env's global state, the observations of all
             agents, or (auto) the state if there is one. Pool and attention take any team size.
         critic_memory: The critic's own recurrent state.
-        lr: Adam's learning rate. By default 0.002, or off-policy 0.001.
+        lr: Adam's learning rate.
         lr_schedule: Keep the learning rate, or let it decay to 0 over the run.
         epochs: Passes over each batch; 8 by default. Off-policy, the same as replay_ratio.
         replay_ratio: Valid agent steps trained on for each one collected after the warm-up; 8 by
@@ -64,7 +63,7 @@ class GroupConfig:
         normalize_advantage: Standardise advantages for each agent slot, over the group, or not.
         max_grad_norm: The norm to which a group's gradients are clipped.
         target_kl: Skip a batch's remaining epochs once an epoch's mean KL exceeds this.
-        n_steps: Off-policy: the steps of reward in a target.
+        n_steps: Off-policy: the steps of reward in a target; by default 3 for iql, and else 1.
         burn_in: Off-policy: the steps that refresh memory before a sequence is trained on.
         tau: Off-policy: how far each update moves the target networks.
         target_every: Off-policy: copy the networks at every so many updates, in place of tau.
@@ -97,7 +96,7 @@ class GroupConfig:
     frozen: bool = False
     critic_input: Literal["auto", "state", "team", "pool", "attention", "local"] = "auto"
     critic_memory: Literal["none", "gru", "lstm"] = "none"
-    lr: float | None = None
+    lr: float = 2e-3
     lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
     epochs: int | None = None
     replay_ratio: float | None = None
@@ -116,9 +115,9 @@ class GroupConfig:
     normalize_advantage: Literal["agent", "group", "none"] = "agent"
     max_grad_norm: float | None = 1.0
     target_kl: float | None = None
-    n_steps: int = 1
+    n_steps: int | None = None
     burn_in: int = 4
-    tau: float = 0.02
+    tau: float = 0.05
     target_every: int | None = None
     double: bool = True
     dueling: bool = True
@@ -157,6 +156,8 @@ class GroupConfig:
         """The options that are left open, as they are for this kind of algorithm."""
         off_policy = self.algo not in ON_POLICY
         chosen = {k: pair[off_policy] for k, pair in _DEFAULTS.items() if getattr(self, k) is None}
+        if self.n_steps is None:
+            chosen["n_steps"] = 3 if self.algo == "iql" else 1
         if self.updates_per_batch is None:
             uses = next(
                 n for n in (self.epochs, self.replay_ratio, _USES_OF_A_SAMPLE) if n is not None
