@@ -42,8 +42,9 @@ levers_none: &levers
 levers_commnet: {<<: *levers, comm: commnet, rounds: 2}
 switch_riddle_none: &switch_riddle
   env: tdmarl/switch_riddle
-  frames: 200000
+  frames: 400000
   epochs: 4
+  entropy_coeff: 0.02
   memory: gru
   critic_memory: gru
   evaluation: {episodes: 100000}
@@ -57,7 +58,8 @@ traffic_junction_none: &traffic_junction
   sequence_length: 4
   gamma: 0.9
   lmbda: 0.7
-  entropy_coeff: 0.01
+  activation: relu
+  entropy_coeff: 0.02
   clip_reward: 2
   evaluation: {episodes: 5000}
 traffic_junction_attention: {<<: *traffic_junction, comm: attention, comm_kwargs: {heads: 4}}

@@ -63,7 +63,7 @@ class GroupConfig:
         normalize_advantage: Standardise advantages for each agent slot, over the group, or not.
         max_grad_norm: The norm to which a group's gradients are clipped.
         target_kl: Skip a batch's remaining epochs once an epoch's mean KL exceeds this.
-        n_steps: Off-policy: the steps of reward in a target; by default 3 for iql, and else 1.
+        n_steps: Off-policy: the steps of reward in a target; 3 for iql and maddpg, or else 1.
         burn_in: Off-policy: the steps that refresh memory before a sequence is trained on.
         tau: Off-policy: how far each update moves the target networks.
         target_every: Off-policy: copy the networks at every so many updates, in place of tau.
@@ -157,7 +157,7 @@ class GroupConfig:
         off_policy = self.algo not in ON_POLICY
         chosen = {k: pair[off_policy] for k, pair in _DEFAULTS.items() if getattr(self, k) is None}
         if self.n_steps is None:
-            chosen["n_steps"] = 3 if self.algo == "iql" else 1
+            chosen["n_steps"] = 3 if self.algo in ("iql", "maddpg") else 1
         if self.updates_per_batch is None:
             uses = next(
                 n for n in (self.epochs, self.replay_ratio, _USES_OF_A_SAMPLE) if n is not None
