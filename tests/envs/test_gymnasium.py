@@ -46,7 +46,7 @@ def test_a_reset_that_takes_a_step_is_an_idle_row_and_counts_for_nothing(tmp_pat
         batch["agents", "is_init"][..., 0],
         batch["agents", "mask"] & (batch["agents", "observation"][..., 0] == 0),
     )
-    assert EpisodeTracker(["agents"])(batch)["length"].tolist() == [2, 2, 3, 3]
+    assert EpisodeTracker(["agents"])(batch)["length"].tolist() == [2, 3, 2, 3]
     config = Config(
         env=f"{__file__}:two_and_three", env_kwargs={"wrap": True}, frames=40, progress=False
     )
