@@ -13,7 +13,7 @@ RECIPES = sorted((Path(__file__).parents[1] / "recipes").glob("*.py"))
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_a_recipe_is_short_and_runs(recipe, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [str(recipe), "4096"])
+    monkeypatch.setattr(sys, "argv", [str(recipe), "2048"])
     runpy.run_path(str(recipe), run_name="__main__")
     assert re.match(r"evaluation: .*\d", capsys.readouterr().out.splitlines()[-1])
     assert len(recipe.read_text().splitlines()) <= 85

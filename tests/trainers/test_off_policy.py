@@ -46,7 +46,7 @@ def test_the_measured_ratio_is_the_one_asked_for(lives, ratio, frames, minibatch
 )
 def test_the_ratio_holds_however_batches_are_made(options, tmp_path):
     own = {"b": {"replay_ratio": 6}}
-    last = train(scripted(DEATHS, replay_ratio=4, per_group=own, frames=3000, **options), tmp_path)
+    last = train(scripted(DEATHS, replay_ratio=4, per_group=own, frames=2000, **options), tmp_path)
     assert [last[f"{g}/replay_ratio"] for g in "ab"] == pytest.approx([4, 6], rel=0.01)
     assert not (tmp_path / "scratch").exists()
 

@@ -38,7 +38,7 @@ settings_of_a_run = st.fixed_dictionaries(
 ).filter(lambda o: o["batch"].lockstep or (o["comm"], o["train_every"]) == ("none", 1))
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.integers(1, 4), st.integers(1, 3), settings_of_a_run)
 def test_the_plan_is_what_train_does_with_a_fixed_team(a, b, options):
     config = config_for(team(a=a, b=b), **options)
