@@ -105,12 +105,23 @@ def add_options(parser: Parser) -> Parser:
     return parser
 
 
+def _refuse_empty(options: Mapping[str, Any], prefix: str = "") -> None:
+    """The parser lets an empty value through, whatever the option's type."""
+    for name, value in options.items():
+        if value is None and type(None) not in typing.get_args(_TYPES[prefix + name]):
+            raise UsageError(f"{prefix}{name} has no value; give it one, or leave it out")
+        if name in _SECTIONS:
+            _refuse_empty(value, f"{name}.")
+
+
 def to_config(options: Mapping[str, Any]) -> Config:
     """The config for parsed options, with those of each group checked like the common ones."""
+    _refuse_empty(options)
     per_group = {}
     for group, given in options["per_group"].items():
         for name in given:
             check_choice(f"option for group {group!r}:", name, GROUP_OPTIONS)
+        _refuse_empty(given)
         parser = Parser()
         parser.add_class_arguments(GroupConfig)
         per_group[group] = parser.parse_object(given, defaults=False).as_dict()
