@@ -42,7 +42,7 @@ levers_none: &levers
 levers_commnet: {<<: *levers, comm: commnet, rounds: 2}
 switch_riddle_none: &switch_riddle
   env: tdmarl/switch_riddle
-  frames: 400000
+  frames: 600000
   epochs: 4
   entropy_coeff: 0.02
   memory: gru
