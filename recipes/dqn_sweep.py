@@ -2,7 +2,7 @@
 
 Usage: python recipes/dqn_sweep.py [FRAMES]
 
-It needs the `plot` extra, and writes its runs and sweep.png to a new folder in runs/.
+It writes its runs and sweep.png to a new folder in runs/.
 """
 
 import sys

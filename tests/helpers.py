@@ -1,8 +1,12 @@
+import json
+
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from tdmarl.collectors import Collector
+from tdmarl.trainers._run import RunFolder
 
 
 def collect(env, policy, steps):
@@ -60,3 +64,16 @@ class HostReads:
     def __exit__(self, *exception):
         for mode in reversed(self._modes):
             mode.__exit__(*exception)
+
+
+def weights(run, *parts):
+    """All numbers of a run's policy and losses, as one vector."""
+    leaves = tree_leaves(RunFolder.holding(run).read(*parts or ("policy", "losses")))
+    return torch.cat([x.flatten().double() for x in leaves if isinstance(x, torch.Tensor)])
+
+
+def logged(run):
+    """A run's metrics, without those that depend on the clock or on a stop."""
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    varying = ("seconds", "steps_per_second", "stop_reason")
+    return [{key: value for key, value in line.items() if key not in varying} for line in lines]

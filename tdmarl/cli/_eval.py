@@ -1,22 +1,22 @@
-"""Play whole episodes with the latest policy of a run."""
+"""Play whole episodes with a run's policy, and measure or film them."""
 
 import contextlib
 import json
 import sys
 
-import torch
-
 from tdmarl._errors import check_range
-from tdmarl._types import JSON
+from tdmarl._types import JSON, Count
+from tdmarl.envs._options import MAX_SEED
 from tdmarl.trainers import evaluate, load_run
 from tdmarl.trainers._parser import Parser
 from tdmarl.trainers._run import RunFolder
+from tdmarl.trainers._video import checked_video, write_video
 
 
 def run(arguments: list[str]) -> int:
     parser = Parser(prog="tdmarl eval", description=__doc__)
-    parser.add_argument("run", metavar="DIR", help="The run folder.")
-    parser.add_argument("--episodes", type=int, default=100, help="How many to play.")
+    parser.add_argument("run", metavar="DIR", help="The run folder, DIR/best or a checkpoint.")
+    parser.add_argument("--episodes", type=Count, default=100, help="How many to play.")
     parser.add_argument("--seed", type=int, default=0, help="Seeds the env and the sampling.")
     parser.add_argument("--env_kwargs", type=JSON, default={}, help="Env options to change.")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N.")
@@ -24,29 +24,38 @@ def run(arguments: list[str]) -> int:
         "--sample", type=bool, default=False, help="Draw actions, instead of taking the likeliest."
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument("--video", metavar="FILE", help="Write an episode to a .gif or .mp4.")
     options = parser.parse_args(arguments)
     check_range("episodes", options.episodes, 1)
+    check_range("seed", options.seed, 0, MAX_SEED)
+    video = options.video and checked_video(options.video)
 
-    trained_with = RunFolder(options.run).read_config().num_envs
+    trained_with = RunFolder.holding(options.run).read_config().num_envs
+    how = {"seed": options.seed, "device": options.device, "env_kwargs": options.env_kwargs}
     with contextlib.redirect_stdout(sys.stderr):  # whatever the env prints isn't the result
         env, policy = load_run(
-            options.run,
-            num_envs=min(options.episodes, trained_with or 1),
-            seed=options.seed,
-            device=options.device,
-            env_kwargs=options.env_kwargs,
+            options.run, num_envs=min(options.episodes, trained_with or 1), **how
         )
-        torch.manual_seed(options.seed)
         with contextlib.closing(env):
-            result = evaluate(env, policy, options.episodes, sample=options.sample)
+            result = evaluate(
+                env, policy, options.episodes, sample=options.sample, seed=options.seed
+            )
+        if video:
+            write_video(options.run, video, sample=options.sample, **how)
     if options.json:
         print(json.dumps(result))
         return 0
     print(f"{result['episodes']} episodes of {result['length']:.1f} env steps on average")
-    print(f"return {result['return']:.3f}, summed over agents (sd {result['return_std']:.3f})")
+    print(f"return {_interval(result, 'return')}, summed over agents; in brackets, 95% intervals")
     for group, agents in env.group_map.items():
-        total = result[f"{group}/return"]
-        print(f"  {group}: {total / len(agents):.3f} per slot, of which it has {len(agents)}")
+        each = result[f"{group}/return"] / len(agents)
+        total = _interval(result, f"{group}/return")
+        print(f"  {group}: {total}, or {each:.3f} for each of {len(agents)} slots")
     if "success" in result:
-        print(f"success {result['success']:.1%}")
+        print(f"success {_interval(result, 'success', '.1%')}")
     return 0
+
+
+def _interval(result: dict[str, float], name: str, form: str = ".3f") -> str:
+    mean, low, high = (format(result[name + end], form) for end in ("", "_low", "_high"))
+    return f"{mean} [{low}, {high}]"

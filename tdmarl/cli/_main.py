@@ -5,9 +5,16 @@ from collections.abc import Sequence
 
 import tdmarl
 from tdmarl._errors import UsageError, check_choice
-from tdmarl.cli import _check, _eval, _plan, _train
+from tdmarl.cli import _check, _eval, _export, _plan, _plot, _train
 
-_COMMANDS = {"train": _train, "plan": _plan, "eval": _eval, "check": _check}
+_COMMANDS = {
+    "train": _train,
+    "plan": _plan,
+    "check": _check,
+    "eval": _eval,
+    "plot": _plot,
+    "export": _export,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,25 +1,63 @@
-"""Train a team, and write the run to a new folder."""
+"""Train a team in a new run folder, or continue a run."""
 
 import shlex
+from pathlib import Path
+from typing import Any
 
 from tdmarl._errors import UsageError
 from tdmarl.cli._options import parse_run
-from tdmarl.trainers import train
+from tdmarl.trainers import Config, resume, train
 from tdmarl.trainers._parser import Parser
+from tdmarl.trainers._run import RunFolder
+from tdmarl.trainers._train import create_seeds, was_paused
+
+
+def _parse(arguments: list[str]) -> tuple[Config, list[Any]]:
+    usage = "%(prog)s ENV [options] --out DIR\n       %(prog)s --resume DIR [--frames N]"
+    parser = Parser(prog="tdmarl train", description=__doc__, usage=usage)
+    parser.add_argument("--out", help="The run folder, which must be new or empty.")
+    parser.add_argument(
+        "--resume", metavar="DIR", help="The run to continue, or its seeds' folder."
+    )
+    parser.add_argument(
+        "--seeds", type=list[int], help="One run for each, such as [0,1,2], in DIR/seed_N."
+    )
+    return parse_run(parser, arguments, ["out", "seeds", "resume"])
 
 
 def run(arguments: list[str]) -> int:
-    parser = Parser(
-        prog="tdmarl train", description=__doc__, usage="%(prog)s ENV [options] --out DIR"
-    )
-    parser.add_argument("--out", help="The run folder, which must be new or empty.")
-    config, (out,) = parse_run(parser, arguments, ["out"])
+    for i, word in enumerate(arguments):
+        flag, equals, value = word.partition("=")
+        if flag == "--resume" and (path := value if equals else "".join(arguments[i + 1 : i + 2])):
+            return _resume(path, arguments)
+    config, (out, seeds, _) = _parse(arguments)
     if not out:
         raise UsageError("no run folder given; add --out DIR")
-    last = train(config, out)
-    interrupted = last["stop_reason"].startswith("received")
+    if seeds is None:
+        return _report(train(config, out), out)
+    create_seeds(config, out, seeds)
+    return _resume(out, [])
+
+
+def _resume(path: str, arguments: list[str]) -> int:
+    for folder in RunFolder.holding(path).seeds():
+        before = folder.read_config()
+        config, (out, *_) = _parse(["--config", str(folder.config), *arguments])
+        if out and Path(out).expanduser().resolve() != Path(path).expanduser().resolve():
+            raise UsageError("a run continues in its own folder; leave --out out")
+        changes = {name: new for name, new in vars(config).items() if new != getattr(before, name)}
+        last = resume(folder.chosen or folder.path, **changes)
+        if status := _report(last, folder.path, path if folder.chosen is None else folder.path):
+            return status
+    return 0
+
+
+def _report(last: dict[str, Any], folder: str | Path, whole: str | Path | None = None) -> int:
+    paused = was_paused(last)
+    step = "continue: tdmarl train --resume" if paused else "evaluate: tdmarl eval"
     print(
-        f"{'Stopped' if interrupted else 'Finished'} after {last['env_steps']:,} env steps "
-        f"({last['stop_reason']}). To evaluate: tdmarl eval {shlex.quote(str(out))}"
+        f"{'Stopped' if paused else 'Finished'} after {last['env_steps']:,} env steps "
+        f"({last.get('stop_reason', 'env_steps')}). To {step} "
+        + shlex.quote(str((paused and whole) or folder))
     )
-    return 130 if interrupted else 0
+    return 130 if paused else 0

@@ -89,6 +89,12 @@ class Quota:
         self._counts: Counter[str] = Counter()
         self._agent_steps: Counter[str] = Counter()
 
+    def state_dict(self) -> dict[str, dict[str, int]]:
+        return {"counts": dict(self._counts), "agent_steps": dict(self._agent_steps)}
+
+    def load_state_dict(self, state: Mapping[str, Mapping[str, int]]) -> None:
+        self._counts, self._agent_steps = Counter(state["counts"]), Counter(state["agent_steps"])
+
     def add(self, env_steps: int, episodes: int, agent_steps: Mapping[str, int]) -> None:
         own = {group: agent_steps.get(group, 0) for group in self.groups}
         self._agent_steps.update(own)

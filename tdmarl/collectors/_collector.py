@@ -1,5 +1,6 @@
 """A synchronous collector that stays on the env's device."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,8 +14,10 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdmarl import keys
 from tdmarl._actions import random_actions
+from tdmarl._by_env import ENV_IDS
 from tdmarl._errors import UsageError, check_range
 from tdmarl._masks import groups_in
+from tdmarl._saved import episode_state, load_episode_state, pack, unpack
 from tdmarl.collectors._budget import Budget, Quota, quotas
 from tdmarl.collectors._counts import count, mark_idle
 from tdmarl.collectors._storage import Storage
@@ -85,7 +88,8 @@ class Collector(BaseCollector):
         self.frames_per_batch = self._envs * max(1, min(q.steps_left() for q in self.quotas))
         self.requested_frames_per_batch = frames_per_batch or self.frames_per_batch
         self.waiting: list[str] = []
-        self._frames = self._filled = 0
+        self.restarted = False
+        self._frames = self._filled = self._first_id = 0
         self._current: TensorDictBase | None = None
         self._storage: Storage | None = None
         self._episodes = torch.zeros(self._envs, 1, dtype=torch.long, device=env.device)
@@ -129,6 +133,8 @@ class Collector(BaseCollector):
         self.waiting = [g for quota in self.quotas if quota not in full for g in quota.groups]
         batch = self._rows(0).copy()
         batch.set(("collector", "traj_ids"), self._trajectory_ids(batch))
+        ids = torch.arange(self._envs, device=self._episodes.device) + self._first_id
+        batch.set(ENV_IDS, ids[:, None].expand(batch.shape))
         if keys.IDLE in batch:  # TorchRL's Trainer counts by this entry
             batch.set(("collector", "mask"), ~batch.get(keys.IDLE).squeeze(-1))
         return batch
@@ -186,17 +192,38 @@ class Collector(BaseCollector):
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the env, and start new episodes with the next batch."""
         if self._current is not None:
-            self._current, self._episodes = None, self._episodes + 1
+            self._break_off()
         return self.env.set_seed(seed, static_seed=static_seed)
 
+    def _break_off(self) -> None:
+        self._current, self._episodes = None, self._episodes + 1
+        self._first_id += self._envs
+
     def state_dict(self) -> dict[str, Any]:
-        """The counters. Episodes under way aren't saved: loading starts new ones."""
-        return {"frames": self._frames, "episodes": self._episodes.clone()}
+        """The counters, and on VMAS and the tasks, the episodes under way with agents' memory."""
+        under_way = None if self._current is None else episode_state(self.env)
+        return {
+            "frames": self._frames,
+            "first_id": self._first_id,
+            "episodes": pack(self._episodes),
+            "quotas": [quota.state_dict() for quota in self.quotas],
+            "env": copy.deepcopy(self.env.state_dict()),
+            "under_way": under_way and (under_way, pack(self._current)),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._frames = state_dict["frames"]
-        self._episodes = state_dict["episodes"].to(self._episodes.device) + 1
-        self._current = None
+        """Episodes go on where they were if the env could be saved. `restarted` says if not."""
+        self._frames, self._first_id = state_dict["frames"], state_dict["first_id"]
+        self._episodes = unpack(state_dict["episodes"], self.env.device)
+        for quota, state in zip(self.quotas, state_dict["quotas"], strict=True):
+            quota.load_state_dict(state)
+        self.env.load_state_dict(state_dict["env"])
+        under_way = state_dict["under_way"]
+        self.restarted = not (under_way and load_episode_state(self.env, under_way[0]))
+        if self.restarted:
+            self._break_off()
+        else:
+            self._current = unpack(under_way[1], self.env.device)
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True) -> None:
         if close_env and not self.env.is_closed:

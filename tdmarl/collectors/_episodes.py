@@ -1,13 +1,16 @@
 """Returns and lengths of episodes that span batches."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._masks import blank, env_rewards, flag
+from tdmarl._by_env import env_ids, recall, remember
+from tdmarl._masks import blank, env_rewards, flag, groups_in
+from tdmarl._saved import pack
 
 
 class EpisodeTracker:
@@ -15,7 +18,8 @@ class EpisodeTracker:
 
     The result has one row per episode, in the order of their ends: its `env`, its `length` in env
     steps, its `return` (the env's own rewards, summed over all agents), each group's share in
-    `("group_return", group)`, and its `success` if the env reports one.
+    `("group_return", group)`, and its `success` if the env reports one. `groups` are all by
+    default.
 
     Examples:
         >>> from tdmarl import make_env
@@ -27,23 +31,32 @@ class EpisodeTracker:
         [[], [5, 5]]
     """
 
-    def __init__(self, groups: Iterable[str]) -> None:
+    def __init__(self, groups: Iterable[str] = ()) -> None:
         self._groups = list(groups)
         self._open: Tensor | None = None  # [envs, 1, groups + 1]: returns, then length, so far
 
+    def state_dict(self) -> dict[str, Any]:
+        """The sums of the episodes under way."""
+        return {"groups": self._groups, "open": pack(self._open)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._groups, self._open = state_dict["groups"], state_dict["open"]
+
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         following = batch.get(keys.NEXT)
+        self._groups = self._groups or groups_in(batch)
         rewards = [env_rewards(batch, following, group).sum((-2, -1)) for group in self._groups]
         totals = torch.stack([*rewards, ~flag(batch, keys.IDLE)], -1).double().cumsum(1)
+        ids = env_ids(batch)
         if self._open is not None:
-            totals += self._open
+            totals += recall(self._open.to(totals.device), ids)
         done = flag(following, keys.DONE)
         # An episode's sum is the running total less the total at the previous end.
         steps = torch.arange(1, done.shape[1] + 1, device=done.device)
         last_end = blank(steps.expand_as(done), done).cummax(1).values
         padded = torch.nn.functional.pad(totals, (0, 0, 1, 0))
         at_last_end = padded.gather(1, last_end.unsqueeze(-1).expand_as(totals))
-        self._open = (totals - at_last_end)[:, -1:]
+        self._open = remember(self._open, ids, (totals - at_last_end)[:, -1:])
         totals[:, 1:] -= at_last_end[:, :-1]
         step, env = done.T.nonzero(as_tuple=True)
         *returns, length = totals[env, step].unbind(-1)

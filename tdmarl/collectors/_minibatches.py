@@ -9,10 +9,10 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from tdmarl import keys
 from tdmarl._errors import UsageError, check_choice, check_range
-from tdmarl._masks import flag, groups_in
-from tdmarl.collectors._counts import mark_idle, tally
+from tdmarl._masks import groups_in
+from tdmarl.collectors._counts import tally
+from tdmarl.collectors._joining import padded
 from tdmarl.collectors._split import REMAINDERS, deal
 
 
@@ -110,9 +110,7 @@ def _cut(batch: TensorDictBase, limit: int) -> TensorDictBase:
     steps = batch.shape[1]
     length = even_length(steps, limit)
     if missing := -steps % length:
-        time = torch.arange(steps + missing, device=flag(batch, keys.IDLE).device)
-        batch = batch[:, time.clamp(max=steps - 1)]
-        mark_idle(batch, (time >= steps).expand(batch.shape))
+        batch = padded(batch, steps + missing)
     sequences = batch.reshape(-1, length).copy()
     sequences.names = None, "time"
     return sequences

@@ -1,7 +1,7 @@
 """Replay of whole rows."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +13,14 @@ from torchrl import logger
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 
 from tdmarl import keys
+from tdmarl._by_env import env_ids, recall, remember
 from tdmarl._errors import UsageError, check_choice, check_range
 from tdmarl._masks import acting, blank, flag, groups_in, living, would_act
+from tdmarl._saved import pack, unpack
 from tdmarl.collectors._counts import tally, with_gaps
 from tdmarl.collectors._minibatches import take
 from tdmarl.collectors._priorities import SumTree
+from tdmarl.collectors._ring import Ring
 
 _UNUSED = keys.COMM, keys.NEXT_MEMORY, keys.LOG_PROB, keys.RAW_ACTION, keys.MESSAGE, keys.ATTENTION
 _LEAST_PRIORITY = 1e-4
@@ -68,7 +71,6 @@ class Replay:
         self.capacity, self.alpha, self.beta = int(capacity), alpha, beta
         self._where, self._directory = device, directory
         self.buffer: ReplayBuffer | None = None
-        self._written = 0  # rows so far. Row `i` is in place `i % capacity`; `i + envs` follows it
         self._trees: dict[tuple[str, ...], SumTree] = {}
         self._highest: dict[tuple[str, ...], float] = {}
         self._errors: list[tuple[tuple[str, ...], Tensor, Tensor]] = []
@@ -77,47 +79,78 @@ class Replay:
         self._complete: list[str] = []  # the groups in which all have always been there and acted
 
     def __len__(self) -> int:
-        return min(self._written, self.capacity)
+        return 0 if self.buffer is None else len(self._ring)
 
-    def _start(self, batch: TensorDictBase) -> None:
-        self._envs, self._groups = len(batch), groups_in(batch)
-        self._complete = self._groups
-        self._device = flag(batch, keys.IDLE).device
-        self.capacity = -(-self.capacity // self._envs) * self._envs
+    def _start(self, envs: int, groups: list[str], device: torch.device) -> None:
+        self._envs, self._groups, self._complete, self._device = envs, groups, groups, device
+        self.capacity = -(-self.capacity // envs) * envs
         if self._directory is None:
-            storage = LazyTensorStorage(self.capacity, device=self._where or self._device)
+            storage = LazyTensorStorage(self.capacity, device=self._where or device)
         else:
             storage = LazyMemmapStorage(self.capacity, scratch_dir=self._directory)
         self.buffer = ReplayBuffer(storage=storage)
-        self._counts = np.zeros((self.capacity, 1 + 2 * len(self._groups)), np.int32)
-        self._totals = np.zeros(self._counts.shape[1], int)
+        self._ring = Ring(self.capacity, 1 + 2 * len(groups))
 
     def extend(self, batch: TensorDictBase) -> None:
-        """Add an `[envs, time]` batch that follows the last one."""
-        if batch.ndim != 2 or (self.buffer is not None and len(batch) != self._envs):
+        """Add an `[envs, time]` batch. It follows the last one, or as its `env_ids` say."""
+        ids = env_ids(batch) if batch.ndim == 2 else None
+        if batch.ndim != 2 or (ids is None and len(self) and len(batch) != self._envs):
             raise UsageError(f"a batch of {list(batch.shape)} doesn't follow; give [envs, time]")
         if self.buffer is None:
-            self._start(batch)
-        assert self.buffer is not None
+            self._start(len(batch), groups_in(batch), flag(batch, keys.IDLE).device)
         self._apply_priorities()
         self._note_gaps(batch)
         self._note_waits(batch)
-        rows = stored_part(batch)[:, -self.capacity // self._envs :].transpose(0, 1).reshape(-1)
-        places = (self._written + np.arange(len(rows))) % self.capacity
+        steps = max(1, self.capacity // len(batch))
+        rows = stored_part(batch)[:, -steps:].transpose(0, 1).reshape(-1)
         counts = tally(rows, self._groups).cpu().numpy()
+        self._write(rows.detach())
+        places = self._ring.add(list(range(len(batch))) if ids is None else ids.tolist(), counts)
+        for groups, tree in self._trees.items():
+            tree.set(places, self._highest[groups] * counts[:, 0])
+
+    def _write(self, rows: TensorDictBase) -> None:
+        assert self.buffer is not None
         level = logger.level
         logger.setLevel(max(level, logging.WARNING))  # TorchRL announces each new storage
         try:
-            self.buffer.extend(rows.detach())
+            self.buffer.extend(rows)
         finally:
             logger.setLevel(level)
         self._rows = self.buffer.storage[:]
         self._lean_rows = self._rows.exclude(*_needless(self._complete))
-        self._totals += (counts - self._counts[places]).sum(0)
-        self._counts[places] = counts
-        self._written += len(rows)
-        for groups, tree in self._trees.items():
-            tree.set(places, self._highest[groups] * counts[:, 0])
+
+    def state_dict(self) -> dict[str, Any]:
+        """On the CPU, the rows in it are the replay's own, not a copy."""
+        if self.buffer is None:
+            return {}
+        self._apply_priorities()
+        weights = {groups: tree.weights[: len(self)] for groups, tree in self._trees.items()}
+        notes = self._complete, self._waits, self._longest_wait, self._highest
+        return {
+            "layout": (self._envs, self._groups, self.capacity),
+            "writer": self.buffer.writer.state_dict(),
+            "rows": pack(self._rows, copy=False),
+            "index": pack((self._ring.state(), weights, notes)),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], device: Any = "cpu") -> None:
+        """Fill a new replay. `device` is where its samples are to go."""
+        if not state_dict:
+            return
+        envs, groups, capacity = state_dict["layout"]
+        ring, weights, notes = unpack(state_dict["index"], device)
+        self.capacity = capacity if ring[0] > capacity else max(capacity, self.capacity)
+        self._start(envs, groups, torch.device(device))
+        self._complete, self._waits, self._longest_wait, highest = notes
+        self._ring.load(ring)
+        self._write(unpack(state_dict["rows"], None, copy=False))
+        if self.buffer is not None and self.capacity == capacity:
+            self.buffer.writer.load_state_dict(state_dict["writer"])
+        self._trees.clear()
+        for names, saved in weights.items():
+            self._tree(names).set(np.arange(len(saved)), saved)
+        self._highest = highest
 
     def _note_gaps(self, batch: TensorDictBase) -> None:
         following, masks = batch.get(keys.NEXT), []
@@ -139,14 +172,15 @@ class Replay:
                 continue
             waiting = living(agents) & ~acts & ~flag(batch[keys.NEXT], keys.DONE)[..., None]
             time = torch.arange(1, batch.shape[1] + 1, device=acts.device)[:, None]
-            before = -self._waits.get(group, torch.zeros_like(acts[:, :1], dtype=torch.long))
+            table, ids = self._waits.get(group), env_ids(batch)
+            before = time.new_zeros(()) if table is None else -recall(table, ids)
             waits = time - torch.where(waiting, before, time).cummax(1).values
-            self._waits[group] = waits[:, -1:]
+            self._waits[group] = remember(table, ids, waits[:, -1:])
             self._longest_wait[group] = max(self._longest_wait.get(group, 0), int(waits.max()))
 
     def agents_per_row(self, groups: Sequence[str]) -> float:
         """The mean valid agent steps of `groups` in a stored transition."""
-        return float(self._totals[self._columns(groups)].sum() / max(1, self._totals[0]))
+        return float(self._ring.totals[self._columns(groups)].sum() / max(1, self._ring.totals[0]))
 
     def _columns(self, groups: Sequence[str]) -> list[int]:
         return [1 + self._groups.index(group) for group in groups]
@@ -194,12 +228,12 @@ class Replay:
         check_choice("unit", unit, ("env_steps", "agent_steps"))
         names = self._checked(groups)
         columns = [0] if unit == "env_steps" else self._columns(names)
-        if not self._totals[columns].any():
+        if not self._ring.totals[columns].any():
             raise UsageError(f"the replay has no {unit} of {list(names)}; collect more first")
         starts = self._starts(size, names, columns, length)
         ahead = n_steps - 1 + max((self._longest_wait.get(g, 0) for g in names), default=0)
-        index, exists = self._window(starts, -burn, length + ahead)
-        real = exists & (self._counts[index, 0] > 0)
+        index, exists = self._ring.window(starts, -burn, length + ahead)
+        real = exists & (self._ring.counts[index, 0] > 0)
         trained = real.copy()
         trained[:, :burn] = trained[:, burn + length :] = False
         weight = trained.astype(np.float32)
@@ -215,7 +249,7 @@ class Replay:
         }
         for key, value in extra.items():
             windows.set(key, torch.from_numpy(value))
-        counts = self._counts[index[trained]].sum(0).tolist()
+        counts = self._ring.counts[index[trained]].sum(0).tolist()
         halves = counts[1 : 1 + len(self._groups)], counts[1 + len(self._groups) :]
         by_group = (dict(zip(self._groups, half, strict=True)) for half in halves)
         return Draw(
@@ -229,18 +263,8 @@ class Replay:
             check_choice("group", group, self._groups)
         return tuple(sorted(groups or self._groups))
 
-    def _window(self, starts: np.ndarray, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The places of the rows around `starts`, and which exist. The nearest stands in."""
-        if (first, stop) == (0, 1):
-            return starts[:, None], np.ones((len(starts), 1), bool)
-        oldest = self._written - len(self)
-        step, env = np.divmod((starts - oldest) % self.capacity, self._envs)
-        wanted = step[:, None] + np.arange(first, stop)
-        steps = wanted.clip(0, len(self) // self._envs - 1)
-        return (oldest + steps * self._envs + env[:, None]) % self.capacity, steps == wanted
-
     def _starts(self, size: int, groups: tuple[str, ...], columns: list[int], length: int) -> Any:
-        per_window = length * self._totals[columns].sum() / len(self)
+        per_window = length * self._ring.totals[columns].sum() / len(self)
         starts, weights = np.zeros(0, int), np.zeros(0, int)
         while weights.sum() < size:
             shares = torch.rand(
@@ -249,8 +273,8 @@ class Replay:
             more = (
                 self._tree(groups).find(shares) if self.alpha else (shares * len(self)).astype(int)
             )
-            index, exists = self._window(more, 0, length)
-            counts = (self._counts.take(index, 0) * exists[..., None]).sum(1)
+            index, exists = self._ring.window(more, 0, length)
+            counts = (self._ring.counts.take(index, 0) * exists[..., None]).sum(1)
             held, real = counts[:, columns].sum(-1), counts[:, 0] > 0
             starts, weights = np.append(starts, more[real]), np.append(weights, held[real])
         return starts[: np.searchsorted(weights.cumsum(), size) + 1]
@@ -258,7 +282,7 @@ class Replay:
     def _tree(self, groups: tuple[str, ...]) -> SumTree:
         if groups not in self._trees:
             self._trees[groups], self._highest[groups] = SumTree(self.capacity), 1.0
-            self._trees[groups].set(np.arange(len(self)), self._counts[: len(self), 0])
+            self._trees[groups].set(np.arange(len(self)), self._ring.counts[: len(self), 0])
         return self._trees[groups]
 
     def update_priority(self, windows: TensorDictBase, groups: Sequence[str] | None = None) -> None:

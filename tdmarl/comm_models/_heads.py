@@ -78,7 +78,7 @@ class ContinuousHead(nn.Module):
             "half_range": ((high - low) / 2).where(bounded, 0),
         }
         for name, value in buffers.items():
-            self.register_buffer(name, value, persistent=False)
+            self.register_buffer(name, value.clone(), persistent=False)
 
     def forward(self, outputs: Tensor, legal: Tensor | None) -> Distribution:
         shape = (*outputs.shape[:-1], *self.event)

@@ -1,10 +1,12 @@
 """A task in which each agent knows only where another one must go."""
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tdmarl.tasks._canvas import Canvas
 from tdmarl.tasks._task import State, Task, View, check_count
 
 SIDE, STEPS = 5, 9
@@ -38,3 +40,13 @@ class GoalSwap(Task):
     def _view(self, state: State) -> View:
         cells = torch.cat([state["position"], state["goal"]], -1)
         return View(cells - (SIDE - 1) / 2, self._arrived(state).all(-1))
+
+    def _draw(self, state: dict[str, Any]) -> Canvas:
+        canvas = Canvas(SIDE, SIDE)
+        for x, y in itertools.product(range(SIDE), repeat=2):
+            canvas.tile(x, y)
+        for i, goal in enumerate(state["goal"]):
+            canvas.ring(*goal, colour=(i - 1) % self._shape[1])
+        for i, position in enumerate(state["position"]):
+            canvas.agent(*position, colour=i, label=i)
+        return canvas

@@ -6,6 +6,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from tdmarl.tasks._canvas import Canvas
 from tdmarl.tasks._task import State, Task, View, check_count
 
 
@@ -30,12 +31,20 @@ class Levers(Task):
     def _start(self) -> State:
         envs, agents = self._shape
         ids = self._uniform(envs, self.pool).topk(agents).indices
-        return {"ids": ids, "distinct": self._zeros(envs, dtype=torch.bool)}
+        distinct = self._zeros(envs, dtype=torch.bool)
+        return {"ids": ids, "lever": self._zeros(envs, agents), "distinct": distinct}
 
     def _advance(self, state: State, action: Tensor) -> tuple[Tensor, Any, Any]:
         sharers = (action[:, :, None] == action[:, None]).sum(-1)
-        state["distinct"] = (sharers == 1).all(-1)
+        state["lever"], state["distinct"] = action.clone(), (sharers == 1).all(-1)
         return 1 / (sharers * self._shape[1]), True, False
 
     def _view(self, state: State) -> View:
         return View(state["ids"], state["distinct"])
+
+    def _draw(self, state: dict[str, Any]) -> Canvas:
+        canvas = Canvas(self._shape[1], 2)
+        for i, (name, lever) in enumerate(zip(state["ids"], state["lever"], strict=True)):
+            canvas.tile(i, 0)
+            canvas.agent(*((lever, 0) if state["steps"] else (i, 1)), colour=i, label=name)
+        return canvas

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdmarl.tasks._canvas import Canvas
 from tdmarl.tasks._task import State, Task, View, check_count
 
 JUMP = 1
@@ -44,3 +45,10 @@ class Lifeboat(Task):
         parts = state["heavy"][..., None], voyage[:, None].expand(*self._shape, 2)
         saved = state["in_time"] & (state["living"] == ~state["heavy"]).all(-1)
         return View(torch.cat(parts, -1), saved)
+
+    def _draw(self, state: dict[str, Any]) -> Canvas:
+        canvas = Canvas(self._shape[1], 2)
+        for i, (aboard, heavy) in enumerate(zip(state["living"], state["heavy"], strict=True)):
+            canvas.tile(i, 0)
+            canvas.agent(i, int(not aboard), colour=i, label="heavy" if heavy else i)
+        return canvas

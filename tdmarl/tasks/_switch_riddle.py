@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdmarl.tasks._canvas import Canvas
 from tdmarl.tasks._task import State, Task, View, check_count
 
 ANNOUNCE = 1
@@ -42,3 +43,12 @@ class SwitchRiddle(Task):
         day = self._one_hot(state["steps"], self.days)[:, None].expand(*self._shape, -1)
         seen = torch.cat([state["inside"][..., None], day], -1)
         return View(seen, state["free"], state["inside"])
+
+    def _draw(self, state: dict[str, Any]) -> Canvas:
+        canvas = Canvas(self._shape[1], 2)
+        canvas.tile(self._shape[1] // 2, 0, "free" if state["free"] else "room")
+        for i, (inside, visited) in enumerate(zip(state["inside"], state["visited"], strict=True)):
+            if visited:
+                canvas.ring(i, 1, colour=i)
+            canvas.agent(*((self._shape[1] // 2, 0) if inside else (i, 1)), colour=i, label=i)
+        return canvas

@@ -12,7 +12,9 @@ from torch import Tensor
 from tdmarl import keys
 from tdmarl._errors import UsageError, check_range
 from tdmarl._masks import blank
+from tdmarl._saved import pack, restore_generator, unpack
 from tdmarl.envs._base import Group, TeamEnv
+from tdmarl.tasks._canvas import Canvas
 
 # Tensors with a row per env. `living` (`[B, N]`) and `steps` (`[B]`) are the base class's too.
 State = dict[str, Tensor]
@@ -66,6 +68,10 @@ class Task(TeamEnv):
     @abc.abstractmethod
     def _view(self, state: State) -> View: ...
 
+    @abc.abstractmethod
+    def _draw(self, state: dict[str, Any]) -> Canvas:
+        """`state` is that of one env, as lists and numbers."""
+
     def _uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self._generator, device=self.device)
 
@@ -81,6 +87,19 @@ class Task(TeamEnv):
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
             self._generator.manual_seed(seed)
+
+    def _episode_state(self) -> Any:
+        return pack((self._state, self._row, self._generator.get_state()))
+
+    def _load_episode_state(self, state: Any) -> bool:
+        self._state, self._row, stream = unpack(state, self.device)
+        restore_generator(self._generator, stream)
+        return True
+
+    def render(self) -> np.ndarray:
+        """The first env, as an RGB image."""
+        state = {key: value[0].tolist() for key, value in self._state.items()}
+        return self._draw(state).finish(f"step {state['steps']}")
 
     def _restart(self, envs: np.ndarray) -> TensorDictBase:
         nobody, no = (self._zeros(*shape, dtype=torch.bool) for shape in (self._shape, envs.shape))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tdmarl._errors import check_range
+from tdmarl.tasks._canvas import Canvas
 from tdmarl.tasks._task import State, Task, View, check_count
 
 GAS, ROADS = 0, 2
@@ -72,3 +73,13 @@ class TrafficJunction(Task):
         own = torch.stack([state["action"], state["road"], self._cars_in_cell(state)], -1)
         cell = self._one_hot(self._cell(state), ROADS * self.length)
         return View(torch.cat([own, cell], -1), ~state["crashed"])
+
+    def _draw(self, state: dict[str, Any]) -> Canvas:
+        canvas, middle = Canvas(self.length, self.length), self.length // 2
+        for x, y in {c for i in range(self.length) for c in ((i, middle), (middle, i))}:
+            canvas.tile(x, y, "crash" if state["crashed"] and x == y else "")
+        for i, (road, position) in enumerate(zip(state["road"], state["position"], strict=True)):
+            if state["living"][i]:
+                cell = (middle, position) if road else (position, middle)
+                canvas.agent(*cell, colour=i, label=i)
+        return canvas

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdmarl.tasks._canvas import Canvas
 from tdmarl.tasks._task import State, Task, View
 
 
@@ -29,3 +30,12 @@ class TwoStep(Task):
         game = self._one_hot(state["game"], 3)[:, None].expand(*self._shape, 3)
         who = torch.eye(2, device=self.device).expand(*self._shape, 2)
         return View(torch.cat([game, who], -1), state["pay"] == 8)
+
+    def _draw(self, state: dict[str, Any]) -> Canvas:
+        canvas = Canvas(3, 1)
+        for game, name in enumerate(("start", "game A", "game B")):
+            paid = game == state["game"] and state["steps"] == 2
+            canvas.tile(game, 0, f"{name} pays {state['pay']}" if paid else name)
+        for i in range(2):
+            canvas.agent(state["game"], 0, colour=i, label=i)
+        return canvas

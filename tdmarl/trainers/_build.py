@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch import nn
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import EnvBase
 
 from tdmarl._errors import UsageError, check_choice
 from tdmarl.comm_models import (
@@ -24,11 +25,16 @@ from tdmarl.envs._make import build, is_vectorised
 from tdmarl.envs._options import Options, checked_device
 from tdmarl.trainers._config import Config
 from tdmarl.trainers._group_config import Q_LEARNING, GroupConfig
-from tdmarl.transforms import ClipReward, NormalizeReward, ShareReward
 
 _CHANNELS: dict[str, Any] = {
     kind.__name__.lower(): kind for kind in (Concat, CommNet, IC3Net, Attention, Graph, DIAL)
 }
+
+
+def derived_seed(seed: int, purpose: object) -> int:
+    """A hash, so that runs with neighbouring seeds share no env, nor a run with its evaluation."""
+    words = [seed] if purpose == "training" else [seed, *str(purpose).encode()]
+    return int(np.random.SeedSequence(words).generate_state(1)[0]) // 2
 
 
 def env_count(config: Config) -> int:
@@ -63,19 +69,6 @@ def _needs_state(config: Config) -> bool:
         and (options.algo not in ("ippo", "iql", "vdn") or config.credit_after_exit)
         for options in (config, *map(config._for_group, config.per_group))
     )
-
-
-def build_reward_transforms(env: EnvBase, config: Config) -> list[Transform]:
-    """For collected batches, in order."""
-    transforms: list[Transform] = []
-    if config.shared_reward != "none":
-        transforms.append(ShareReward(config.shared_reward, across_groups=config.team == "all"))
-    if config.clip_reward is not None:
-        transforms.append(ClipReward(-config.clip_reward, config.clip_reward))
-    if config.normalize_reward:
-        teams = [None] if config.team == "all" else list(env.group_map)
-        transforms += [NormalizeReward(team, gamma=config.gamma) for team in teams]
-    return transforms
 
 
 def build_policy(env: EnvBase, config: Config) -> SuperAgent:

@@ -66,6 +66,25 @@ class ReplayConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    """Evaluation during training, on an env and a random stream of its own.
+
+    Attributes:
+        every: Evaluate after every so many env steps, and at the end. By default never.
+        episodes: How many to play each time.
+        sample: Draw actions, instead of taking the likeliest.
+    """
+
+    every: Count | None = None
+    episodes: Count = 64
+    sample: bool = False
+
+    def __post_init__(self) -> None:
+        check_range("eval.every", self.every, 1)
+        check_range("eval.episodes", self.episodes, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config(GroupConfig):
     """A training run.
 
@@ -84,6 +103,8 @@ class Config(GroupConfig):
             {"speaker": {"lr": 0.001}}.
         frames: Env steps to train for, unless a rule in stop ends the run sooner.
         train_every: Train after every so many batches, on all of them.
+        checkpoint_seconds: The time between checkpoints; 0 writes one after every iteration.
+        init_from: Start from the weights of this run folder or checkpoint.
         seed: Seeds the envs, the weights and the exploration.
         device: Where envs, models and data live: cpu, cuda or cuda:N.
         logger: Also send the metrics to this TorchRL logger.
@@ -92,20 +113,23 @@ class Config(GroupConfig):
 
     env: str
     env_kwargs: JSON = field(default_factory=dict)
-    num_envs: int | None = None
+    num_envs: Count | None = None
     groups: JSON | None = None
-    max_agents: int | dict[str, int] | None = None
+    max_agents: Count | dict[str, Count] | None = None
     shared_reward: Literal["none", "sum", "mean"] = "none"
     team: Literal["all", "group"] = "all"
     credit_after_exit: bool = False
     clip_reward: float | None = None
     normalize_reward: bool = False
-    per_group: dict[str, dict[str, Any]] = field(default_factory=dict)
+    per_group: JSON = field(default_factory=dict)
     frames: Count = 300_000
     batch: Budget = field(default_factory=Budget)
     replay: ReplayConfig = field(default_factory=ReplayConfig)
-    train_every: int = 1
+    train_every: Count = 1
     stop: StopConfig = field(default_factory=StopConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint_seconds: float = 300.0
+    init_from: str | None = None
     seed: int = 0
     device: str = "cpu"
     logger: Literal["none", "tensorboard", "csv", "wandb"] = "none"
@@ -117,6 +141,7 @@ class Config(GroupConfig):
         check_range("train_every", self.train_every, 1)
         check_range("num_envs", self.num_envs, 1)
         check_range("seed", self.seed, 0, MAX_SEED)
+        check_range("checkpoint_seconds", self.checkpoint_seconds, 0)
         check_range("clip_reward", self.clip_reward, 0)
         for name in ("source", "num_envs", "seed", "device", "groups", "max_agents"):
             if name in self.env_kwargs:

@@ -1,10 +1,16 @@
 """Measuring a policy."""
 
-from collections.abc import Callable
+import contextlib
+import random
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.checkpoint import GlobalRNGState
+from torchrl.collectors import bootstrap_estimate
 from torchrl.envs import EnvBase, ExplorationType
 
 from tdmarl import keys
@@ -19,6 +25,7 @@ def evaluate(
     episodes: int = 100,
     *,
     sample: bool = False,
+    seed: int | None = None,
     max_steps: int = 100_000,
 ) -> dict[str, Any]:
     """Reset `env` and play `episodes` whole episodes.
@@ -30,12 +37,14 @@ def evaluate(
         policy: `None` plays at random.
         episodes: how many to play.
         sample: draw actions from the policy, instead of taking the likeliest.
+        seed: seeds the env and the sampling, and leaves the global generators as they are.
         max_steps: an episode longer than this is an error.
 
     Returns:
         `episodes`; the means `length` and `return` (summed over all agents); `return_std`; the
         mean `GROUP/return` (summed over the group's agents); and the share of `success`, if the
-        env reports it. Returns are of the env's own rewards.
+        env reports it. Returns are of the env's own rewards. Each return and `success` has a 95%
+        bootstrap interval over the episodes, from `NAME_low` to `NAME_high`.
 
     Examples:
         >>> from tdmarl import make_env
@@ -45,18 +54,46 @@ def evaluate(
     check_range("episodes", episodes, 1)
     mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
     collector = Collector(env, policy, frames_per_batch=1, exploration_type=mode)
-    with frozen_statistics(env):
+    with frozen_statistics(env), contextlib.ExitStack() as stack:
+        if seed is not None:
+            stack.enter_context(own_randomness(seed))
+            env.set_seed(seed)
         table = _play(collector, episodes, max_steps)
     result = {
         "episodes": episodes,
         "length": table["length"].double().mean().item(),
-        "return": table["return"].mean().item(),
+        **_with_interval("return", table["return"]),
         "return_std": table["return"].std(correction=0).item(),
-        **{f"{g}/return": table["group_return", g].mean().item() for g in env.group_map},
     }
+    for group in env.group_map:
+        result |= _with_interval(f"{group}/return", table["group_return", group])
     if keys.SUCCESS in table:
-        result[keys.SUCCESS] = table[keys.SUCCESS].double().mean().item()
+        result |= _with_interval(keys.SUCCESS, table[keys.SUCCESS].double())
     return result
+
+
+def _with_interval(name: str, values: Tensor) -> dict[str, float]:
+    generator = torch.Generator().manual_seed(0)
+    interval = bootstrap_estimate(values, statistic="mean", generator=generator)
+    ends = {f"{name}_{end}": interval[f"ci_{end}"].item() for end in ("low", "high")}
+    return {name: values.mean().item(), **ends}
+
+
+@contextlib.contextmanager
+def own_randomness(seed: int) -> Iterator[None]:
+    """Seeds the global generators, and puts them back as they were."""
+    streams = GlobalRNGState()
+    before = streams.state_dict()
+    seed_everything(seed)
+    try:
+        yield
+    finally:
+        streams.load_state_dict(before)
+
+
+def seed_everything(seed: int) -> None:
+    for set_seed in (torch.manual_seed, np.random.seed, random.seed):
+        set_seed(seed)
 
 
 def _play(collector: Collector, episodes: int, max_steps: int) -> TensorDictBase:

@@ -1,6 +1,7 @@
 """The model and learning options, which each group can set for itself."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,6 +16,15 @@ _DEFAULTS: dict[str, tuple[Any, Any]] = {
     "minibatch": (512, 256),
 }
 _USES_OF_A_SAMPLE = 8
+# The parts check their own ranges too, but only once the env is built, and only if they are used.
+_RANGES = {
+    (1, math.inf): "epochs minibatch sequence_length rounds message_size critics n_steps "
+    "target_every policy_delay",
+    (0, 1): "gamma lmbda message_loss tau exploration_share",
+    (0, math.inf): "lr replay_ratio updates_per_batch clip_epsilon clip_value entropy_coeff "
+    "critic_coeff max_grad_norm target_kl burn_in exploration_start exploration_end smoothing",
+    (1e-12, math.inf): "alpha",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,16 +90,16 @@ class GroupConfig:
     """
 
     algo: Literal["mappo", "ippo", "iql", "vdn", "qmix", "masac", "maddpg"] = "mappo"
-    hidden: list[int] = field(default_factory=lambda: [64, 64])
+    hidden: list[Count] = field(default_factory=lambda: [64, 64])
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] | None = None
     share_params: bool = True
     agent_index: bool = False
     memory: Literal["none", "gru", "lstm"] = "none"
     comm: Literal["none", "concat", "commnet", "ic3net", "attention", "graph", "dial"] = "none"
     comm_kwargs: JSON = field(default_factory=dict)
-    message_size: int | None = None
+    message_size: Count | None = None
     message_loss: float = 0.0
-    rounds: int = 1
+    rounds: Count = 1
     comm_delay: bool | None = None
     hears: list[str] | None = None
     detach: list[str] = field(default_factory=list)
@@ -98,12 +108,12 @@ class GroupConfig:
     critic_memory: Literal["none", "gru", "lstm"] = "none"
     lr: float = 2e-3
     lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
-    epochs: int | None = None
+    epochs: Count | None = None
     replay_ratio: float | None = None
-    updates_per_batch: int | None = None
+    updates_per_batch: Count | None = None
     minibatch: Count | None = None
     remainder: Literal["spread", "keep", "drop", "refuse"] = "spread"
-    sequence_length: int = 16
+    sequence_length: Count = 16
     gamma: float = 0.99
     lmbda: float = 0.9
     clip_epsilon: float = 0.2
@@ -115,29 +125,27 @@ class GroupConfig:
     normalize_advantage: Literal["agent", "group", "none"] = "agent"
     max_grad_norm: float | None = 1.0
     target_kl: float | None = None
-    n_steps: int | None = None
-    burn_in: int = 4
+    n_steps: Count | None = None
+    burn_in: Count = 4
     tau: float = 0.05
-    target_every: int | None = None
+    target_every: Count | None = None
     double: bool = True
     dueling: bool = True
     exploration_start: float = 1.0
     exploration_end: float = 0.05
     exploration_share: float = 0.2
-    critics: int | None = None
+    critics: Count | None = None
     alpha: float = 0.1
     target_entropy: float | None = None
-    policy_delay: int = 1
+    policy_delay: Count = 1
     smoothing: float = 0.0
 
     def __post_init__(self) -> None:
-        # The parts check their own ranges too, but only once the env is built.
-        for name in ("epochs", "minibatch", "sequence_length", "rounds", "message_size", "critics"):
-            check_range(name, getattr(self, name), 1)
-        for name in ("gamma", "lmbda", "message_loss"):
-            check_range(name, getattr(self, name), 0, 1)
-        check_range("lr", self.lr, 0)
-        check_range("replay_ratio", self.replay_ratio, 0)
+        for (low, high), names in _RANGES.items():
+            for name in names.split():
+                check_range(name, getattr(self, name), low, high)
+        for width in self.hidden:
+            check_range("each hidden size", width, 1)
         check_choice("algo", self.algo, (*ON_POLICY, *Q_LEARNING, "masac", "maddpg"))
         given = {name: value for name in AMOUNTS if (value := getattr(self, name)) is not None}
         if len(set(given.values())) > 1 or ("updates_per_batch" in given and len(given) > 1):

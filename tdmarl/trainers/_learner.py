@@ -1,5 +1,6 @@
 """One group's loss, optimiser and counters."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -74,7 +75,7 @@ class BaseLearner:
         return {"optimizer": self.optimizer.state_dict(), **self._totals()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self.optimizer.load_state_dict(state_dict["optimizer"])
+        self.optimizer.load_state_dict(copy.deepcopy(state_dict["optimizer"]))
         for name in self._totals():
             setattr(self, name, state_dict[name])
 

@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -33,14 +33,16 @@ class Metrics(TrainerHookBase):
 
     Attributes:
         latest: the metrics of the last iteration.
+        sources: functions that give more metrics for each line.
     """
 
     def __init__(
         self, stepper: Stepper, path: str | Path | None = None, *, progress: bool = True
     ) -> None:
         self.latest: dict[str, Any] = {}
+        self.sources: list[Callable[[], Mapping[str, float]]] = []
         self._stepper, self._path, self._progress = stepper, path, progress
-        self._tracker: EpisodeTracker | None = None
+        self._tracker = EpisodeTracker()
         self._totals: dict[str, float] = {"env_steps": 0, "episodes": 0, "seconds": 0.0}
 
     def register(self, trainer: Trainer, name: str = "metrics") -> None:
@@ -63,6 +65,8 @@ class Metrics(TrainerHookBase):
     def _report(self, batch: TensorDictBase) -> None:
         before = self._totals["env_steps"]
         figures = self._count(batch) | self._stepper.metrics()
+        for source in self.sources:
+            figures |= source()
         now = time.perf_counter()
         elapsed, self._clock = now - self._clock, now
         self._totals["seconds"] += elapsed
@@ -85,7 +89,6 @@ class Metrics(TrainerHookBase):
         """Adds the batch to the totals. Returns means over the episodes that ended, or NaN."""
         # Groups that don't learn count too.
         groups = groups_in(batch)
-        self._tracker = self._tracker or EpisodeTracker(groups)
         episodes = self._tracker(batch)
         means = {"return": episodes["return"].mean(), "length": episodes["length"].double().mean()}
         if keys.SUCCESS in episodes:
@@ -99,10 +102,12 @@ class Metrics(TrainerHookBase):
         return dict(zip(means, torch.stack(list(means.values())).tolist(), strict=True))
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._totals)
+        tracker = self._tracker.state_dict()
+        return {"totals": dict(self._totals), "latest": self.latest, "tracker": tracker}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._totals = dict(state_dict)
+        self._totals, self.latest = dict(state_dict["totals"]), state_dict["latest"]
+        self._tracker.load_state_dict(state_dict["tracker"])
 
 
 def _file_safe(key: str) -> str:

@@ -163,6 +163,13 @@ class ReplayStepper(Stepper):
         for cohort in self._cohorts:
             cohort.update_normalization(batch)
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"replay": self.replay.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.replay.load_state_dict(state_dict["replay"], next(self.losses.parameters()).device)
+
     def _updates(self) -> Iterator[Update]:
         for cohort in filter(self._is_due, self._cohorts):
             first, groups = cohort.first, list(cohort.learners)

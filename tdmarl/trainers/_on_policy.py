@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -10,7 +11,9 @@ from torchrl.trainers import Trainer
 
 from tdmarl import keys
 from tdmarl._masks import acting, groups_in
+from tdmarl._saved import pack, unpack
 from tdmarl.collectors._counts import with_gaps
+from tdmarl.collectors._joining import join
 from tdmarl.collectors._minibatches import Deck, Hand, take
 from tdmarl.comm_models import Actor
 from tdmarl.comm_models._actor import distributions
@@ -67,10 +70,18 @@ class PPOStepper(Stepper):
             for batches in unused:
                 batches[-1] = copy
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"kept": pack(list(self._kept.values()))}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        kept = unpack(state_dict["kept"], next(self.losses.parameters()).device)
+        self._kept = dict(zip(self._cohorts, kept, strict=True))
+
     def _updates(self) -> Iterator[Update]:
         for cohort, batches in self._kept.items():
             if self._is_due(cohort):
-                batch = batches[0].copy() if len(batches) == 1 else torch.cat(batches, -1)
+                batch = join(batches)
                 batches.clear()
                 yield from self._train(cohort, batch)
 

@@ -16,7 +16,7 @@ from jsonargparse.typing import register_type
 from tdmarl._errors import UsageError, check_choice, unknown
 from tdmarl._types import JSON, Count
 from tdmarl.collectors import Budget
-from tdmarl.trainers._config import Config, ReplayConfig, StopConfig
+from tdmarl.trainers._config import Config, EvalConfig, ReplayConfig, StopConfig
 from tdmarl.trainers._group_config import GROUP_OPTIONS, GroupConfig
 
 
@@ -38,7 +38,12 @@ def _mapping(value: Any) -> dict[str, Any]:
 register_type(Count, int, _count, type_check=lambda value, _: type(value) is int)
 register_type(JSON, dict, _mapping, type_check=lambda value, _: type(value) is dict)
 
-_SECTIONS: dict[str, Any] = {"batch": Budget, "replay": ReplayConfig, "stop": StopConfig}
+_SECTIONS: dict[str, Any] = {
+    "batch": Budget,
+    "replay": ReplayConfig,
+    "stop": StopConfig,
+    "eval": EvalConfig,
+}
 _TYPES = typing.get_type_hints(Config) | {
     f"{section}.{name}": kind
     for section, options in _SECTIONS.items()
@@ -50,10 +55,27 @@ _EXPECTED = {
     float: "a number",
     bool: "true or false",
     JSON: """a JSON object, such as '{"name": 3}'""",
-    list[int]: "a list of whole numbers, such as [64,64]",
+    list[Count]: "a list of whole numbers, such as [64,64]",
     list[str]: "a list of groups, such as [cars,lights]",
     list[list[str]]: "a list of lists of groups, such as [[cars,lights]]",
 }
+
+
+def _check_keys(text: str, path: Any) -> None:
+    """YAML would keep the last of two equal keys in silence."""
+    try:
+        nodes = [yaml.compose(text.expandtabs(1) if text.lstrip()[:1] == "{" else text)]
+    except yaml.YAMLError:
+        return  # the parser says what is wrong
+    for node in nodes:
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        for number, (key, value) in enumerate(pairs):
+            if any(key.value == earlier.value for earlier, _ in pairs[:number]):
+                line = key.start_mark.line + 1
+                raise UsageError(f"line {line} of {path} sets {key.value} again; keep one of them")
+            if node is nodes[0] and len(pairs) == 1 and value.value == "":
+                raise UsageError(f"{key.value} has no value; give it one, or leave it out")
+            nodes += [value] * (value not in nodes)
 
 
 class Parser(ArgumentParser):
@@ -69,6 +91,7 @@ class Parser(ArgumentParser):
             raise UsageError(f"{path} isn't UTF-8 text; save it as UTF-8") from error
         except OSError as error:
             raise UsageError(f"can't read {path}: {error.strerror}") from error
+        _check_keys(text, path)
         return self.parse_string(text, str(path), *args, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
@@ -119,6 +142,10 @@ def to_config(options: Mapping[str, Any]) -> Config:
     _refuse_empty(options)
     per_group = {}
     for group, given in options["per_group"].items():
+        if not isinstance(given, dict):
+            raise UsageError(
+                f"per_group.{group} must hold options, as in {{lr: 0.001}}, not {given}"
+            )
         for name in given:
             check_choice(f"option for group {group!r}:", name, GROUP_OPTIONS)
         _refuse_empty(given)

@@ -106,7 +106,7 @@ class StopAfter(_StopRule):
         return dict(self._totals)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._totals = Counter(state_dict)
+        self._totals = Counter(dict(state_dict))
 
 
 class _ReturnRule(_StopRule):
@@ -115,22 +115,22 @@ class _ReturnRule(_StopRule):
     def __init__(self, window: int, least: int) -> None:
         check_range("stop.window", window, least)
         self._returns: deque[float] = deque(maxlen=window)
-        self._tracker: EpisodeTracker | None = None
+        self._tracker = EpisodeTracker()
 
     def _judge(self, returns: list[float]) -> str | None:
         raise NotImplementedError
 
     def _reason(self, batch: TensorDictBase) -> str | None:
-        self._tracker = self._tracker or EpisodeTracker(groups_in(batch))
         self._returns.extend(self._tracker(batch)["return"].tolist())
         full = len(self._returns) == self._returns.maxlen
         return self._judge(list(self._returns)) if full else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"returns": list(self._returns)}
+        return {"returns": list(self._returns), "tracker": self._tracker.state_dict()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._returns = deque(state_dict["returns"], self._returns.maxlen)
+        self._tracker.load_state_dict(state_dict["tracker"])
 
 
 class StopAtReturn(_ReturnRule):

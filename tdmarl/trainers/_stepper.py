@@ -91,13 +91,14 @@ class Stepper(OptimizationStepper):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {group: learner.state_dict() for group, learner in self.learners.items()}
+        """The optimisers and counters. The weights are those of `losses`."""
+        return {"learners": {group: each.state_dict() for group, each in self.learners.items()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for group, learner in self.learners.items():
-            learner.load_state_dict(state_dict[group])
+            learner.load_state_dict(state_dict["learners"][group])
 
 
 def is_ending(trainer: Trainer) -> bool:
-    """Whether this iteration is the last."""
+    """Whether this iteration is known to be the last."""
     return trainer._stop_training or trainer.collected_frames >= trainer.total_frames

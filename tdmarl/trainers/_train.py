@@ -1,43 +1,30 @@
-"""A whole run: from a config to a run folder, and back to a policy."""
+"""A whole run: from a config to a run folder, and on from its checkpoint."""
 
 import contextlib
 import dataclasses
 import importlib.util
-import math
-import random
+import os
 import shutil
 import sys
-import threading
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from tensordict import TensorDictBase
-from torchrl.envs import EnvBase
-from torchrl.record.loggers import Logger, get_logger
-from torchrl.trainers import Trainer
-
-from tdmarl._errors import UsageError
+from tdmarl._errors import UsageError, check_choice
 from tdmarl.collectors import Collector
-from tdmarl.comm_models import SuperAgent
 from tdmarl.envs._sources import absolute
 from tdmarl.trainers._algorithms import acting_policy, build_stepper
-from tdmarl.trainers._build import (
-    build_env,
-    build_policy,
-    build_reward_transforms,
-)
+from tdmarl.trainers._assembly import build_logger, build_trainer, pause_on_signal
+from tdmarl.trainers._build import build_env, build_policy, derived_seed
 from tdmarl.trainers._config import Config
+from tdmarl.trainers._evaluate import seed_everything
+from tdmarl.trainers._keeping import Evaluation, Keeper
+from tdmarl.trainers._loading import load_policy, start_critics, start_from
 from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._plan import plan
-from tdmarl.trainers._run import ByGroup, RunFolder
-from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
-from tdmarl.trainers._stepper import Stepper, is_ending
-from tdmarl.transforms import NormalizeReward
+from tdmarl.trainers._run import RunFolder
 
-_SECONDS_BETWEEN_CHECKPOINTS = 300
+_MAY_CHANGE = ("frames", "stop", "eval", "checkpoint_seconds", "device", "logger", "progress")
 
 
 def train(config: Config, out: str | Path) -> dict[str, Any]:
@@ -49,159 +36,128 @@ def train(config: Config, out: str | Path) -> dict[str, Any]:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as out:
         ...     config = Config(env="vmas/simple", frames=512, progress=False)
-        ...     train(config, out)["env_steps"]
-        512
+        ...     train(config, out)["env_steps"], resume(out, frames=1024)["env_steps"]
+        (512, 1024)
     """
     run = RunFolder(out)
     run.check_free()
-    if config.logger in ("tensorboard", "wandb") and not importlib.util.find_spec(config.logger):
-        raise UsageError(f"the {config.logger} logger isn't installed; pip install {config.logger}")
+    return _run(_planned(config), run, is_new=True)
 
-    config = config._settled()
+
+def create_seeds(config: Config, out: str | Path, seeds: Sequence[int]) -> None:
+    """A run for each seed in `out`, to be resumed. So a stop loses none of the later ones."""
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise UsageError(f"seeds are {list(seeds)}; list each once, as in [0,1,2]")
+    folder = RunFolder(out)
+    folder.check_free()
+    config = _planned(config)
+    if config.init_from:
+        RunFolder.holding(config.init_from).read_config()
+    for own in [dataclasses.replace(config, seed=seed) for seed in seeds]:
+        RunFolder(folder.path / f"seed_{own.seed}").create(own)
+
+
+def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
+    """Continue a run from its latest checkpoint. Returns the last iteration's metrics.
+
+    On a CPU, with VMAS or a task, the weights end as if the run had never stopped. A run that has
+    finished is left as it is.
+
+    Args:
+        path: the run folder, or one of its checkpoints.
+        **changes: new values of `frames`, `stop`, `eval`, `checkpoint_seconds`, `device`, `logger`
+            or `progress`. Other options of `Config` must stay as they are.
+    """
+    run = RunFolder.holding(path)
+    before = run.read_config()
+    if run.chosen is not None and run.chosen.parent == run.best.path:
+        raise UsageError("the best policy is only weights; start a new run from it, with init_from")
+    for name in changes:
+        check_choice("option", name, list(vars(before)))
+    config = _settled(dataclasses.replace(before, **changes))
+    for name, value in vars(config).items():
+        if name not in _MAY_CHANGE and value != getattr(_settled(before), name):
+            raise UsageError(
+                f"{name} can't change when a run resumes; leave it out, or start a new run from "
+                "these weights with --init_from"
+            )
+    with run.locked():
+        saved = None if run.checkpoint() is None else run.read()
+        latest = {} if saved is None else saved["training"]["hooks"]["metrics"]["latest"]
+        by_rule = latest.get("stop_reason", "env_steps") != "env_steps" and not was_paused(latest)
+        if latest.get("env_steps", 0) >= config.frames or (by_rule and config.stop == before.stop):
+            _say(f"{run.path} has finished; to go on, raise --frames or change a rule of --stop")
+            return latest
+        return _run(config, run, saved=saved)
+
+
+def was_paused(metrics: dict[str, Any]) -> bool:
+    return metrics.get("stop_reason", "").startswith("received")
+
+
+def _settled(config: Config) -> Config:
+    """With every default filled in, and paths that hold in any working directory."""
+    start = config.init_from and os.path.abspath(os.path.expanduser(config.init_from))
+    return dataclasses.replace(config._settled(), env=absolute(config.env), init_from=start)
+
+
+def _planned(config: Config) -> Config:
+    _check_logger(config)
     summary = plan(config)
     if config.progress:
         print(summary, file=sys.stderr)
-    for seed in (torch.manual_seed, np.random.seed, random.seed):
-        seed(config.seed)
-    # Hashed, so that runs with neighbouring seeds share no env, nor a run with its evaluation.
-    env_seed = int(np.random.SeedSequence(config.seed).generate_state(1)[0]) // 2
+    return _settled(config)
+
+
+def _check_logger(config: Config) -> None:
+    if config.logger in ("tensorboard", "wandb") and not importlib.util.find_spec(config.logger):
+        raise UsageError(f"the {config.logger} logger isn't installed; pip install {config.logger}")
+
+
+def _say(message: str) -> None:
+    print(f"tdmarl: {message}", file=sys.stderr)
+
+
+def _run(
+    config: Config, run: RunFolder, *, is_new: bool = False, saved: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    _check_logger(config)
+    seed_everything(config.seed)
     with contextlib.ExitStack() as stack:
-        env = build_env(config, env_seed)
+        env = build_env(config, derived_seed(config.seed, "training"))
         stack.callback(env.close, raise_if_closed=False)
-        config = dataclasses.replace(config, env=absolute(config.env), num_envs=env.batch_size[0])
-        policy = build_policy(env, config)
+        config = dataclasses.replace(config, num_envs=env.batch_size[0])
+        policy, critics = build_policy(env, config), None
+        if saved is not None:
+            load_policy(saved["policy"], env, policy)
+        elif config.init_from:
+            critics = start_from(config.init_from, env, policy)
         stepper = build_stepper(env, policy, config, run.scratch)
-        run.create(config)
+        if critics is not None:
+            start_critics(critics, stepper)
+        acts = acting_policy(policy, stepper)
+        collector = Collector(env, acts, budget=config.batch, total_frames=config.frames)
+        trainer = build_trainer(config, collector, stepper)
+        pause_on_signal(trainer, stack)
+        metrics = Metrics(stepper, run.metrics, progress=config.progress)
+        metrics.register(trainer)
+        keeper = Keeper(run, config, trainer, stepper, policy, metrics)
+        trainer.register_op("post_steps_log", keeper.after_iteration)
+        if is_new:
+            run.create(config)
+            stack.enter_context(run.locked())
+        shutil.rmtree(run.scratch, ignore_errors=True)
         stack.callback(shutil.rmtree, run.scratch, ignore_errors=True)
-        logger = _logger(config, run, stack)
-        trainer, metrics = _trainer(config, env, policy, stepper, run, logger)
-        if threading.current_thread() is threading.main_thread():
-            stack.enter_context(trainer.stop_on_signal())
-        trainer.train()
+        if saved is not None:
+            keeper.load(saved, _say)
+            saved.clear()  # which unmaps its files
+        if config.eval.every is not None:
+            metrics.sources.append(evaluation := Evaluation(config, env, policy, trainer))
+            stack.callback(evaluation.env.close, raise_if_closed=False)
+        with run.writing():
+            run.write_config(config)
+            run.go_back_to(trainer.collected_frames)
+        trainer.logger = build_logger(config, run, stack)
+        with run.writing(only_if_full=True):
+            trainer.train()
     return metrics.latest
-
-
-def _logger(config: Config, run: RunFolder, stack: contextlib.ExitStack) -> Logger | None:
-    if config.logger == "none":
-        return None
-    name = run.path.resolve().name if config.logger == "wandb" else config.logger
-    logger = get_logger(config.logger, str(run.logs), name)
-    if config.logger != "csv":  # which flushes each line, and has nothing to call
-        experiment = logger.experiment
-        stack.callback(experiment.finish if config.logger == "wandb" else experiment.close)
-    return logger
-
-
-def _trainer(
-    config: Config,
-    env: EnvBase,
-    policy: SuperAgent,
-    stepper: Stepper,
-    run: RunFolder,
-    logger: Logger | None,
-) -> tuple[Trainer, Metrics]:
-    actors = policy.actors
-    losses = {group: learner.loss for group, learner in stepper.learners.items()}
-    collector = Collector(
-        env, acting_policy(policy, stepper), budget=config.batch, total_frames=config.frames
-    )
-    trainer = Trainer(
-        collector=collector,
-        total_frames=config.frames,
-        frame_skip=1,
-        optim_steps_per_batch=None,
-        loss_module=stepper.losses,
-        optimization_stepper=stepper,
-        logger=logger,
-        progress_bar=False,
-    )
-    rewards = build_reward_transforms(env, config)
-
-    def transform_rewards(batch: TensorDictBase) -> TensorDictBase:
-        for transform in rewards:
-            if isinstance(transform, NormalizeReward):
-                transform.update(batch)
-            batch = transform(batch)
-        return batch
-
-    trainer.register_op("batch_process", transform_rewards)
-    _add_schedule(trainer, config)
-    metrics = Metrics(stepper, run.metrics, progress=config.progress)
-    metrics.register(trainer)
-    saved_at = -math.inf
-
-    def save(batch: object) -> None:
-        nonlocal saved_at
-        latest = metrics.latest
-        for group in actors:
-            if latest.get(f"{group}/grad_norm", 0) is None:
-                raise UsageError(
-                    f"the gradients of group {group!r} stopped being finite by env step "
-                    f"{latest['env_steps']}; check the env for NaN or inf, or lower lr"
-                )
-        seconds = latest["seconds"] or 0.0
-        if is_ending(trainer) or seconds - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS:
-            saved_at = seconds
-            run.save(
-                trainer.collected_frames,
-                actors=ByGroup(actors),
-                losses=ByGroup(losses),
-                learners=stepper,
-                metrics=metrics,
-                rewards=torch.nn.ModuleList(rewards),
-                env=env,
-            )
-
-    trainer.register_op("post_steps_log", save)
-    return trainer, metrics
-
-
-def _add_schedule(trainer: Trainer, config: Config) -> None:
-    stop = config.stop
-    TrainEvery(config.train_every).register(trainer)
-    limits = {"agent_steps": stop.agent_steps, "episodes": stop.episodes, "seconds": stop.seconds}
-    if any(limit is not None for limit in limits.values()):
-        StopAfter(**limits).register(trainer)  # type: ignore[arg-type]
-    if stop.target_return is not None:
-        StopAtReturn(stop.target_return, stop.window).register(trainer)
-    if stop.cutoff is not None:
-        StopOnConvergence(stop.cutoff, stop.window).register(trainer)
-
-
-def load_run(
-    path: str | Path,
-    *,
-    num_envs: int | None = None,
-    seed: int = 0,
-    device: str = "cpu",
-    env_kwargs: Mapping[str, Any] | None = None,
-) -> tuple[EnvBase, SuperAgent]:
-    """A new copy of a run's env, and the policy of its latest checkpoint.
-
-    This imports the module or file that the run's config names as its env.
-
-    Args:
-        path: the run folder.
-        num_envs: as in training by default. A source that fixes its batch size keeps it.
-        seed: the env's seed.
-        device: where to put both, wherever the run was trained.
-        env_kwargs: env options to change.
-
-    Examples:
-        >>> import tempfile
-        >>> from tdmarl.trainers import evaluate
-        >>> with tempfile.TemporaryDirectory() as out:
-        ...     _ = train(Config(env="vmas/simple", frames=512, progress=False), out)
-        ...     env, policy = load_run(out, num_envs=4, env_kwargs={"max_steps": 5})
-        >>> evaluate(env, policy, episodes=4)["length"]
-        5.0
-    """
-    run = RunFolder(path)
-    config = run.read_config()
-    options = {**config.env_kwargs, **(env_kwargs or {})}
-    num_envs = num_envs or config.num_envs
-    config = dataclasses.replace(config, device=device, env_kwargs=options, num_envs=num_envs)
-    env = build_env(config, seed, at_most=num_envs)
-    policy = build_policy(env, config)
-    run.load(actors=ByGroup(policy.actors), env=env)
-    return env, policy

@@ -11,6 +11,7 @@ from torchrl.envs import Transform
 from tdmarl import keys
 from tdmarl._errors import UsageError, check_choice
 from tdmarl._masks import groups_in
+from tdmarl._saved import pack, unpack
 
 GroupNames = str | Sequence[str] | None
 
@@ -21,9 +22,19 @@ class GroupTransform(Transform):
     By default `_call` changes each row alike: those of resets, steps and batches.
     """
 
+    _per_episode: tuple[str, ...] = ()  # the attributes that follow the episodes under way
+
     def __init__(self, groups: GroupNames = None) -> None:
         super().__init__()
         self.groups = [groups] if isinstance(groups, str) else groups
+
+    def _episode_state(self) -> Any:
+        return pack({name: getattr(self, name) for name in self._per_episode})
+
+    def _load_episode_state(self, state: Any, device: torch.device | None = None) -> bool:
+        for name, value in unpack(state, device or self.parent.device).items():
+            setattr(self, name, value)
+        return True
 
     def _groups_in(self, data: Any) -> list[str]:
         """The groups to transform in a TensorDict or a spec."""

@@ -26,6 +26,7 @@ class MaskTransform(GroupTransform):
     """
 
     leaves_by = keys.TERMINATED  # how a life ends if the env's own flags don't say
+    _per_episode: tuple[str, ...] = ("_living",)
 
     def __init__(self, groups: GroupNames = None) -> None:
         super().__init__(groups)

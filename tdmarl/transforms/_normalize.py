@@ -11,6 +11,7 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
+from tdmarl._by_env import env_ids, recall, remember
 from tdmarl._errors import check_range
 from tdmarl._masks import blank, flag, living, present, took_part
 from tdmarl._moments import Moments
@@ -139,6 +140,8 @@ class NormalizeReward(_Normalizer, RewardTransform):
         tensor([[1.2247]])
     """
 
+    _per_episode = ("_returns",)
+
     def __init__(self, groups: GroupNames = None, *, gamma: float = 0.99, clip: float = 10.0):
         super().__init__(groups, clip)
         check_range("gamma", gamma, 0, 1)
@@ -147,8 +150,11 @@ class NormalizeReward(_Normalizer, RewardTransform):
 
     def update(self, batch: TensorDictBase) -> None:
         """Add a batch to the statistics. It is taken to follow the one before."""
-        for row in in_time(batch, self):
+        rows, ids, tables = in_time(batch, self), env_ids(batch), self._returns
+        self._returns = {group: recall(table, ids) for group, table in tables.items()}
+        for row in rows:
             self._learn(row, row.get(keys.NEXT))
+        self._returns = {g: remember(tables.get(g), ids, new) for g, new in self._returns.items()}
 
     def _learn(self, row: TensorDictBase, following: TensorDictBase) -> None:
         if self.frozen:

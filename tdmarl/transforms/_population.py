@@ -12,6 +12,7 @@ from tdmarl import keys
 from tdmarl._actions import choice_mask
 from tdmarl._errors import UsageError, check_range
 from tdmarl._masks import acting, groups_in, living
+from tdmarl._saved import restore_generator
 from tdmarl.transforms._base import GroupNames
 from tdmarl.transforms._masks import MaskTransform, admit_zeros, blank_group
 
@@ -85,6 +86,7 @@ class DropAgents(_ActsForAgents):
     """
 
     leaves_by = keys.TRUNCATED
+    _per_episode = ("_living", "_hidden", "_legal", "_inner")
 
     def __init__(
         self,
@@ -147,6 +149,16 @@ class DropAgents(_ActsForAgents):
     def transform_observation_spec(self, spec: Composite) -> Composite:
         return admit_zeros(super().transform_observation_spec(spec), self._groups_in(spec))
 
+    def _episode_state(self) -> Any:
+        stream = None if self._generator is None else self._generator.get_state()
+        return super()._episode_state(), stream
+
+    def _load_episode_state(self, state: Any, device: torch.device | None = None) -> bool:
+        if state[1] is not None:
+            self._generator = torch.Generator(self.parent.device or "cpu")
+            restore_generator(self._generator, state[1])
+        return super()._load_episode_state(state[0], device)
+
     def get_extra_state(self) -> dict[str, int]:
         return {"env_steps": self.env_steps}
 
@@ -165,6 +177,8 @@ class ActEvery(_ActsForAgents):
         >>> env.rollout(5)["agents", "mask"].flatten().tolist()
         [True, False, False, True, False]
     """
+
+    _per_episode = ("_living", "_hidden", "_legal", "_turns", "_held")
 
     def __init__(self, groups: GroupNames, k: int) -> None:
         super().__init__(groups)

@@ -141,6 +141,8 @@ class EpisodeReturns(GroupTransform):
         tensor([1., 2., 3.])
     """
 
+    _per_episode = ("_sums",)
+
     def __init__(self, groups: GroupNames = None) -> None:
         super().__init__(groups)
         self._sums: dict[Any, Tensor] = {}  # by key, of the lives and episodes that go on

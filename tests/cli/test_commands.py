@@ -74,7 +74,7 @@ def test_an_unknown_command_or_folder_is_named(tmp_path, capsys):
     assert "no run.json" in folder
 
 
-CLEAN = "env: toy_envs:Scripted\nframes: 20\nlr: 0.0003\nbatch:\n  size: 10\n"
+CLEAN = "env: toy_envs:Scripted\nframes: 20\nnum_envs: 10\nhidden: [20]\nlr: 0.0003\nbatch:\n  size: 10\n"
 
 
 def saved_config(text, tmp_path, name):
@@ -110,6 +110,11 @@ def test_a_runs_config_repeats_the_run(tmp_path):
         (b"frames: [3", "line 1"),
         (b"- frames", "mapping"),
         (b"frames: 3\nlr:", "lr has no value"),
+        (b"lr:", "lr has no value"),
+        (b"per_group:\n  agents:\nlr: 1", "per_group.agents must hold options"),
+        (b"lr: 1\nbatch:\n  size: 1\n  size: 2", "line 4"),
+        (b"tau: 2", "tau must be between 0 and 1"),
+        (b"eval: {every: 0}", "eval.every must be at least 1"),
         (b"replay: {size: }", "replay.size has no value"),
         (b"per_group: {agent: {gamma: }}", "gamma has no value"),
         ("# caf\xe9\nframes: 3".encode("latin-1"), "UTF-8"),

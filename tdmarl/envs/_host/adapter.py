@@ -37,6 +37,7 @@ class SerialAdapter(HostEnv):
         state = state_space(drivers[0]) if options.with_state else None
         super().__init__(layout.groups, len(drivers), options.device, state=state)
         self.raw_envs = [driver.env for driver in drivers]
+        self._needs_render_mode = getattr(self.raw_envs[0], "render_mode", None) != "rgb_array"
         self._drivers, self._layout = drivers, layout
         self._state_leaves = [] if state is None else list(leaves(state, "the state"))
         self._seats = [Seats(layout, driver, i) for i, driver in enumerate(drivers)]
@@ -53,6 +54,10 @@ class SerialAdapter(HostEnv):
             for agent, slot in slots.items():
                 ids[group][slot] = agent
         return ids
+
+    def render(self) -> Any:
+        """What the first env renders."""
+        return self.raw_envs[0].render()
 
     def _set_seed(self, seed: int | None) -> None:
         self._unused_starts.clear()

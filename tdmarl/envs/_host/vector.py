@@ -33,12 +33,16 @@ class VectorAdapter(HostEnv):
         idles = mode == AutoresetMode.NEXT_STEP and not takes_mask
         flags = (keys.IDLE,) if idles else ()
         super().__init__({GROUP: group}, env.num_envs, options.device, root_flags=flags)
-        self.raw_env = env
+        self.raw_env, self._needs_render_mode = env, env.render_mode != "rgb_array"
         self._mode, self._takes_mask, self._idles = mode, takes_mask, idles
         self._start: Any = start  # the outputs of a reset that has happened already
         self._unused = np.ones(env.num_envs, bool)  # the envs that it holds for
         self._seed: int | None = None
         self._latest = {}
+
+    def render(self) -> Any:
+        """What the first env renders."""
+        return (self.raw_env.render() or [None])[0]
 
     def _set_seed(self, seed: int | None) -> None:
         self._seed = seed

@@ -14,9 +14,12 @@ from vmas.simulator.environment import Environment
 
 from tdmarl import keys
 from tdmarl._errors import UsageError, check_choice
+from tdmarl._saved import pack, unpack
 from tdmarl.envs._base import Group, TeamEnv
 from tdmarl.envs._groups import group_agents
 from tdmarl.envs._options import Options
+from tdmarl.envs._vmas import saving
+from tdmarl.envs._vmas.probe import HIDDEN_STATE, random_step
 from tdmarl.envs._vmas.resets import Resetter
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
 
@@ -65,6 +68,39 @@ class VmasAdapter(TeamEnv):
         if seed is not None:
             self._stream.seed(seed)
             self._resetter.drop_pool()
+
+    def _episode_state(self) -> Any:
+        if self._latest is None or self.reset_fallback == HIDDEN_STATE:
+            return None
+        parts = saving.dump(self.raw_env), self._resetter.state(), self._latest
+        return pack((*parts, self._stream.state()))
+
+    def _load_episode_state(self, state: Any) -> bool:
+        world, resets, latest, stream = unpack(state, self.device)
+        if not saving.load(self.raw_env, world):
+            # Many scenarios only add some of their attributes at their first step.
+            with self._stream.active():
+                self._resetter.reset_all()
+                random_step(self.raw_env)
+            if not saving.load(self.raw_env, world):
+                return False
+        self._resetter.load(resets)
+        self._stream.load(stream)
+        self._latest = latest
+        return True
+
+    def render(self) -> np.ndarray:
+        """The first env, as an RGB image. It needs no display."""
+        try:
+            with self._stream.active():
+                return unseeded("render")(self.raw_env, "rgb_array")
+        except Exception as error:
+            if self.raw_env.viewer is not None:
+                raise
+            raise UsageError(
+                f"VMAS can't start OpenGL ({type(error).__name__}); install EGL and GLU, on Debian "
+                "with: apt install libegl1 libgl1 libgl1-mesa-dri libglu1-mesa"
+            ) from error
 
     def _restart(self, envs: np.ndarray) -> TensorDictBase:
         if envs.all() or self._latest is None:

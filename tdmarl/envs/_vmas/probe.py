@@ -20,6 +20,7 @@ from tdmarl.envs._vmas.stream import RandomStream, unseeded
 
 # A prime that is unlikely to be the size of anything else, so it marks the env dimension.
 _ENVS = 23
+HIDDEN_STATE = "it keeps state outside its scenario and world"
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,12 @@ def _played(build: Callable[[int], Environment], envs: int, stream: RandomStream
     with stream.active():
         env = build(envs)
         for _ in range(2):
-            actions = [unseeded("get_random_action")(env, agent) for agent in env.agents]
-            unseeded("step")(env, actions)
+            random_step(env)
     return env
+
+
+def random_step(env: Environment) -> None:
+    unseeded("step")(env, [unseeded("get_random_action")(env, agent) for agent in env.agents])
 
 
 def _watch_full_reset(env: Environment, stream: RandomStream) -> Findings:
@@ -80,7 +84,7 @@ def _watch_full_reset(env: Environment, stream: RandomStream) -> Findings:
             return Findings(shared(path), per_env)
     before.restore()
     if not all(map(_close, seen, _observe(env, before, stream))):
-        return Findings("it keeps state outside its scenario and world", per_env)
+        return Findings(HIDDEN_STATE, per_env)
     return Findings(None, per_env, constants, frozenset(watcher.inputs))
 
 

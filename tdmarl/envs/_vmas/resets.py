@@ -46,6 +46,20 @@ class Resetter:
     def drop_pool(self) -> None:
         self._pool = None
 
+    def state(self) -> dict[str, Any]:
+        pool, nobody = self._pool, np.zeros(self._env.num_envs, bool)
+        if pool is None or self._is_stale(pool, Snapshot(self._env), nobody):
+            return {"obstacle": self.obstacle, "pool": None}
+        parts = pool.starts, list(pool.in_place), pool.observations, pool.used
+        return {"obstacle": self.obstacle, "pool": parts}
+
+    def load(self, state: dict[str, Any]) -> None:
+        """Call this once the env has the state that goes with it."""
+        self.obstacle, self._pool = state["obstacle"], None
+        if state["pool"] is not None:
+            starts, in_place, observations, used = state["pool"]
+            self._pool = _Pool(Snapshot(self._env), starts, set(in_place), observations, used)
+
     def reset(self, envs: np.ndarray, rows: Tensor) -> list[Any]:
         """Reset `envs` (a mask; `rows` are its indices). Returns observations, right in `rows`."""
         if self.obstacle is None:

@@ -24,6 +24,7 @@ class Snapshot:
         tensors: the tensors themselves, not copies.
         versions: their version counters, which in-place writes advance.
         places: the container and key that hold each tensor.
+        objects: those that were looked into.
         values: all else, in a form that `==` compares. A second way to an object that was
             already seen has that object's path as its value.
     """
@@ -32,6 +33,7 @@ class Snapshot:
         self.tensors: dict[Path, Tensor] = {}
         self.places: dict[Path, tuple[Any, Any]] = {}
         self.values: dict[Path, Any] = {}
+        self.objects: dict[Path, Any] = {}
         self._contents: list[tuple[Any, Any]] | None = [] if restorable else None
         self._walk(env)
         self.versions = {path: tensor._version for path, tensor in self.tensors.items()}
@@ -46,7 +48,7 @@ class Snapshot:
         seen = {id(item): path for path, item in queue}
         while queue:
             base, item = queue.popleft()
-            holder = item if isinstance(item, dict | list | tuple | deque) else vars(item)
+            holder, self.objects[base] = contents_of(item), item
             if self._contents is not None and not isinstance(holder, tuple):
                 self._contents.append((holder, holder.copy()))
             entries: Iterable[Any] = (
@@ -108,6 +110,10 @@ class Snapshot:
         for path, tensor in self.tensors.items():
             if tensor._version != self.versions[path] and not is_broadcast(tensor):
                 tensor.detach().copy_(self.copies[path])
+
+
+def contents_of(item: Any) -> Any:
+    return item if isinstance(item, dict | list | tuple | deque) else vars(item)
 
 
 def is_broadcast(tensor: Tensor) -> bool:

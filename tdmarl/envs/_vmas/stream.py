@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from vmas.simulator.environment import Environment
 
+from tdmarl._saved import restore_generator
+
 
 class RandomStream:
     """Scenarios draw from the global generators. Within `active()`, those hold this stream.
@@ -30,6 +32,15 @@ class RandomStream:
         ]
         if self._cuda is not None:
             self._state.append(torch.Generator(self._cuda).manual_seed(seed).get_state())
+
+    def state(self) -> list[Any]:
+        return self._state
+
+    def load(self, state: list[Any]) -> None:
+        self._state = [state[0].cpu(), *state[1:3]]
+        if self._cuda is not None:
+            restore_generator(generator := torch.Generator(self._cuda), state[3 % len(state)])
+            self._state.append(generator.get_state())
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

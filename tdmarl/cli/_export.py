@@ -1,0 +1,16 @@
+"""Write a run's policy as a program that needs only torch."""
+
+from tdmarl.trainers import export_run
+from tdmarl.trainers._parser import Parser
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser(prog="tdmarl export", description=__doc__)
+    parser.add_argument("run", metavar="DIR", help="The run folder, or DIR/best.")
+    parser.add_argument("--out", required=True, help="A .pt2 file.")
+    options = parser.parse_args(arguments)
+    inputs = export_run(options.run, options.out)
+    print(f"Wrote {options.out}, whose inputs are:")
+    for name, entry in inputs.items():
+        print(f"  {name}: {entry}")
+    return 0

@@ -1,0 +1,33 @@
+"""Draw learning curves across runs, or who attends to whom."""
+
+from typing import Literal
+
+from tdmarl._errors import UsageError
+from tdmarl._types import Count
+from tdmarl.trainers._parser import Parser
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser(prog="tdmarl plot", description=__doc__)
+    parser.add_argument("runs", nargs="+", metavar="DIR", help="Runs, or folders of seeds.")
+    parser.add_argument("--out", required=True, help="A .png, .svg or .pdf file.")
+    parser.add_argument(
+        "--x", type=Literal["env_steps", "agent_steps", "seconds"], default="env_steps"
+    )
+    parser.add_argument("--y", default="return", help="A metric, such as eval_return.")
+    parser.add_argument(
+        "--attention", type=bool, default=False, help="Draw one run's attention instead."
+    )
+    parser.add_argument("--episodes", type=Count, default=32, help="How many to average it over.")
+    options = parser.parse_args(arguments)
+
+    from tdmarl.trainers._plots import plot_attention, plot_curves  # matplotlib is slow to import
+
+    if not options.attention:
+        plot_curves(options.runs, options.out, x=options.x, y=options.y)
+    elif len(options.runs) == 1:
+        plot_attention(options.runs[0], options.out, options.episodes)
+    else:
+        raise UsageError("attention is drawn for one run; give one folder")
+    print(f"Wrote {options.out}")
+    return 0
