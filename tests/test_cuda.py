@@ -7,7 +7,7 @@ from tdmarl import make_env
 from tdmarl.collectors import minibatches
 from tdmarl.comm_models import Actor, Critic
 from tdmarl.losses import MAPPOLoss
-from tdmarl.trainers import Config, ReplayConfig, evaluate, load_run, train
+from tdmarl.trainers import Config, ReplayConfig, evaluate, load_run, resume, train
 
 pytestmark = pytest.mark.cuda
 
@@ -47,3 +47,14 @@ def test_off_policy_learning_on_the_gpu(algo, storage, tmp_path):
     options = {"algo": algo, "replay": replay, "lr": 0.005, "device": "cuda", "progress": False}
     train(Config(env="toy_envs:Matching", frames=12_288, **options), tmp_path)
     assert evaluate(*load_run(tmp_path))["return"] == 3
+
+
+@pytest.mark.parametrize("source", ["vmas/navigation", "tdmarl/goal_swap"])
+def test_a_run_moves_between_the_cpu_and_the_gpu(source, tmp_path):
+    options = {"algo": "masac", "replay": ReplayConfig(warmup=0, alpha=0.6), "memory": "gru"}
+    train(Config(env=source, num_envs=8, frames=256, progress=False, **options), tmp_path)
+    updates = [
+        resume(tmp_path, frames=frames, device=device)["agents/updates"]
+        for frames, device in ((512, "cuda"), (768, "cuda"), (1024, "cpu"))
+    ]
+    assert updates == sorted(set(updates))

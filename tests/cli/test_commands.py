@@ -74,7 +74,14 @@ def test_an_unknown_command_or_folder_is_named(tmp_path, capsys):
     assert "no run.json" in folder
 
 
-CLEAN = "env: toy_envs:Scripted\nframes: 20\nnum_envs: 10\nhidden: [20]\nlr: 0.0003\nbatch:\n  size: 10\n"
+CLEAN = """env: toy_envs:Scripted
+frames: 20
+num_envs: 10
+hidden: [20]
+lr: 0.0003
+batch:
+  size: 10
+"""
 
 
 def saved_config(text, tmp_path, name):

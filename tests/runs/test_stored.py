@@ -1,0 +1,31 @@
+"""Run folders that released versions wrote. Add to `stored`, and never change what is there."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import logged
+
+from tdmarl.trainers import evaluate, load_run, resume
+from tdmarl.trainers._run import FORMAT_VERSION
+
+STORED = Path(__file__).parent / "stored"
+RETURNS = json.loads((STORED / "returns.json").read_text())
+
+
+def test_the_present_format_has_a_stored_run():
+    assert any(name.startswith(f"{FORMAT_VERSION}/") for name in RETURNS)
+
+
+@pytest.mark.parametrize("name", RETURNS)
+def test_a_stored_run_plays_and_resumes(name, tmp_path, capsys):
+    run = shutil.copytree(STORED / name, tmp_path / "run")
+    result = evaluate(*load_run(run), episodes=4, seed=0)
+    assert result["return"] == pytest.approx(RETURNS[name], abs=1e-3)
+    assert evaluate(*load_run(run / "best"), episodes=1)["episodes"] == 1
+    before = logged(run)
+    last = resume(run, frames=2 * before[-1]["env_steps"])
+    assert logged(run)[: len(before)] == before
+    assert last["agents/updates"] > before[-1]["agents/updates"]
+    assert "start anew" not in capsys.readouterr().err
