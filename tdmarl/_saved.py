@@ -39,7 +39,7 @@ class _Copier:
             copy = torch.empty(0, dtype=tensor.dtype, device=self._device)
             if tensor.numel():
                 moved = self._storages[storage.data_ptr()].untyped_storage()
-                copy.set_(moved, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+                copy.set_(moved, tensor.storage_offset(), tensor.shape, tensor.stride())
             self._tensors[id(tensor)] = tensor, copy if tensor.numel() else copy.view(tensor.shape)
         return self._tensors[id(tensor)][1]
 

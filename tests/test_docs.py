@@ -1,3 +1,4 @@
+import importlib
 import re
 import shlex
 from pathlib import Path
@@ -27,5 +28,17 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, monke
         words = shlex.split(line, comments=True)
         if words[:2] in (["tdmarl", "train"], ["tdmarl", "plan"]) and "--resume" not in words:
             assert main(["plan", *words[2:]]) == 0
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+    links = r'(?:\]\(|src=")(?!https?:)([^)#"]+)'
+    for target in re.findall(links, page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists()
+
+
+def test_the_api_page_lists_the_public_names():
+    sections = re.split(r"## (\S+)\n", (ROOT / "docs/api.md").read_text(encoding="utf-8"))[1:]
+    listed = {
+        package: sorted(re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]+", text))))
+        for package, text in zip(sections[::2], sections[1::2], strict=True)
+    }
+    packages = ["", ".cli", ".collectors", ".comm_models", ".losses", ".trainers", ".transforms"]
+    modules = [importlib.import_module(f"tdmarl{name}") for name in packages]
+    assert listed == {module.__name__: sorted(module.__all__) for module in modules}

@@ -45,8 +45,8 @@ class GoalSwap(Task):
         canvas = Canvas(SIDE, SIDE)
         for x, y in itertools.product(range(SIDE), repeat=2):
             canvas.tile(x, y)
-        for i, goal in enumerate(state["goal"]):
-            canvas.ring(*goal, colour=(i - 1) % self._shape[1])
-        for i, position in enumerate(state["position"]):
-            canvas.agent(*position, colour=i, label=i)
+        for i, (x, y) in enumerate(state["goal"]):
+            canvas.ring(x, y, colour=(i - 1) % self._shape[1])
+        for i, (x, y) in enumerate(state["position"]):
+            canvas.agent(x, y, colour=i, label=i)
         return canvas

@@ -46,5 +46,6 @@ class Levers(Task):
         canvas = Canvas(self._shape[1], 2)
         for i, (name, lever) in enumerate(zip(state["ids"], state["lever"], strict=True)):
             canvas.tile(i, 0)
-            canvas.agent(*((lever, 0) if state["steps"] else (i, 1)), colour=i, label=name)
+            x, y = (lever, 0) if state["steps"] else (i, 1)
+            canvas.agent(x, y, colour=i, label=name)
         return canvas

@@ -80,6 +80,6 @@ class TrafficJunction(Task):
             canvas.tile(x, y, "crash" if state["crashed"] and x == y else "")
         for i, (road, position) in enumerate(zip(state["road"], state["position"], strict=True)):
             if state["living"][i]:
-                cell = (middle, position) if road else (position, middle)
-                canvas.agent(*cell, colour=i, label=i)
+                x, y = (middle, position) if road else (position, middle)
+                canvas.agent(x, y, colour=i, label=i)
         return canvas

@@ -84,7 +84,7 @@ def plot_attention(run: str | Path, out: str | Path, episodes: int) -> None:
         figure.set_size_inches(4.8 * columns, 4 * rows)
         for number, ((receiver, sender, name), weights) in enumerate(means.items(), 1):
             axes = figure.add_subplot(rows, columns, number)
-            figure.colorbar(axes.imshow(weights, vmin=0, cmap="Blues"), label="mean weight")
+            figure.colorbar(axes.imshow(weights.numpy(), vmin=0, cmap="Blues"), label="mean weight")
             axes.set(title=f"{receiver} hears {name}", xlabel="sender", ylabel="receiver")
             for axis, group, turn in ((axes.xaxis, sender, 45), (axes.yaxis, receiver, 0)):
                 if len(slots := env.group_map[group]) <= _NAMED_SLOTS:

@@ -6,8 +6,9 @@ import pytest
 import torch
 from helpers import logged, weights
 
+from tdmarl import make_env
 from tdmarl.cli import main
-from tdmarl.collectors import Budget
+from tdmarl.collectors import Budget, Collector
 from tdmarl.trainers import Config, EvalConfig, ReplayConfig, resume, train
 from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._run import RunFolder
@@ -101,3 +102,20 @@ def test_one_command_trains_several_seeds(tmp_path):
     assert main(["train", "--resume", str(tmp_path / "all"), "--frames", "32"]) == 0
     last = (tmp_path / "all/seed_3/metrics.jsonl").read_text().splitlines()[-1]
     assert json.loads(last)["env_steps"] == 32
+
+
+@pytest.mark.filterwarnings("ignore:VMAS scenario")
+@pytest.mark.parametrize("scenario", ["simple_adversary", "dispersion", "wind_flocking"])
+def test_a_collector_goes_on_in_another_copy_of_a_scenario(scenario):
+    def collector(seed):
+        env = make_env(f"vmas/{scenario}", num_envs=3, seed=seed, max_steps=5)
+        return Collector(env, frames_per_batch=3 * 7)
+
+    def next_batch(collector):
+        torch.manual_seed(0)
+        return next(iter(collector))
+
+    first, second = collector(0), collector(5)
+    next_batch(first)
+    second.load_state_dict(first.state_dict())
+    assert (next_batch(first) == next_batch(second)).all()

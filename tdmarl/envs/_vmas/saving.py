@@ -5,10 +5,9 @@ from collections import deque
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 from vmas.simulator.environment import Environment
 
-from tdmarl.envs._vmas.snapshot import Path, Snapshot, contents_of, is_broadcast
+from tdmarl.envs._vmas.snapshot import Path, Snapshot, contents_of
 
 _DATA = (type(None), bool, int, float, str, bytes)
 
@@ -25,8 +24,10 @@ def dump(env: Environment) -> dict[str, Any]:
             data[path] = value
         elif isinstance(seen, tuple) and now.objects.get(seen) is value:
             links[path] = seen
-        elif isinstance(value, enum.Enum | set):  # these can only be compared
-            others[path] = repr(sorted(map(repr, value)) if isinstance(value, set) else value)
+        elif isinstance(value, enum.Enum):
+            others[path] = value.name
+        elif isinstance(value, set):  # which can only be compared
+            others[path] = repr(sorted(map(repr, value)))
     sizes = {p: len(x) for p, x in now.objects.items() if isinstance(x, list | deque | tuple)}
     return {"data": data, "links": links, "others": others, "sizes": sizes}
 
@@ -54,15 +55,24 @@ def _write(now: Snapshot, state: dict[str, Any]) -> None:
             while len(items) > size:
                 items.pop()
     links = {path: now.objects[target] for path, target in state["links"].items()}
-    for path, value in (state["data"] | links).items():
-        holder, key = _place(now, path)
-        if not isinstance(holder, tuple):
-            holder[key] = value
-        elif isinstance(value, Tensor):
-            if not is_broadcast(holder[key]):
-                holder[key].copy_(value)
-        elif holder[key] is not value and np.any(holder[key] != value):
-            raise TypeError("a tuple has changed")
+    members = {
+        path: type(now.values[path])[name]
+        for path, name in state["others"].items()
+        if isinstance(now.values.get(path), enum.Enum)
+    }
+    for path, value in (state["data"] | links | members).items():
+        put(now, path, value)
+
+
+def put(snapshot: Snapshot, path: Path, value: Any) -> None:
+    """Put `value` at `path`. A tuple that holds it is replaced."""
+    holder, key = _place(snapshot, path)
+    if not isinstance(holder, tuple):
+        holder[key] = value
+    elif holder[key] is not value:
+        rebuild = getattr(holder, "_make", tuple)  # a named one stays so
+        snapshot.objects[path[:-1]] = new = rebuild((*holder[:key], value, *holder[key + 1 :]))
+        put(snapshot, path[:-1], new)
 
 
 def _place(snapshot: Snapshot, path: Path) -> tuple[Any, Any]:
