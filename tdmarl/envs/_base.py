@@ -15,6 +15,8 @@ from torchrl.envs import EnvBase
 from tdmarl import keys
 from tdmarl.envs._spaces import leaves
 
+Entries = dict[tuple[str, ...], torch.Tensor]  # one row per env, by full key
+
 
 @dataclass
 class Group:
@@ -121,3 +123,13 @@ class TeamEnv(EnvBase):
             for name, entries in groups.items()
         }
         return TensorDict({**root, **nested}, self.batch_size, self.device)
+
+    def _nest(self, entries: Entries) -> TensorDictBase:
+        root: dict[str, Any] = {}
+        groups: dict[str, dict[Any, Any]] = {name: {} for name in self.group_map}
+        for (first, *rest), value in entries.items():
+            if rest:
+                groups[first][rest[0] if len(rest) == 1 else tuple(rest)] = value
+            else:
+                root[first] = value
+        return self._rows(root, groups)

@@ -46,7 +46,8 @@ def make_env(
         groups: `{group: [agent, ...]}`; unequal spaces are padded. By default, agents whose names
             differ only in a final number, and whose spaces are equal, form a group.
         workers: reserved; must be 0.
-        compile: reserved; must be false.
+        compile: run the step of a VMAS scenario or a task as one compiled graph. If that can't be
+            done, a warning says why, and `env.compile_fallback` holds the reason.
         info_keys: entries of the agents' infos to keep under `(group, "info")`, as floats;
             `"a.b"` is nested. Give `{key: shape}` for arrays that are absent after a reset.
         with_state: read a PettingZoo env's global state at each step, if it has one.
@@ -60,9 +61,8 @@ def make_env(
         >>> env.rollout(5)["next", "agents", "reward"].shape
         torch.Size([8, 5, 3, 1])
     """
-    for name, given in {"workers": workers, "compile": compile}.items():
-        if given:
-            raise UsageError(f"{name} isn't supported in this version; leave it out")
+    if workers:
+        raise UsageError("workers isn't supported in this version; leave it out")
     options = Options(
         num_envs=num_envs,
         exact=num_envs != 1,
@@ -72,6 +72,7 @@ def make_env(
         groups=groups,
         info_keys=info_keys,
         with_state=with_state,
+        compile=compile,
     )
     return build(source, env_kwargs, options)
 

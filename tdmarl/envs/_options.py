@@ -25,6 +25,7 @@ class Options:
     groups: Groups | None = None
     info_keys: InfoKeys = ()
     with_state: bool = True
+    compile: bool = False
 
     def __post_init__(self) -> None:
         check_range("num_envs", self.num_envs, 1)

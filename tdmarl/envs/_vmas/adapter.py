@@ -15,16 +15,14 @@ from vmas.simulator.environment import Environment
 from tdmarl import keys
 from tdmarl._errors import UsageError, check_choice
 from tdmarl._saved import pack, unpack
-from tdmarl.envs._base import Group, TeamEnv
+from tdmarl.envs._base import Entries, Group, TeamEnv
 from tdmarl.envs._groups import group_agents
 from tdmarl.envs._options import Options
 from tdmarl.envs._vmas import saving
+from tdmarl.envs._vmas.compiled import CompiledStep
 from tdmarl.envs._vmas.probe import HIDDEN_STATE, random_step
 from tdmarl.envs._vmas.resets import Resetter
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
-
-# Each group's observations, by their key within the group.
-_Observations = dict[str, dict[tuple[str, ...], Tensor]]
 
 
 class VmasAdapter(TeamEnv):
@@ -57,7 +55,9 @@ class VmasAdapter(TeamEnv):
             name: {(keys.OBSERVATION, *leaf.key): leaf.reader() for leaf in group.observation}
             for name, group in layout.items()
         }
-        self._latest: tuple[_Observations, Tensor, Tensor, Tensor] | None = None
+        self._latest: Entries | None = None
+        self._starts: tuple[Any, Entries] = None, {}
+        self._compiled: CompiledStep | None = None
 
     @property
     def reset_fallback(self) -> str | None:
@@ -73,10 +73,11 @@ class VmasAdapter(TeamEnv):
         if self._latest is None or self.reset_fallback == HIDDEN_STATE:
             return None
         parts = saving.dump(self.raw_env), self._resetter.state(), self._latest
-        return pack((*parts, self._stream.state()))
+        gave_up = None if self._compiled is None else self._compiled.obstacle
+        return pack((*parts, self._stream.state(), gave_up))
 
     def _load_episode_state(self, state: Any) -> bool:
-        world, resets, latest, stream = unpack(state, self.device)
+        world, resets, latest, stream, gave_up = unpack(state, self.device)
         if not saving.load(self.raw_env, world):
             # Many scenarios only add some of their attributes at their first step.
             with self._stream.active():
@@ -87,6 +88,8 @@ class VmasAdapter(TeamEnv):
         self._resetter.load(resets)
         self._stream.load(stream)
         self._latest = latest
+        if self._compiled is not None and gave_up is not None:
+            self._compiled.give_up(gave_up)
         return True
 
     def render(self) -> np.ndarray:
@@ -103,88 +106,95 @@ class VmasAdapter(TeamEnv):
             ) from error
 
     def _restart(self, envs: np.ndarray) -> TensorDictBase:
-        if envs.all() or self._latest is None:
-            with self._stream.active():
-                observations = self._stack(self._resetter.reset_all())
+        before = None if envs.all() else self._latest
+        if before is not None and not envs.any():
+            return self._nest({k: v for k, v in before.items() if k[1:] != (keys.REWARD,)})
+        rows = torch.from_numpy(np.flatnonzero(envs)).to(self.device, non_blocking=True)
+        with self._stream.active():
+            reset = self._resetter
+            seen = reset.reset_all() if before is None else reset.reset(envs, rows)
+        if seen is not self._starts[0]:  # a pool gives the same ones until it is drawn anew
             no = torch.zeros(self.batch_size, dtype=torch.bool, device=self.device)
-            return self._output(observations, is_init=~no, terminated=no, truncated=no)
-        observations, is_init, terminated, truncated = self._latest
-        if envs.any():
-            rows = torch.from_numpy(np.flatnonzero(envs)).to(self.device, non_blocking=True)
-            with self._stream.active():
-                starts = self._stack(self._resetter.reset(envs, rows))
-            observations = {
-                group: {
-                    key: value.index_copy(0, rows, starts[group][key].index_select(0, rows))
-                    for key, value in entries.items()
-                }
-                for group, entries in observations.items()
+            self._starts = seen, self._entries(self._stack(seen), ~no, no, no)
+        entries = self._starts[1]
+        if before is not None:
+            entries = {
+                key: before[key].index_copy(0, rows, start.index_select(0, rows))
+                for key, start in entries.items()
             }
-            is_init = is_init.index_fill(0, rows, True)
-            terminated = terminated.index_fill(0, rows, False)
-            truncated = truncated.index_fill(0, rows, False)
-        return self._output(observations, is_init, terminated, truncated)
+        return self._to_rows(entries)
+
+    def compile_step(self, name: str) -> None:
+        self._compiled = CompiledStep(self.raw_env, self._simulate, self._stream, name)
+        self._compiled.start(self._random_actions)
+        self._latest = None
+
+    @property
+    def compile_fallback(self) -> str | None:
+        """Why the step runs eagerly, or `None` if it is compiled."""
+        return "compile is false" if self._compiled is None else self._compiled.obstacle
+
+    def _random_actions(self) -> list[Tensor]:
+        return [self.full_action_spec[group, keys.ACTION].rand() for group in self._indices]
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actions: dict[int, Tensor] = {}
-        for group, indices in self._indices.items():
-            # VMAS reshapes flat actions in place, so it gets them in its own shape already.
-            action = tensordict.get((group, keys.ACTION)).reshape(
-                *self.batch_size, len(indices), -1
-            )
-            actions.update(zip(indices, action.unbind(1), strict=True))
+        actions = [tensordict.get(group).get(keys.ACTION) for group in self._indices]
+        if self._compiled is not None:
+            return self._to_rows(self._compiled(actions))
         with self._stream.active():
-            observations, rewards, terminated, truncated, infos = unseeded("step")(
-                self.raw_env, [actions[index] for index in range(len(actions))]
-            )
-        is_init = torch.zeros_like(terminated)
-        stacked = self._stack(observations, infos)
-        return self._output(stacked, is_init, terminated, truncated, rewards)
+            return self._to_rows(self._simulate(actions))
 
-    def _stack(self, observations: list[Any], infos: list[Any] | None = None) -> _Observations:
+    def _simulate(self, by_group: list[Tensor]) -> Entries:
+        actions: dict[int, Tensor] = {}
+        for action, indices in zip(by_group, self._indices.values(), strict=True):
+            # VMAS reshapes flat actions in place, so it gets them in its own shape already.
+            each = action.reshape(*self.batch_size, len(indices), -1).unbind(1)
+            actions.update(zip(indices, each, strict=True))
+        observations, rewards, terminated, truncated, infos = unseeded("step")(
+            self.raw_env, [actions[index] for index in range(len(actions))]
+        )
+        stacked = self._stack(observations, infos)
+        return self._entries(stacked, torch.zeros_like(terminated), terminated, truncated, rewards)
+
+    def _stack(self, observations: list[Any], infos: list[Any] | None = None) -> Entries:
         """A reset has no `infos`, and gets zeros."""
-        stacked = {
-            group: {
-                key: torch.stack([read(observations[i]) for i in self._indices[group]], 1).float()
-                for key, read in readers.items()
-            }
-            for group, readers in self._readers.items()
-        }
+        stacked = {}
         for group, indices in self._indices.items():
+            for key, read in self._readers[group].items():
+                stacked[group, *key] = torch.stack([read(observations[i]) for i in indices], 1)
             for path in self._groups[group].info:
-                stacked[group][(keys.INFO, *path)] = (
+                stacked[group, keys.INFO, *path] = (
                     self.observation_spec[(group, keys.INFO, *path)].zero()
                     if infos is None
-                    else torch.stack([reduce(getitem, path, infos[i]) for i in indices], 1).float()
+                    else torch.stack([reduce(getitem, path, infos[i]) for i in indices], 1)
                 )
-        return stacked
+        return {key: value.float() for key, value in stacked.items()}
 
-    def _output(
+    def _entries(
         self,
-        observations: _Observations,
+        observations: Entries,
         is_init: Tensor,
         terminated: Tensor,
         truncated: Tensor,
         rewards: list[Tensor] | None = None,
-    ) -> TensorDictBase:
-        self._latest = observations, is_init, terminated, truncated
-        done = terminated | truncated
+    ) -> Entries:
+        done, entries = terminated | truncated, dict(observations)
         flags = {keys.IS_INIT: is_init, keys.TERMINATED: terminated, keys.TRUNCATED: truncated}
-        groups = {}
         for group, indices in self._indices.items():
             slots = (*self.batch_size, len(indices))
-            entries: dict[Any, Tensor] = {
-                **observations[group],
-                **{k: flag.view(-1, 1, 1).expand(*slots, 1).clone() for k, flag in flags.items()},
-                keys.ALIVE: done.new_ones(slots),
-                keys.MASK: ~done.view(-1, 1).expand(slots),
-            }
+            for key, flag in flags.items():
+                entries[group, key] = flag.view(-1, 1, 1).expand(*slots, 1).clone()
+            entries[group, keys.ALIVE] = done.new_ones(slots)
+            entries[group, keys.MASK] = ~done.view(-1, 1).expand(slots)
             if rewards is not None:
                 reward = torch.stack([rewards[i].reshape(-1, 1) for i in indices], 1)
-                entries[keys.REWARD] = reward.float()
-            groups[group] = entries
+                entries[group, keys.REWARD] = reward.float()
         ends = {keys.DONE: done, keys.TERMINATED: terminated, keys.TRUNCATED: truncated}
-        return self._rows({key: flag.view(-1, 1).clone() for key, flag in ends.items()}, groups)
+        return entries | {(key,): flag.view(-1, 1).clone() for key, flag in ends.items()}
+
+    def _to_rows(self, entries: Entries) -> TensorDictBase:
+        self._latest = entries
+        return self._nest(entries)
 
 
 def _info_shapes(env: Environment, agent: int, options: Options) -> dict[Any, tuple[int, ...]]:

@@ -62,6 +62,8 @@ def from_scenario(
     # A batch of one is always reset whole.
     findings = probe(another, device) if num_envs > 1 else Findings(None)
     adapter = VmasAdapter(env, Resetter(env, kind.__name__, findings), stream, wanted)
+    if wanted.compile:
+        adapter.compile_step(kind.__name__)
     stream.seed(seed)
     return adapter
 
@@ -74,7 +76,11 @@ def from_env(env: Environment, wanted: Options) -> VmasAdapter:
     env.max_steps = env.max_steps or _MAX_STEPS
     findings = Findings("it came as a built env; give the scenario's class as the source")
     resetter = Resetter(env, type(env.scenario).__name__, findings)
-    return VmasAdapter(env, resetter, RandomStream(wanted.device, _or_random(wanted.seed)), wanted)
+    stream = RandomStream(wanted.device, _or_random(wanted.seed))
+    adapter = VmasAdapter(env, resetter, stream, wanted)
+    if wanted.compile:
+        adapter.compile_step(type(env.scenario).__name__)
+    return adapter
 
 
 def _or_random(seed: int | None) -> int:

@@ -1,0 +1,12 @@
+"""Tracing eager tensor code into one graph, and compiling that with Inductor.
+
+Dynamo can't follow VMAS, and would check hundreds of guards at each call. So the code runs once on
+real tensors while `Tracer` records its operators. Python is out of the loop from then on, and the
+caller must know when a trace still holds.
+"""
+
+from tdmarl._compile.function import Compiled, Speed
+from tdmarl._compile.program import Program, check_compiler
+from tdmarl._compile.tracer import Tracer, Untraceable, is_tracing
+
+__all__ = ["Compiled", "Program", "Speed", "Tracer", "Untraceable", "check_compiler", "is_tracing"]

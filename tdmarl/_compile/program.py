@@ -1,0 +1,113 @@
+"""A finished trace, compiled and ready to run."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tdmarl._compile.cuda import CudaGraph
+from tdmarl._compile.tracer import Tracer, Untraceable
+from tdmarl._errors import UsageError
+
+Kernel = Callable[..., Sequence[Tensor]]
+
+_KERNELS: dict[tuple[Any, ...], Kernel] = {}  # traces often differ only in what their inputs are
+_OPTIONS = {"size_asserts": False, "alignment_asserts": False, "scalar_asserts": False}
+
+
+def check_compiler() -> None:
+    from torch._inductor import config
+
+    names = list(filter(None, config.cpp.cxx))
+    if not any(map(shutil.which, names)):
+        raise UsageError(
+            f"compiling needs a C++ compiler, and {names[-1]} isn't installed; install one "
+            "(on Debian: apt install g++), name it in CXX, or set compile to false"
+        )
+
+
+def compile_count() -> int:
+    """How many graphs this process has compiled, or loaded from the cache."""
+    return len(_KERNELS)
+
+
+class Program:
+    """Call it with tensors like `arguments`. Other tensors that the code read are held as they are.
+
+    Attributes:
+        identity: equal for programs that share their compiled code.
+        held: those other tensors.
+        failure: where the guard is that failed in the latest call.
+    """
+
+    def __init__(self, tracer: Tracer, arguments: Sequence[Tensor], outputs: Sequence[Tensor]):
+        written, places = tracer.written(), {id(x): i for i, x in enumerate(arguments)}
+        distinct = {id(x): x for x in (*outputs, *written)}
+        self._module = tracer.finish(list(distinct.values()))
+        order = {key: i for i, key in enumerate(distinct)}
+        self._outputs = [order[id(x)] for x in outputs]
+        self._writes = [(places.get(id(x), x), order[id(x)]) for x in written]
+        inputs = [tracer.inputs[number] for number in tracer.used]
+        slots = {number: i for i, number in enumerate(tracer.used)}
+        self._given = [(i, places[id(x)]) for i, x in enumerate(inputs) if id(x) in places]
+        # Draws that nothing uses are made too, to keep the random stream as it is in eager code.
+        self._draws = [(slots.get(number), draw) for number, draw in tracer.draws.items()]
+        self._inputs: list[Any] = [None if id(x) in places else x.detach() for x in inputs]
+        self._strided = [
+            (i, x) for i, x in enumerate(self._inputs) if x is not None and not x.is_contiguous()
+        ]
+        self.held = [x for x in tracer.outside() if id(x) not in places]
+        self._guards, self.failure = [where for _, where in tracer.guards], ""
+        self.draws, self.size = bool(tracer.draws), len(self._module.graph.nodes)
+        self.identity = self._module.code, *((x.shape, x.dtype, x.device) for x in inputs)
+        self._kernel: Kernel | None = None
+
+    def __call__(self, arguments: Sequence[Tensor], *, draw: bool = True) -> list[Tensor] | None:
+        """The outputs; or `None`, with nothing changed, if a guard fails.
+
+        Without `draw`, it uses the draws that the trace has made.
+        """
+        inputs = self._inputs.copy()
+        for i, place in self._given:
+            inputs[i] = arguments[place].contiguous()
+        for i, tensor in self._strided:
+            inputs[i] = tensor.contiguous()
+        for slot, fresh in self._draws if draw else ():
+            drawn = fresh()
+            if slot is not None:
+                inputs[slot] = drawn
+        if self._kernel is None:
+            self._kernel = self._compile(inputs)
+        results = self._kernel(*inputs)
+        if self._guards and (failed := int(results[-1])):
+            self.failure = self._guards[failed - 1]
+            return None
+        for target, index in self._writes:
+            (arguments[target] if isinstance(target, int) else target).copy_(results[index])
+        return [results[i] for i in self._outputs]
+
+    def _compile(self, inputs: list[Tensor]) -> Kernel:
+        key = *self.identity, torch.get_num_threads()
+        if key not in _KERNELS:
+            _KERNELS[key] = _inductor(self._module, [x.detach().clone() for x in inputs])
+        del self._module
+        if not any(x.is_cuda for x in inputs):
+            return _KERNELS[key]
+        changing = [i for i, _ in (*self._given, *self._draws, *self._strided) if i is not None]
+        return CudaGraph(_KERNELS[key], inputs, changing)
+
+
+def _inductor(module: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
+    """Inductor keeps what it compiles on disk, in `TORCHINDUCTOR_CACHE_DIR`."""
+    from torch._inductor import standalone_compile
+
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            options = {"config_patches": _OPTIONS}
+            return standalone_compile(
+                module, inputs, dynamic_shapes="from_example_inputs", options=options
+            )
+    except Exception as error:
+        raise Untraceable(f"Inductor fails on it ({str(error).strip().splitlines()[0]})") from error

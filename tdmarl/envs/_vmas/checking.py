@@ -1,0 +1,119 @@
+"""Comparing a compiled step with VMAS's own, from the same states."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from vmas.simulator.environment import Environment
+
+from tdmarl._compile import Untraceable
+from tdmarl.envs._vmas.snapshot import Path, Snapshot, describe
+from tdmarl.envs._vmas.stream import unseeded
+
+if TYPE_CHECKING:
+    from tdmarl.envs._vmas.compiled import CompiledStep
+
+_STEPS, _RESETS, _ROUNDS = 3, 12, 2
+TOLERANCE = 1e-3
+_OUTLIERS = 0.01  # the share of env steps in which rounding may tip a threshold, such as a contact
+
+
+def sharing(tensors: Sequence[Tensor]) -> list[int]:
+    """For each tensor, the first that is the same object; then the first on the same memory."""
+    first: dict[int, int] = {}
+    memories = [tensor.untyped_storage()._cdata for tensor in tensors]
+    return [
+        *map(first.setdefault, map(id, tensors), itertools.count()),
+        *map(first.setdefault, memories, itertools.count()),
+    ]
+
+
+def check(step: "CompiledStep", random_actions: Callable[[], list[Tensor]]) -> None:
+    """Raises `Untraceable` unless most steps can be compiled, and those agree with eager ones."""
+    env = step.env
+    step.stream.seed(0)
+
+    def actions() -> list[Tensor]:
+        with step.stream.active():
+            return random_actions()
+
+    _trace_without_compiling(step, actions)
+    misses, compared, outliers, worst = [], 0, 0, dict[Path, int]()
+    for _ in _states(step):
+        chosen = actions()
+        before, stream = Snapshot(env, restorable=True), step.stream.state()
+        entries = step.attempt(chosen)
+        got = Snapshot(env, restorable=True).copies | (entries or {})
+        before.restore()
+        step.stream.load(stream)
+        with step.stream.active():
+            wanted = step.simulate(chosen)
+        if entries is None:
+            misses.append(step.miss)
+            continue
+        apart = differences(got, Snapshot(env).tensors | wanted, env.num_envs)
+        compared += 1
+        outliers += int(torch.stack(list(apart.values())).any(0).sum())
+        worst = {path: worst.get(path, 0) + int(envs.sum()) for path, envs in apart.items()}
+    if len(misses) > compared:
+        raise Untraceable(max(misses, key=misses.count))
+    if outliers > _OUTLIERS * compared * env.num_envs:
+        path = max(worst, key=worst.__getitem__)
+        raise Untraceable(f"its compiled step gives another {describe(path)} than VMAS does")
+
+
+def _trace_without_compiling(step: "CompiledStep", actions: Callable[[], list[Tensor]]) -> None:
+    """Tracing is quick, and finds most obstacles."""
+    for _ in range(_STEPS):  # a first step may add attributes
+        chosen = actions()
+        with step.stream.active():
+            step.simulate(chosen)
+    if isinstance(trace := step.find(actions())[2], str):
+        raise Untraceable(trace)
+    for _ in range(_RESETS):
+        with step.stream.active():
+            unseeded("reset")(step.env)
+        if not step.is_new(actions()):
+            break
+
+
+def differences(
+    got: dict[Path, Tensor], wanted: dict[Path, Tensor], envs: int
+) -> dict[Path, Tensor]:
+    """By entry, the envs in which it differs by more than rounding."""
+    apart = {}
+    for path, value in wanted.items():
+        if (got[path].shape, got[path].dtype) != (value.shape, value.dtype):
+            raise Untraceable(f"its compiled step gives {describe(path)} another shape or dtype")
+        far = ~torch.isclose(got[path].double(), value.double(), TOLERANCE, TOLERANCE, True)
+        by_env = far.shape[:1] == (envs,) and far.numel()
+        apart[path] = far.reshape(envs, -1).any(1) if by_env else far.any().expand(envs)
+    return apart
+
+
+def _states(step: "CompiledStep") -> Iterator[None]:
+    """Yields before each step: after a reset of all envs, with contacts, and after one of one."""
+    changes: list[Callable[[Environment], object]] = [
+        unseeded("reset"),
+        _crowd,
+        lambda env: unseeded("reset_at")(env, 0),
+    ]
+    for change in changes * _ROUNDS:
+        with step.stream.active():
+            change(step.env)
+        yield from itertools.repeat(None, _STEPS)
+
+
+def _crowd(env: Environment) -> None:
+    """Put each agent up against another entity."""
+    solid = [entity for entity in env.world.entities if entity.collide]
+    joined = {e for joint in env.world.joints for e in (joint.entity_a, joint.entity_b)}
+    for agent in env.world.agents:
+        others = [entity for entity in solid if entity is not agent]
+        if agent.movable and agent not in joined and others:
+            places = torch.stack([entity.state.pos for entity in others], 1)
+            chosen = torch.randint(len(others), (env.num_envs, 1, 1), device=env.device)
+            offset = agent.shape.circumscribed_radius() * torch.randn_like(agent.state.pos)
+            agent.state.pos = places.take_along_dim(chosen, 1).squeeze(1) + offset
