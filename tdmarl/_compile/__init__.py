@@ -5,8 +5,18 @@ real tensors while `Tracer` records its operators. Python is out of the loop fro
 caller must know when a trace still holds.
 """
 
-from tdmarl._compile.function import Compiled, Speed
+from tdmarl._compile.function import Compiled, Speed, put, written
 from tdmarl._compile.program import Program, check_compiler
 from tdmarl._compile.tracer import Tracer, Untraceable, is_tracing
 
-__all__ = ["Compiled", "Program", "Speed", "Tracer", "Untraceable", "check_compiler", "is_tracing"]
+__all__ = [
+    "Compiled",
+    "Program",
+    "Speed",
+    "Tracer",
+    "Untraceable",
+    "check_compiler",
+    "is_tracing",
+    "put",
+    "written",
+]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 _PURE_METHODS = {"get_distance", "is_overlapping", "get_distance_from_point"}
 _PURE_METHODS |= {"abs", "clamp", "clone", "float", "norm", "squeeze", "sum", "to", "unsqueeze"}
-_CONTROL = (ast.BoolOp, ast.IfExp, ast.Not, ast.NamedExpr, ast.Lambda, ast.comprehension, ast.Yield)
+_LOGIC = (ast.BoolOp, ast.IfExp, ast.Not, ast.NamedExpr, ast.comprehension)
 
 
 def removable_body(frame: FrameType, call: str | None = None) -> range | None:
@@ -52,7 +52,10 @@ def _branch(code: CodeType, line: int, call: str | None) -> ast.If | None:
 def _is_one_test(test: ast.expr, call: str | None) -> bool:
     if call is not None and not (isinstance(test, ast.Call) and _method(test) == call):
         return False
-    return _is_plain(test, {*_PURE_METHODS, call or "any", "all"})
+    for node in ast.walk(test):
+        if isinstance(node, _LOGIC) or (isinstance(node, ast.Compare) and len(node.ops) > 1):
+            return False
+    return _calls_only(test, {*_PURE_METHODS, call or "any", "all"})
 
 
 def _only_writes(branch: ast.If, function: ast.FunctionDef) -> bool:
@@ -63,30 +66,22 @@ def _only_writes(branch: ast.If, function: ast.FunctionDef) -> bool:
     for node in ast.walk(function):
         if isinstance(node, ast.Global | ast.Nonlocal):
             elsewhere.update(node.names)
-    for statement in branch.body:
-        if not isinstance(statement, ast.Assign | ast.AugAssign):
+    for node in inside:
+        if isinstance(node, ast.stmt) and not isinstance(node, ast.Assign | ast.AugAssign | ast.If):
             return False
-        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        for target in targets:
-            own_name = isinstance(target, ast.Name) and target.id not in elsewhere
-            if not (own_name or isinstance(target, ast.Subscript)):
+        if isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
+            if isinstance(node, ast.Attribute) or node.id in elsewhere:
                 return False
-        if not _is_plain(statement, _PURE_METHODS):
-            return False
-    return True
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            return False  # the name may stand for a list
+    return all(_calls_only(statement, _PURE_METHODS) for statement in branch.body)
 
 
 def _method(call: ast.Call) -> str | None:
     return call.func.attr if isinstance(call.func, ast.Attribute) else None
 
 
-def _is_plain(code: ast.AST, methods: set[str]) -> bool:
-    """Whether it has no control flow, and calls only torch and these methods."""
-    for node in ast.walk(code):
-        if isinstance(node, _CONTROL) or (isinstance(node, ast.Compare) and len(node.ops) > 1):
-            return False
-        if isinstance(node, ast.Call) and not (
-            _method(node) in methods or ast.unparse(node.func).startswith("torch.")
-        ):
-            return False
-    return True
+def _calls_only(code: ast.AST, methods: set[str]) -> bool:
+    """Whether it calls nothing but torch and these methods."""
+    calls = (node for node in ast.walk(code) if isinstance(node, ast.Call))
+    return all(_method(c) in methods or ast.unparse(c.func).startswith("torch.") for c in calls)

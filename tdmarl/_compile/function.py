@@ -73,6 +73,20 @@ def leaves(rows: TensorDictBase) -> tuple[list[tuple[str, ...]], list[Tensor]]:
     return names, tensors
 
 
+def written(
+    module: Callable[[TensorDictBase], TensorDictBase], rows: TensorDictBase
+) -> dict[Any, Tensor]:
+    """The entries that `module` sets in a copy of `rows`."""
+    before = dict(zip(*leaves(rows), strict=True))
+    after = zip(*leaves(module(rows.copy())), strict=True)
+    return {name: tensor for name, tensor in after if tensor is not before.get(name)}
+
+
+def put(rows: TensorDictBase, entries: Mapping[tuple[str, ...], Tensor]) -> None:
+    for name, tensor in entries.items():
+        rows.set(name, tensor)
+
+
 @dataclass(frozen=True)
 class Speed:
     """How models run. In bf16, matrix products are; weights and all that follows them are fp32."""

@@ -56,7 +56,8 @@ class Selections:
         elif not (len(tensors) == 1 and _leaves_the_rows(name, first, args, kwargs)):
             raise self._refusal()
         result = func(*args, **kwargs)
-        self._masks[result] = self._masks[first]
+        if result is not None:
+            self._masks[result] = self._masks[first]
         return result
 
     def _refusal(self) -> Untraceable:
@@ -97,7 +98,7 @@ def _is_basic(index: Any) -> bool:
 def _leaves_the_rows(
     name: str, rows: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> bool:
-    if name == "getitem":
+    if name in ("getitem", "setitem"):
         index = args[1] if isinstance(args[1], tuple) else (args[1],)
         used = sum(part is not None and part is not ... for part in index)
         return index[0] == slice(None) or (index[0] is ... and used < rows.ndim)

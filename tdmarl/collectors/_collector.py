@@ -15,6 +15,7 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from tdmarl import keys
 from tdmarl._actions import random_actions
 from tdmarl._by_env import ENV_IDS
+from tdmarl._compile import Compiled, Speed, put, written
 from tdmarl._errors import UsageError, check_range
 from tdmarl._masks import groups_in
 from tdmarl._saved import episode_state, load_episode_state, pack, unpack
@@ -41,6 +42,9 @@ class Collector(BaseCollector):
         total_frames: env steps in all, rounded up likewise, or to whole batches of episodes. The
             last batch may be shorter. -1 never stops.
         exploration_type: how the policy chooses its actions.
+        compile: run the policy's step as one compiled graph. The policy may then depend on no
+            Python value that changes, and its tensors may only change in place.
+        precision: `"fp32"`, or `"bf16"` for the policy's matrix products.
 
     Attributes:
         waiting: the groups whose own batch isn't full after the latest one. Out of lockstep, keep
@@ -64,6 +68,8 @@ class Collector(BaseCollector):
         budget: Budget | None = None,
         total_frames: int = -1,
         exploration_type: ExplorationType = ExplorationType.RANDOM,
+        compile: bool = False,
+        precision: str = "fp32",
     ) -> None:
         super().__init__()
         if len(env.batch_size) != 1:
@@ -78,6 +84,8 @@ class Collector(BaseCollector):
         self.env, self.budget = env, budget or Budget(size=frames_per_batch)
         self.policy = functools.partial(random_actions, env) if policy is None else policy
         self.exploration_type, self.total_frames = exploration_type, total_frames
+        self._speed = Speed(compile, precision)
+        self._compiled = Compiled(self._written_by_policy, "the policy") if compile else None
         self._envs, spec = env.batch_size[0], env.observation_spec
         slots = {group: spec[group].shape[-1] for group in groups_in(spec)}
         self.quotas = quotas(self.budget, slots, self._envs)
@@ -145,8 +153,19 @@ class Collector(BaseCollector):
 
     def _step(self) -> TensorDictBase:
         current = self.env.reset() if self._current is None else self._current
-        row, self._current = self.env.step_and_maybe_reset(self.policy(current))
+        row, self._current = self.env.step_and_maybe_reset(self._act(current))
         return row
+
+    def _act(self, row: TensorDictBase) -> TensorDictBase:
+        if self._compiled is None:
+            with self._speed.autocast(row.device):
+                return self.policy(row)
+        put(row, self._compiled(row, self.exploration_type))
+        return row
+
+    def _written_by_policy(self, row: TensorDictBase, mode: ExplorationType) -> dict[Any, Tensor]:
+        with self._speed.autocast(row.device):
+            return written(self.policy, row)
 
     def _store(self, row: TensorDictBase) -> None:
         if self._storage is None:

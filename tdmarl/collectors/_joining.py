@@ -22,7 +22,7 @@ def join(batches: Sequence[TensorDictBase]) -> TensorDictBase:
     parts = [torch.cat(same, -1) for same in by_envs.values()]
     if len({part.shape[1] for part in parts}) > 1:
         longest = max(part.shape[1] for part in parts)
-        parts = [padded(_cut_off(part), longest) for part in parts]
+        parts = [padded(cut_off(part), longest) for part in parts]
     return parts[0] if len(parts) == 1 else torch.cat(parts, 0)
 
 
@@ -34,7 +34,7 @@ def padded(batch: TensorDictBase, steps: int) -> TensorDictBase:
     return longer
 
 
-def _cut_off(batch: TensorDictBase) -> TensorDictBase:
+def cut_off(batch: TensorDictBase) -> TensorDictBase:
     """Truncate the episodes under way, so that their values are taken from their last rows."""
     following = batch.get(keys.NEXT)[:, -1]
     following.get(keys.TRUNCATED).logical_or_(~following.get(keys.DONE))

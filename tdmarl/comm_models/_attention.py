@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdmarl import keys
+from tdmarl._compile import is_tracing
 from tdmarl._errors import UsageError, check_choice, check_range
 from tdmarl._masks import blank
 from tdmarl.comm_models._channels import Channel, Inbox
@@ -157,7 +158,7 @@ class Graph(Attention):
 
     def receive(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
         allowed = self._allowed(features, place, inbox)
-        if not torch.compiler.is_compiling() and allowed.shape[-1] > _DENSE_UP_TO:
+        if not (torch.compiler.is_compiling() or is_tracing()) and allowed.shape[-1] > _DENSE_UP_TO:
             return self._along_edges(features, inbox, allowed)
         if self.aggregate == "mean":
             return _shares(allowed) @ inbox.messages[..., : self.size]

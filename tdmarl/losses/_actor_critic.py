@@ -231,10 +231,13 @@ class DDPGLoss(_ActorCriticLoss):
             next_value = self._least(targets, following, action).squeeze(-1)
         critics = _observing(self.critic_networks, rows)
         terms, error = self._critic_terms(critics, windows, next_value)
-        if self._updates % self.policy_delay == 0:
+        if self._phase():
             now = outputs(self._actors, rows)
             action = self.actor_network.action(now[group], rows.get(group))
             rows = self._with_actions(rows, action, self._actors[1:], now, explore=False)
             value = self._least(critics[:1], rows, action).squeeze(-1)
             terms["loss_actor"] = -windows.mean(value, windows.mask)
         return terms, error
+
+    def _phase(self) -> bool:
+        return self._updates % self.policy_delay == 0

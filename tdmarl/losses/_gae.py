@@ -1,12 +1,14 @@
 """Generalised advantage estimation for each agent's own life."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
+from tdmarl._compile import is_tracing
 from tdmarl._masks import blank, flag, groups_in, took_part
 
 
@@ -48,12 +50,23 @@ def gae(
     trace = blank(trace, goes_on)
     # target[t] = reward[t] + gamma * ((1 - trace[t]) * next_value[t] + trace[t] * target[t + 1])
     bootstrap = blank((1 - trace) * next_value, ~terminated & (trace < 1))
-    target = blank(reward + gamma * bootstrap, alive).movedim(-2, 0).contiguous()
-    steps, carried = target.unbind(), (gamma * trace).movedim(-2, 0).contiguous().unbind()
-    for t in reversed(range(len(steps) - 1)):
-        steps[t].addcmul_(carried[t], steps[t + 1])
-    target = target.movedim(0, -2).contiguous()
+    target = _sum_back(blank(reward + gamma * bootstrap, alive), gamma * trace)
     return blank(target - value, mask), blank(target, mask)
+
+
+def _sum_back(terms: Tensor, carried: Tensor) -> Tensor:
+    """`result[t] = terms[t] + carried[t] * result[t + 1]`, along dimension -2.
+
+    Each pass doubles the steps that a result covers, so a compiled graph stays small.
+    """
+    terms, carried = (x.movedim(-2, 0).contiguous() for x in (terms, carried))
+    reach = 1
+    while reach < len(terms):
+        later, onward = (
+            torch.cat([x[reach:], torch.zeros_like(x[:reach])]) for x in (terms, carried)
+        )
+        terms, carried, reach = terms.addcmul(carried, later), carried * onward, 2 * reach
+    return terms.movedim(0, -2).contiguous()
 
 
 def team_reward(batch: TensorDictBase, groups: Sequence[str]) -> Tensor:
@@ -88,12 +101,13 @@ def next_values(
     """The value `[*B, T, N]` of each row's `next`.
 
     That is the next row's value, so `critic` only runs where the two differ and it matters: on the
-    last step and on truncations. Finding those rows waits for the device, once.
+    last step and on truncations. Finding those rows waits for the device, once. A compiled graph
+    needs fixed shapes, and runs it on all rows.
     """
     needed = truncated.any(-1)
     needed[..., -1] = True
-    rows = needed.nonzero(as_tuple=True)
-    following = batch.get(keys.NEXT)[rows]
+    rows: Any = ... if is_tracing() else needed.nonzero(as_tuple=True)
+    following = batch.get(keys.NEXT)[rows].copy()
     following.names = None
     for group in groups_in(following):
         if (memory := batch.get((group, keys.NEXT_MEMORY), None)) is not None:
@@ -101,4 +115,6 @@ def next_values(
         # A stock env has no `alive`, and clears `mask` beside an agent's last observation.
         if (there := took_part(batch, batch.get(keys.NEXT), group)) is not None:
             following.get(group).setdefault(keys.ALIVE, there[rows])
+    if rows is ...:
+        return critic(following).where(needed[..., None], value.roll(-1, -2))
     return value.roll(-1, -2).index_put_(rows, critic(following))

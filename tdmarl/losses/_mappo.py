@@ -128,6 +128,10 @@ class MAPPOLoss(LossModule):
 
         The last batch dimension is time, with consecutive steps, as collectors give it.
         """
+        self._update_value_norms(self._estimate(batch))
+        return batch
+
+    def _estimate(self, batch: TensorDictBase) -> TensorDictBase:
         names, following = self.tensor_keys, batch.get(keys.NEXT)
         check_choice("group", self.group, groups_in(batch))
         agents = batch.get(self.group)
@@ -158,10 +162,16 @@ class MAPPOLoss(LossModule):
         batch.set(names.value, blank(value, mask).unsqueeze(-1))
         batch.set(names.advantage, advantage.unsqueeze(-1))
         batch.set(names.value_target, target.unsqueeze(-1))
-        samples = target if mask is None else target[mask]
-        if self.value_norm is not None and samples.numel():
-            self.value_norm.update(samples.reshape(-1, 1))
         return batch
+
+    def _update_value_norms(self, batch: TensorDictBase) -> None:
+        agents = batch.get(self.group)
+        if (norm := getattr(self.team_critic_network, "value_norm", None)) is not None:
+            norm.update(agents.get(keys.TEAM_VALUE_TARGET)[..., 0, :][~flag(batch, keys.IDLE)])
+        if self.value_norm is not None:
+            target, mask = batch.get(self.tensor_keys.value_target), acting(agents)
+            if (samples := target if mask is None else target[mask]).numel():
+                self.value_norm.update(samples.reshape(-1, 1))
 
     def _later_team_rewards(self, batch: TensorDictBase) -> Tensor:
         """`[*B, T, 1]`: the team's discounted λ-return after each step. Writes its targets too."""
@@ -175,8 +185,6 @@ class MAPPOLoss(LossModule):
         )
         agents = batch.get(self.group)
         agents.set(keys.TEAM_VALUE_TARGET, target.expand(agents.shape).unsqueeze(-1))
-        if (norm := getattr(self.team_critic_network, "value_norm", None)) is not None:
-            norm.update(target[~flag(batch, keys.IDLE)])
         return target - reward
 
     def _team_value(self, tensordict: TensorDictBase) -> Tensor:

@@ -110,6 +110,10 @@ class TDLoss(LossModule):
         if share := self.tau if tau is None else tau:
             torch._foreach_lerp_(*self._pairs, share)
 
+    def _phase(self) -> bool:
+        """All that the terms depend on, besides tensors. A compiled update has a graph for each."""
+        return True
+
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self._updates)
 

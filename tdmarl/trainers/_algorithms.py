@@ -23,8 +23,9 @@ def build_stepper(
     env: EnvBase, policy: SuperAgent, config: Config, scratch: Path | None
 ) -> Stepper:
     """`scratch` is the folder for a memory-mapped replay."""
+    speed = _pick(config, "compile", "precision")
     if config.algo in ON_POLICY:
-        return PPOStepper([_on_policy(env, policy, group, config) for group in policy.actors])
+        return PPOStepper([_on_policy(env, policy, g, config) for g in policy.actors], **speed)
     options = config.replay
     replay = Replay(
         replay_capacity(config),
@@ -34,7 +35,7 @@ def build_stepper(
         directory=scratch if options.storage == "memmap" else None,
     )
     learners = [_off_policy(env, policy, group, config) for group in policy.actors]
-    return ReplayStepper(learners, replay, warmup=options.warmup)
+    return ReplayStepper(learners, replay, warmup=options.warmup, **speed)
 
 
 def replay_capacity(config: Config) -> int:

@@ -44,7 +44,7 @@ def env_count(config: Config) -> int:
 
 
 def build_env(config: Config, seed: int, at_most: int | None = None) -> EnvBase:
-    """`at_most` lowers the number of envs, unless the source fixes it."""
+    """`at_most` lowers the number of envs, unless the source fixes it, and leaves them eager."""
     num_envs = env_count(config)
     env_kwargs = dict(config.env_kwargs)
     options = Options(
@@ -54,6 +54,7 @@ def build_env(config: Config, seed: int, at_most: int | None = None) -> EnvBase:
         device=checked_device(config.device),
         max_agents=config.max_agents,
         groups=config.groups,
+        compile=config.compile and at_most is None,
         info_keys=env_kwargs.pop("info_keys", ()),
         with_state=env_kwargs.pop("with_state", _needs_state(config)),
     )

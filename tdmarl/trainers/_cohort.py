@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
@@ -41,29 +40,22 @@ class Cohort:
             )
         return getattr(self.first, option)
 
-    def update(
+    def step(
         self,
-        terms: Mapping[str, TensorDictBase],
+        figures: Mapping[str, Mapping[str, Tensor]],
         acting: Mapping[str, int],
         present: Mapping[str, int],
-    ) -> Tensor:
-        """One step on the loss `terms` of the groups that act in a minibatch."""
-        for learner in self.learners.values():
-            learner.optimizer.zero_grad()
-        parts = [v for each in terms.values() for k, v in each.items() if k.startswith("loss_")]
-        total = torch.stack(parts).sum()
-        if total.requires_grad:
-            total.backward()
+    ) -> None:
+        """Step the optimisers on the gradients of the groups that act in a minibatch."""
+        active = [group for group in self.learners if acting[group]]
         # A group that isn't there takes no step: momentum alone would move its weights.
-        moved = {g for own in terms for g in self._shares[own]}
-        moved |= {g for own in terms for g in self._hears[own] if present[g]}
+        moved = {g for own in active for g in self._shares[own]}
+        moved |= {g for own in active for g in self._hears[own] if present[g]}
         for group, learner in self.learners.items():
-            if group in terms:
-                learner.trained_steps += acting[group]
-                learner._note(terms[group])
+            learner.trained_steps += acting[group]
             if group in moved:
+                learner._note(figures[group])
                 learner._apply_gradients()
-        return total.detach()
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         for module in nn.ModuleList(each.loss for each in self.learners.values()).modules():

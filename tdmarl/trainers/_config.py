@@ -107,6 +107,8 @@ class Config(GroupConfig):
         init_from: Start from the weights of this run folder or checkpoint.
         seed: Seeds the envs, the weights and the exploration.
         device: Where envs, models and data live: cpu, cuda or cuda:N.
+        compile: Compile the env's step, the policy's, the advantages and the updates.
+        precision: Run the networks' matrix products in bf16. All else stays in fp32.
         logger: Also send the metrics to this TorchRL logger.
         progress: Show a progress bar.
     """
@@ -132,6 +134,8 @@ class Config(GroupConfig):
     init_from: str | None = None
     seed: int = 0
     device: str = "cpu"
+    compile: bool = False
+    precision: Literal["fp32", "bf16"] = "fp32"
     logger: Literal["none", "tensorboard", "csv", "wandb"] = "none"
     progress: bool = True
 
@@ -143,7 +147,7 @@ class Config(GroupConfig):
         check_range("seed", self.seed, 0, MAX_SEED)
         check_range("checkpoint_seconds", self.checkpoint_seconds, 0)
         check_range("clip_reward", self.clip_reward, 0)
-        for name in ("source", "num_envs", "seed", "device", "groups", "max_agents"):
+        for name in ("source", "num_envs", "seed", "device", "groups", "max_agents", "compile"):
             if name in self.env_kwargs:
                 raise UsageError(f"{name} can't be set in env_kwargs; use its own option")
         for group, options in self.per_group.items():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from tdmarl._errors import check_choice, check_range
@@ -52,11 +52,9 @@ class BaseLearner:
 
     def _note(self, figures: Mapping[str, Tensor]) -> None:
         for key, figure in figures.items():
-            self._figures.setdefault(key, []).append(figure.detach())
+            self._figures.setdefault(key, []).append(figure)
 
     def _apply_gradients(self) -> None:
-        limit = math.inf if self.max_grad_norm is None else self.max_grad_norm
-        self._note({"grad_norm": nn.utils.clip_grad_norm_(self._parameters, limit, foreach=True)})
         self.optimizer.step()
         self.updates += 1
 

@@ -1,13 +1,14 @@
 """Updates from replay, at an exact ratio to what is collected."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tdmarl._compile import Speed
 from tdmarl._errors import UsageError, check_range
 from tdmarl.collectors import Replay
 from tdmarl.collectors._counts import count
@@ -15,6 +16,7 @@ from tdmarl.collectors._replay import Draw
 from tdmarl.comm_models import burn_in
 from tdmarl.losses._td import TDLoss
 from tdmarl.trainers._cohort import Cohort
+from tdmarl.trainers._gradients import Terms
 from tdmarl.trainers._learner import BaseLearner
 from tdmarl.trainers._stepper import Stepper, Update
 
@@ -119,6 +121,7 @@ class ReplayStepper(Stepper):
         learners: one for each group that learns.
         replay: shared by all groups, each with its own priorities.
         warmup: the env steps to collect before any batch earns updates.
+        compile, precision: as for `PPOStepper`.
 
     Examples:
         >>> import torch
@@ -142,9 +145,15 @@ class ReplayStepper(Stepper):
     """
 
     def __init__(
-        self, learners: Sequence[ReplayLearner], replay: Replay, *, warmup: int = 0
+        self,
+        learners: Sequence[ReplayLearner],
+        replay: Replay,
+        *,
+        warmup: int = 0,
+        compile: bool = False,
+        precision: str = "fp32",
     ) -> None:
-        super().__init__(learners)
+        super().__init__(learners, Speed(compile, precision))
         check_range("warmup", warmup, 0)
         for cohort in self._cohorts:
             for option in ("replay_ratio", "updates_per_batch", "minibatch", "unit", "burn_in"):
@@ -179,9 +188,8 @@ class ReplayStepper(Stepper):
             )
             actors = [each.loss.actor_network for each in cohort.learners.values()]
             while self._is_owed(cohort):
-                draw = self.replay._draw(
-                    first.minibatch, groups, first.unit, n_steps, length, burn, lean=True
-                )
+                sizes = first.minibatch, groups, first.unit, n_steps, length, burn
+                draw = self.replay._draw(*sizes, lean=not self._speed.compile)
                 if any(draw.acting[group] for group in groups):
                     update = functools.partial(self._train, cohort, draw, length)
                     yield burn_in(actors, draw.windows, burn), update
@@ -199,7 +207,13 @@ class ReplayStepper(Stepper):
         return owed >= usual * (1 - _ROUNDING)
 
     def _train(self, cohort: Cohort, draw: Draw, steps: int, windows: TensorDictBase) -> Tensor:
-        learners: dict[str, Any] = {g: e for g, e in cohort.learners.items() if draw.acting[g]}
-        terms = {group: each.loss(windows, steps) for group, each in learners.items()}
+        gradients = self._gradients[cohort]
+        if self._speed.compile:
+            gradients.room.fit(len(windows), varies=steps > 1 or cohort.first.unit != "env_steps")
+        phase = tuple(each.loss._phase() for each in cohort.learners.values())
+        total = gradients.update(draw.acting, draw.present, windows, steps, phase)
         self.replay.update_priority(windows, list(cohort.learners))
-        return cohort.update(terms, draw.acting, draw.present)
+        return total
+
+    def _terms(self, losses: Mapping[str, Any], rows: TensorDictBase, *options: Any) -> Terms:
+        return {group: loss(rows, options[0]) for group, loss in losses.items()}

@@ -1,25 +1,27 @@
 """Epochs of minibatches on fresh data."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
 from torchrl.trainers import Trainer
 
 from tdmarl import keys
+from tdmarl._compile import Speed
 from tdmarl._masks import acting, groups_in
 from tdmarl._saved import pack, unpack
 from tdmarl.collectors._counts import with_gaps
 from tdmarl.collectors._joining import join
-from tdmarl.collectors._minibatches import Deck, Hand, take
+from tdmarl.collectors._minibatches import Deck, take
 from tdmarl.comm_models import Actor
 from tdmarl.comm_models._actor import distributions
+from tdmarl.trainers._advantages import Advantages
 from tdmarl.trainers._cohort import Cohort
+from tdmarl.trainers._gradients import Terms
 from tdmarl.trainers._learner import Learner
-from tdmarl.trainers._stepper import Stepper, Update
+from tdmarl.trainers._stepper import Stepper, Update, is_ending
 
 
 class PPOStepper(Stepper):
@@ -28,6 +30,12 @@ class PPOStepper(Stepper):
     Give it to a `Trainer` with `optim_steps_per_batch=None` and `loss_module=stepper.losses`.
     A group that doesn't train on a batch, out of lockstep or under `TrainEvery`, keeps it for its
     next turn. Groups tied by shared parameters or a differentiable link share their minibatches.
+
+    Args:
+        learners: one for each group that learns.
+        compile: run the advantages, and each update's gradients, as compiled graphs. The losses may
+            then depend on no Python value that changes.
+        precision: `"fp32"`, or `"bf16"` for the networks' matrix products.
 
     Examples:
         >>> from tdmarl import make_env
@@ -48,8 +56,11 @@ class PPOStepper(Stepper):
         12
     """
 
-    def __init__(self, learners: Sequence[Learner]) -> None:
-        super().__init__(learners)
+    def __init__(
+        self, learners: Sequence[Learner], *, compile: bool = False, precision: str = "fp32"
+    ) -> None:
+        super().__init__(learners, speed := Speed(compile, precision))
+        self._advantages = {c: Advantages(c, speed) for c in self._cohorts}
         for cohort in self._cohorts:
             for option in ("epochs", "minibatch", "unit", "remainder"):
                 cohort.agreed(option)
@@ -71,12 +82,15 @@ class PPOStepper(Stepper):
                 batches[-1] = copy
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"kept": pack(list(self._kept.values()))}
+        steps = [each.room.size for each in self._advantages.values()]
+        return super().state_dict() | {"kept": pack(list(self._kept.values())), "steps": steps}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         kept = unpack(state_dict["kept"], next(self.losses.parameters()).device)
         self._kept = dict(zip(self._cohorts, kept, strict=True))
+        for advantages, size in zip(self._advantages.values(), state_dict["steps"], strict=True):
+            advantages.room.size = size
 
     def _updates(self) -> Iterator[Update]:
         for cohort, batches in self._kept.items():
@@ -87,31 +101,32 @@ class PPOStepper(Stepper):
 
     def _train(self, cohort: Cohort, batch: TensorDictBase) -> Iterator[Update]:
         learners, first = cohort.learners, cohort.first
-        for learner in learners.values():
-            learner.loss.compute_advantages(batch)
-        deck = Deck(_without_needless_entries(batch), list(learners), cohort.sequence_length)
+        may_grow, gradients = not is_ending(self._trainer), self._gradients[cohort]
+        self._advantages[cohort](batch, may_grow)
+        rows = _without_needless_entries(batch, keep_masks=self._speed.compile)
+        deck = Deck(rows, list(learners), cohort.sequence_length)
         for _ in range(first.epochs):
             hands = deck.epoch(first.minibatch, first.unit, first.remainder)
             before = {group: len(each._figures.get("kl", ())) for group, each in learners.items()}
             for group, learner in learners.items():
                 learner.dropped_steps += deck.acting[group] - sum(h.acting[group] for h in hands)
+            if may_grow and self._speed.compile:
+                sizes = [len(hand.items) for hand in hands]
+                gradients.room.fit(max(sizes), varies=first.unit == "agent_steps")
             for hand in hands:
                 if any(hand.acting.values()):
-                    yield take(deck.items, hand.items), functools.partial(_update, cohort, hand)
+                    update = functools.partial(gradients.update, hand.acting, hand.present)
+                    yield take(deck.items, hand.items), update
             if any(_moved_too_far(each, before[group]) for group, each in learners.items()):
                 break
         cohort.update_normalization(deck.items)
 
-
-def _update(cohort: Cohort, hand: Hand, minibatch: TensorDictBase) -> Tensor:
-    losses = {group: each.loss for group, each in cohort.learners.items() if hand.acting[group]}
-    actors = [loss.actor_network for loss in losses.values()]
-    if len(actors) > 1 and all(isinstance(actor, Actor) for actor in actors):
-        dists = distributions(actors, minibatch)
-        terms = {group: loss(minibatch, dists[group]) for group, loss in losses.items()}
-    else:
-        terms = {group: loss(minibatch) for group, loss in losses.items()}
-    return cohort.update(terms, hand.acting, hand.present)
+    def _terms(self, losses: Mapping[str, Any], rows: TensorDictBase, *options: Any) -> Terms:
+        actors = [loss.actor_network for loss in losses.values()]
+        if len(actors) > 1 and all(isinstance(actor, Actor) for actor in actors):
+            dists = distributions(actors, rows)
+            return {group: loss(rows, dists[group]) for group, loss in losses.items()}
+        return {group: loss(rows) for group, loss in losses.items()}
 
 
 def _moved_too_far(learner: Learner, since: int) -> bool:
@@ -119,10 +134,10 @@ def _moved_too_far(learner: Learner, since: int) -> bool:
     return bool(learner.target_kl is not None and kl and torch.stack(kl).mean() > learner.target_kl)
 
 
-def _without_needless_entries(batch: TensorDictBase) -> TensorDictBase:
+def _without_needless_entries(batch: TensorDictBase, *, keep_masks: bool) -> TensorDictBase:
     """Drops what follows a step, and the masks of groups that are always complete."""
     groups = groups_in(batch)
-    gaps = with_gaps((g, acting(batch.get(g))) for g in groups)
+    gaps = groups if keep_masks else with_gaps((g, acting(batch.get(g))) for g in groups)
     needless = [(g, key) for g in groups if g not in gaps for key in (keys.ALIVE, keys.MASK)]
     return batch.exclude(
         keys.NEXT, "collector", *needless, *((g, keys.NEXT_MEMORY) for g in groups)

@@ -1,16 +1,18 @@
 """What on-policy and off-policy updates share, inside TorchRL's Trainer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.trainers import OptimizationStepper, Trainer
 
+from tdmarl._compile import Speed
 from tdmarl._errors import UsageError
 from tdmarl.collectors._budget import Quota
 from tdmarl.collectors._finite import check_finite
 from tdmarl.trainers._cohort import TIED, Cohort, cohorts
+from tdmarl.trainers._gradients import Gradients, Terms
 
 # A minibatch, and the function that trains on it and returns the loss.
 Update = tuple[TensorDictBase, Callable[[TensorDictBase], Tensor]]
@@ -19,13 +21,17 @@ Update = tuple[TensorDictBase, Callable[[TensorDictBase], Tensor]]
 class Stepper(OptimizationStepper):
     """Takes in every batch, and makes the updates that are due whenever the Trainer trains."""
 
-    def __init__(self, learners: Sequence[Any]) -> None:
-        self._cohorts = cohorts(learners)
+    def __init__(self, learners: Sequence[Any], speed: Speed) -> None:
+        self._cohorts, self._speed = cohorts(learners), speed
+        self._gradients = {c: Gradients(c, self._terms, speed) for c in self._cohorts}
         self.learners = {learner.loss.group: learner for learner in learners}
         self.losses = nn.ModuleList(learner.loss for learner in learners)
         self._due: Iterator[Update] = iter(())
 
     def _receive(self, batch: TensorDictBase) -> None:
+        raise NotImplementedError
+
+    def _terms(self, losses: Mapping[str, Any], rows: TensorDictBase, *options: Any) -> Terms:
         raise NotImplementedError
 
     def _updates(self) -> Iterator[Update]:
@@ -92,11 +98,14 @@ class Stepper(OptimizationStepper):
 
     def state_dict(self) -> dict[str, Any]:
         """The optimisers and counters. The weights are those of `losses`."""
-        return {"learners": {group: each.state_dict() for group, each in self.learners.items()}}
+        learners = {group: each.state_dict() for group, each in self.learners.items()}
+        return {"learners": learners, "room": [each.room.size for each in self._gradients.values()]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for group, learner in self.learners.items():
             learner.load_state_dict(state_dict["learners"][group])
+        for gradients, size in zip(self._gradients.values(), state_dict["room"], strict=True):
+            gradients.room.size = size
 
 
 def is_ending(trainer: Trainer) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tdmarl._compile import check_compiler
 from tdmarl._errors import UsageError, check_choice
 from tdmarl.collectors import Collector
 from tdmarl.envs._sources import absolute
@@ -24,7 +25,7 @@ from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._plan import plan
 from tdmarl.trainers._run import RunFolder
 
-_MAY_CHANGE = ("frames", "stop", "eval", "checkpoint_seconds", "device", "logger", "progress")
+_MAY_CHANGE = "frames stop eval checkpoint_seconds logger progress device compile precision".split()
 
 
 def train(config: Config, out: str | Path) -> dict[str, Any]:
@@ -65,8 +66,8 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
 
     Args:
         path: the run folder, or one of its checkpoints.
-        **changes: new values of `frames`, `stop`, `eval`, `checkpoint_seconds`, `device`, `logger`
-            or `progress`. Other options of `Config` must stay as they are.
+        **changes: new values of `frames`, `stop`, `eval`, `checkpoint_seconds`, `logger`,
+            `progress`, `device`, `compile` or `precision`. Other options of `Config` must stay as they are.
     """
     run = RunFolder.holding(path)
     before = run.read_config()
@@ -103,6 +104,8 @@ def _settled(config: Config) -> Config:
 
 def _planned(config: Config) -> Config:
     _check_logger(config)
+    if config.compile:
+        check_compiler()
     summary = plan(config)
     if config.progress:
         print(summary, file=sys.stderr)
@@ -136,7 +139,8 @@ def _run(
         if critics is not None:
             start_critics(critics, stepper)
         acts = acting_policy(policy, stepper)
-        collector = Collector(env, acts, budget=config.batch, total_frames=config.frames)
+        speed: dict[str, Any] = {"compile": config.compile, "precision": config.precision}
+        collector = Collector(env, acts, budget=config.batch, total_frames=config.frames, **speed)
         trainer = build_trainer(config, collector, stepper)
         pause_on_signal(trainer, stack)
         metrics = Metrics(stepper, run.metrics, progress=config.progress)

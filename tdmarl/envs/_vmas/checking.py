@@ -15,7 +15,7 @@ from tdmarl.envs._vmas.stream import unseeded
 if TYPE_CHECKING:
     from tdmarl.envs._vmas.compiled import CompiledStep
 
-_STEPS, _RESETS, _ROUNDS = 3, 12, 2
+_STEPS, _RESETS, _ROUNDS = 3, 20, 2
 TOLERANCE = 1e-3
 _OUTLIERS = 0.01  # the share of env steps in which rounding may tip a threshold, such as a contact
 

@@ -16,7 +16,7 @@ from tdmarl.envs._vmas.snapshot import Snapshot, describe
 from tdmarl.envs._vmas.stream import RandomStream
 from tdmarl.envs._vmas.watch import Watch
 
-_MAX_TRACES, _MAX_GRAPHS = 100, 6
+_MAX_TRACES, _MAX_GRAPHS = 100, 16
 
 
 class _Trace(NamedTuple):
