@@ -5,9 +5,10 @@ real tensors while `Tracer` records its operators. Python is out of the loop fro
 caller must know when a trace still holds.
 """
 
-from tdmarl._compile.function import Compiled, Speed, put, written
+from tdmarl._compile.function import Compiled, put, written
 from tdmarl._compile.program import Program, check_compiler
-from tdmarl._compile.tracer import Tracer, Untraceable, is_tracing
+from tdmarl._compile.speed import Speed
+from tdmarl._compile.tracer import Tracer, Untraceable, is_tracing, require
 
 __all__ = [
     "Compiled",
@@ -18,5 +19,6 @@ __all__ = [
     "check_compiler",
     "is_tracing",
     "put",
+    "require",
     "written",
 ]

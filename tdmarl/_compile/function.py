@@ -1,20 +1,22 @@
 """Compiling a function of rows."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from tdmarl._compile.cpu import CpuKernels, keep_freed_memory
 from tdmarl._compile.program import Program, check_compiler
+from tdmarl._compile.rewrites import Rewrites
 from tdmarl._compile.tracer import Tracer, Untraceable
-from tdmarl._errors import check_choice
 
 Function = Callable[..., Mapping[Any, Tensor]]
+
+_MAX_GRAPHS = 16
 
 
 def fall_back(what: str, reason: object) -> None:
@@ -24,44 +26,56 @@ def fall_back(what: str, reason: object) -> None:
 class Compiled:
     """`function(rows, *options)`, which gives tensors by name, and leaves `rows` as they are.
 
-    It is traced once for each layout of `rows` and each value of `options`, and may depend on no
-    other Python value that changes. Tensors that it finds elsewhere, such as weights, may only
-    change in place.
+    `rows` is a TensorDict or a dict. The function is traced once for each layout of them and each
+    value of `options`, and may depend on no other Python value that changes. Tensors that it finds
+    elsewhere, such as weights, may only change in place.
+
+    Attributes:
+        obstacle: why it runs eagerly from now on, if it does.
     """
 
     def __init__(self, function: Function, what: str) -> None:
         check_compiler()
+        keep_freed_memory()
         self._function, self._what = function, what
-        self._programs: dict[Hashable, tuple[Program, list[Any]]] | None = {}
+        self._programs: dict[Hashable, tuple[Program, list[Any]]] = {}
+        self.obstacle: str | None = None
 
-    def __call__(self, rows: TensorDictBase, *options: Hashable) -> Mapping[Any, Tensor]:
-        if self._programs is None:
-            return self._function(rows, *options)
+    def __call__(self, rows: Any, *options: Hashable) -> Mapping[Any, Tensor]:
+        if self.obstacle is None:
+            try:
+                if (outputs := self._attempt(rows, options)) is not None:
+                    return outputs
+            except Untraceable as reason:
+                self.obstacle, self._programs = str(reason), {}
+                fall_back(self._what, reason)
+        return self._function(rows, *options)
+
+    def _attempt(self, rows: Any, options: tuple[Any, ...]) -> Mapping[Any, Tensor] | None:
         names, tensors = leaves(rows)
         key = options, *names, *[(x.shape, x.dtype) for x in tensors]
-        known = key in self._programs
-        try:
-            if not known:
-                self._programs[key] = self._trace(rows, options)
-            program, names = self._programs[key]
-            outputs = program(tensors, draw=known)
-        except Untraceable as reason:
-            fall_back(self._what, reason)
-            self._programs = outputs = None
-        if outputs is None:
-            return self._function(rows, *options)
-        return dict(zip(names, outputs, strict=True))
+        if (known := self._programs.get(key)) is None:
+            if len(self._programs) == _MAX_GRAPHS:
+                raise Untraceable("its shapes or options keep changing")
+            self._programs[key] = self._trace(rows, options)
+        program, names = known or self._programs[key]
+        if (outputs := program(tensors, draw=known is not None)) is not None:
+            return dict(zip(names, outputs, strict=True))
+        if program.failure:
+            raise Untraceable(f"it branches on a tensor's value at {program.failure}")
+        return None
 
-    def _trace(self, rows: TensorDictBase, options: tuple[Any, ...]) -> tuple[Program, list[Any]]:
-        own = rows.apply(lambda x: x.clone(memory_format=torch.contiguous_format))
-        with Tracer() as tracer:
+    def _trace(self, rows: Any, options: tuple[Any, ...]) -> tuple[Program, list[Any]]:
+        own = tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), rows)
+        with Tracer() as tracer, CpuKernels(), Rewrites(tracer):
             outputs = self._function(own.copy(), *options)
         if tracer.written():
             raise Untraceable("it changes a tensor in place")
-        return Program(tracer, leaves(own)[1], list(outputs.values())), list(outputs)
+        program = Program(tracer, leaves(own)[1], list(outputs.values()), fused_products=True)
+        return program, list(outputs)
 
 
-def leaves(rows: TensorDictBase) -> tuple[list[tuple[str, ...]], list[Tensor]]:
+def leaves(rows: Any) -> tuple[list[tuple[str, ...]], list[Tensor]]:
     names, tensors, waiting = [], [], [(tuple[str, ...](), rows)]
     for prefix, entries in waiting:
         for key, value in entries.items():
@@ -85,20 +99,3 @@ def written(
 def put(rows: TensorDictBase, entries: Mapping[tuple[str, ...], Tensor]) -> None:
     for name, tensor in entries.items():
         rows.set(name, tensor)
-
-
-@dataclass(frozen=True)
-class Speed:
-    """How models run. In bf16, matrix products are; weights and all that follows them are fp32."""
-
-    compile: bool = False
-    precision: str = "fp32"
-
-    def __post_init__(self) -> None:
-        check_choice("precision", self.precision, ("fp32", "bf16"))
-
-    def autocast(self, device: torch.device | None) -> Any:
-        if self.precision == "fp32":
-            return contextlib.nullcontext()
-        kind = "cpu" if device is None else device.type
-        return torch.autocast(kind, torch.bfloat16, cache_enabled=False)

@@ -14,7 +14,13 @@ from tdmarl._errors import UsageError
 Kernel = Callable[..., Sequence[Tensor]]
 
 _KERNELS: dict[tuple[Any, ...], Kernel] = {}  # traces often differ only in what their inputs are
-_OPTIONS = {"size_asserts": False, "alignment_asserts": False, "scalar_asserts": False}
+# Inductor's patterns would undo `CpuKernels`.
+_OPTIONS: dict[str, Any] = dict.fromkeys(
+    ("size_asserts", "alignment_asserts", "scalar_asserts", "pattern_matcher"), False
+)
+_FUSED_PRODUCTS = {"cpp.enable_floating_point_contract_flag": "fast"}
+import os, json
+_OPTIONS |= json.loads(os.environ.get("OPT", "{}"))
 
 
 def check_compiler() -> None:
@@ -36,13 +42,23 @@ def compile_count() -> int:
 class Program:
     """Call it with tensors like `arguments`. Other tensors that the code read are held as they are.
 
+    With `fused_products`, `a * b + c` is rounded once. Physics stays closer to eager code without.
+
     Attributes:
         identity: equal for programs that share their compiled code.
         held: those other tensors.
         failure: where the guard is that failed in the latest call.
     """
 
-    def __init__(self, tracer: Tracer, arguments: Sequence[Tensor], outputs: Sequence[Tensor]):
+    def __init__(
+        self,
+        tracer: Tracer,
+        arguments: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        *,
+        fused_products: bool = False,
+    ) -> None:
+        self._options = _OPTIONS | (_FUSED_PRODUCTS if fused_products else {})
         written, places = tracer.written(), {id(x): i for i, x in enumerate(arguments)}
         distinct = {id(x): x for x in (*outputs, *written)}
         self._module = tracer.finish(list(distinct.values()))
@@ -91,7 +107,8 @@ class Program:
     def _compile(self, inputs: list[Tensor]) -> Kernel:
         key = *self.identity, torch.get_num_threads()
         if key not in _KERNELS:
-            _KERNELS[key] = _inductor(self._module, [x.detach().clone() for x in inputs])
+            examples = [x.detach().clone() for x in inputs]
+            _KERNELS[key] = _inductor(self._module, examples, self._options)
         del self._module
         if not any(x.is_cuda for x in inputs):
             return _KERNELS[key]
@@ -99,13 +116,13 @@ class Program:
         return CudaGraph(_KERNELS[key], inputs, changing)
 
 
-def _inductor(module: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
+def _inductor(module: fx.GraphModule, inputs: list[Tensor], settings: dict[str, Any]) -> Kernel:
     """Inductor keeps what it compiles on disk, in `TORCHINDUCTOR_CACHE_DIR`."""
     from torch._inductor import standalone_compile
 
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            options = {"config_patches": _OPTIONS}
+            options = {"config_patches": settings}
             return standalone_compile(
                 module, inputs, dynamic_shapes="from_example_inputs", options=options
             )

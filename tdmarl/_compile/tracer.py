@@ -28,6 +28,13 @@ def is_tracing() -> bool:
     return any(isinstance(mode, Tracer) for mode in _get_current_dispatch_mode_stack())
 
 
+def require(condition: Tensor) -> None:
+    """While tracing: the graph only holds where this does. Elsewhere, the code runs eagerly."""
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, Tracer):
+            mode.guard(condition, "")
+
+
 def caller() -> FrameType:
     """The innermost frame of the code that is traced."""
     frame = sys._getframe(1)

@@ -87,13 +87,14 @@ class Deck:
         check_choice("remainder", remainder, REMAINDERS)
         columns = slice(1) if unit == "env_steps" else slice(1, 1 + len(self._groups))
         parts = deal(self._counts[:, columns].sum(-1), size, remainder, unit)
+        parts = list(map(np.sort, parts))  # rows are gathered faster in the order of their memory
         order = torch.from_numpy(self._real[np.concatenate(parts)])
         indices = order.to(self._device, non_blocking=True).split([len(part) for part in parts])
         pairs = zip(indices, parts, strict=True)
-        return [self._hand(index, self._counts[part]) for index, part in pairs if len(part)]
+        return [self._hand(index, self._counts.take(part, 0)) for index, part in pairs if len(part)]
 
     def _hand(self, index: Tensor, counts: np.ndarray) -> Hand:
-        steps, *rest = counts.sum(0).tolist()
+        steps, *rest = np.einsum("ij->j", counts).tolist()  # several times as fast as sum
         halves = rest[: len(self._groups)], rest[len(self._groups) :]
         return Hand(index, steps, *(dict(zip(self._groups, h, strict=True)) for h in halves))
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tdmarl._compile import is_tracing
 from tdmarl._errors import check_choice, check_range
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -73,7 +74,7 @@ class MLP(nn.Module):
             x = inputs.reshape(-1, self.slots, inputs.shape[-1]).transpose(0, 1)
         # On a CPU, tanh costs more than the matrix product before it, and three times what a
         # sigmoid does. tanh(z) = 2 sigmoid(2z) - 1, and the constants fold into the weights.
-        fold = self.activation == "tanh" and x.is_cpu
+        fold = self.activation == "tanh" and x.is_cpu and not is_tracing()
         last = len(self.layers) - 1
         activate = torch.relu_ if self.activation == "relu" else ACTIVATIONS[self.activation]
         for depth in range(start, stop):

@@ -13,6 +13,7 @@ from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
+from tdmarl._compile.function import fall_back
 from tdmarl.envs._spaces import leaves
 
 Entries = dict[tuple[str, ...], torch.Tensor]  # one row per env, by full key
@@ -44,6 +45,8 @@ class Group:
 
 class TeamEnv(EnvBase):
     """A batch of multi-agent envs in the layout of `tdmarl.keys`."""
+
+    _eager_because = "compile is false"
 
     def __init__(
         self,
@@ -93,6 +96,15 @@ class TeamEnv(EnvBase):
         self.full_action_spec = action.to(device)
         self.full_reward_spec = reward.to(device)
         self.full_done_spec = Composite(ends, shape=[num_envs]).to(device)
+
+    @property
+    def compile_fallback(self) -> str | None:
+        """Why the step runs eagerly, or `None` if it is compiled."""
+        return self._eager_because
+
+    def _compile_step(self) -> None:
+        self._eager_because = "only VMAS scenarios and tdmarl's tasks have a step of tensor code"
+        fall_back("the env", self._eager_because)
 
     @abc.abstractmethod
     def _restart(self, envs: np.ndarray) -> TensorDictBase:

@@ -1,14 +1,13 @@
 """Generalised advantage estimation for each agent's own life."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._compile import is_tracing
+from tdmarl._compile import is_tracing, require
 from tdmarl._masks import blank, flag, groups_in, took_part
 
 
@@ -101,13 +100,13 @@ def next_values(
     """The value `[*B, T, N]` of each row's `next`.
 
     That is the next row's value, so `critic` only runs where the two differ and it matters: on the
-    last step and on truncations. Finding those rows waits for the device, once. A compiled graph
-    needs fixed shapes, and runs it on all rows.
+    last step and on truncations. Finding those rows waits for the device, once.
     """
     needed = truncated.any(-1)
     needed[..., -1] = True
-    rows: Any = ... if is_tracing() else needed.nonzero(as_tuple=True)
-    following = batch.get(keys.NEXT)[rows].copy()
+    rank = needed.flatten().cumsum(0)
+    rows = _with_fixed_count(rank, needed.shape) if is_tracing() else needed.nonzero(as_tuple=True)
+    following = batch.get(keys.NEXT)[rows]
     following.names = None
     for group in groups_in(following):
         if (memory := batch.get((group, keys.NEXT_MEMORY), None)) is not None:
@@ -115,6 +114,15 @@ def next_values(
         # A stock env has no `alive`, and clears `mask` beside an agent's last observation.
         if (there := took_part(batch, batch.get(keys.NEXT), group)) is not None:
             following.get(group).setdefault(keys.ALIVE, there[rows])
-    if rows is ...:
-        return critic(following).where(needed[..., None], value.roll(-1, -2))
-    return value.roll(-1, -2).index_put_(rows, critic(following))
+    values = critic(following)
+    own = values[(rank - 1).clamp(0, len(values) - 1)].view_as(value)
+    return own.where(needed[..., None], value.roll(-1, -2))
+
+
+def _with_fixed_count(rank: Tensor, shape: torch.Size) -> tuple[Tensor, ...]:
+    """The rows where `rank` goes up, with room for a truncation at every eighth step."""
+    room = shape[:-1].numel() * min(shape[-1], 2 + shape[-1] // 8)
+    require(rank[-1] <= room)
+    places = torch.searchsorted(rank, torch.arange(1, room + 1, device=rank.device))
+    places = places.clamp(max=len(rank) - 1)
+    return tuple(places // shape[dim + 1 :].numel() % size for dim, size in enumerate(shape))

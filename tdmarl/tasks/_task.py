@@ -1,6 +1,7 @@
 """What the tasks share."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,16 +11,18 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
+from tdmarl._compile import Compiled
 from tdmarl._errors import UsageError, check_range
 from tdmarl._masks import blank
 from tdmarl._saved import pack, restore_generator, unpack
-from tdmarl.envs._base import Group, TeamEnv
+from tdmarl.envs._base import Entries, Group, TeamEnv
 from tdmarl.tasks._canvas import Canvas
 
 # Tensors with a row per env. `living` (`[B, N]`) and `steps` (`[B]`) are the base class's too.
 State = dict[str, Tensor]
 
 _TURN_FLAGS = (keys.CAN_SPEAK, keys.CAN_HEAR)
+_STATE = "_state"  # in the place of a group's name
 
 
 class View(NamedTuple):
@@ -52,7 +55,8 @@ class Task(TeamEnv):
         self._generator = torch.Generator(device)
         self._set_seed(int(torch.randint(2**31, (), device="cpu")) if seed is None else seed)
         self._state: State = {}
-        self._row: TensorDictBase | None = None
+        self._row: Entries = {}
+        self._compiled: dict[str, Compiled] = {}
 
     @abc.abstractmethod
     def _start(self) -> State:
@@ -101,31 +105,64 @@ class Task(TeamEnv):
         state = {key: value[0].tolist() for key, value in self._state.items()}
         return self._draw(state).finish(f"step {state['steps']}")
 
-    def _restart(self, envs: np.ndarray) -> TensorDictBase:
-        nobody, no = (self._zeros(*shape, dtype=torch.bool) for shape in (self._shape, envs.shape))
-        state = {"living": ~nobody, "steps": no.long(), **self._start()}
-        row = self._output(state, nobody, no, no)
-        if self._row is not None and not envs.all():
-            fresh = torch.from_numpy(envs).to(self.device, non_blocking=True)
-            for key, new in state.items():
-                state[key] = new.where(fresh.view(-1, *[1] * (new.ndim - 1)), self._state[key])
-            row = row.where(fresh, self._row)
-        self._state, self._row = state, row.copy()
+    def _compile_step(self) -> None:
+        name = f"task {type(self).__name__!r}"
+        self._compiled = {f.__name__: Compiled(f, name) for f in (self._begin, self._play)}
+
+    @property
+    def compile_fallback(self) -> str | None:
+        if not self._compiled:
+            return super().compile_fallback
+        return next(filter(None, (each.obstacle for each in self._compiled.values())), None)
+
+    def _run(self, function: Callable[..., Entries], given: dict[str, Any]) -> Entries:
+        """Keeps the new state and row, which the function gives as one dict. Returns the row."""
+        if function.__name__ in self._compiled:
+            # A curriculum may change public options, such as `add_rate`.
+            options = [v for k, v in vars(self).items() if k[0] != "_" and type(v) in (int, float)]
+            results = self._compiled[function.__name__](given, *options)
+        else:
+            results = function(given)
+        self._state = {key[1]: value for key, value in results.items() if key[0] == _STATE}
+        row = {key: value for key, value in results.items() if key[0] != _STATE}
+        self._row = {key: value for key, value in row.items() if key[1:] != (keys.REWARD,)}
         return row
 
+    def _restart(self, envs: np.ndarray) -> TensorDictBase:
+        if not self._row:
+            return self._nest(self._run(self._first, {}))
+        fresh = torch.from_numpy(envs).to(self.device, non_blocking=True)
+        before = self._row | _entries(self._state)
+        return self._nest(self._run(self._begin, {"fresh": fresh, "before": before}))
+
+    def _first(self, given: object = None) -> Entries:
+        nobody = self._zeros(*self._shape, dtype=torch.bool)
+        no = self._zeros(len(nobody), dtype=torch.bool)
+        state = {"living": ~nobody, "steps": no.long(), **self._start()}
+        return self._output(state, nobody, no, no)
+
+    def _begin(self, given: dict[str, Any], *options: float) -> Entries:
+        return {
+            key: new.where(given["fresh"].view(-1, *[1] * (new.ndim - 1)), given["before"][key])
+            for key, new in self._first().items()
+        }
+
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        state = self._state
+        action = tensordict.get(self._group).get(keys.ACTION)
+        return self._nest(self._run(self._play, {"state": self._state, "action": action}))
+
+    def _play(self, given: dict[str, Any], *options: float) -> Entries:
+        state = dict(given["state"])
         before, state["steps"] = state["living"], state["steps"] + 1
-        reward, *ends = self._advance(state, tensordict.get((self._group, keys.ACTION)))
+        reward, *ends = self._advance(state, given["action"])
         no = self._zeros(len(before), dtype=torch.bool)
-        row = self._output(state, before, no | ends[0], no | ends[1])
-        self._row = row.copy()
-        there = row.get((self._group, keys.ALIVE))
-        return row.set((self._group, keys.REWARD), blank(reward.float(), there).unsqueeze(-1))
+        entries = self._output(state, before, no | ends[0], no | ends[1])
+        reward = blank(reward.float(), entries[self._group, keys.ALIVE]).unsqueeze(-1)
+        return entries | {(self._group, keys.REWARD): reward}
 
     def _output(
         self, state: State, before: Tensor, terminated: Tensor, truncated: Tensor
-    ) -> TensorDictBase:
+    ) -> Entries:
         view, now = self._view(state), state["living"]
         there, done = before | now, terminated | truncated
         ended = (before & ~now) | (now & terminated[:, None])
@@ -142,7 +179,12 @@ class Task(TeamEnv):
             agents |= {key: view.turn.clone() for key in _TURN_FLAGS}
         root = {keys.DONE: done, keys.TERMINATED: terminated, keys.TRUNCATED: truncated}
         root[keys.SUCCESS] = view.success
-        return self._rows({k: v[:, None].clone() for k, v in root.items()}, {self._group: agents})
+        entries: Entries = {(key,): flag[:, None].clone() for key, flag in root.items()}
+        return entries | {(self._group, key): x for key, x in agents.items()} | _entries(state)
+
+
+def _entries(state: State) -> Entries:
+    return {(_STATE, key): value for key, value in state.items()}
 
 
 def check_count(name: str, value: Any, low: int) -> None:

@@ -124,15 +124,15 @@ class VmasAdapter(TeamEnv):
             }
         return self._to_rows(entries)
 
-    def compile_step(self, name: str) -> None:
+    def _compile_step(self) -> None:
+        name = type(self.raw_env.scenario).__name__
         self._compiled = CompiledStep(self.raw_env, self._simulate, self._stream, name)
         self._compiled.start(self._random_actions)
         self._latest = None
 
     @property
     def compile_fallback(self) -> str | None:
-        """Why the step runs eagerly, or `None` if it is compiled."""
-        return "compile is false" if self._compiled is None else self._compiled.obstacle
+        return super().compile_fallback if self._compiled is None else self._compiled.obstacle
 
     def _random_actions(self) -> list[Tensor]:
         return [self.full_action_spec[group, keys.ACTION].rand() for group in self._indices]

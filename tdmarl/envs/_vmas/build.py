@@ -62,8 +62,6 @@ def from_scenario(
     # A batch of one is always reset whole.
     findings = probe(another, device) if num_envs > 1 else Findings(None)
     adapter = VmasAdapter(env, Resetter(env, kind.__name__, findings), stream, wanted)
-    if wanted.compile:
-        adapter.compile_step(kind.__name__)
     stream.seed(seed)
     return adapter
 
@@ -77,10 +75,7 @@ def from_env(env: Environment, wanted: Options) -> VmasAdapter:
     findings = Findings("it came as a built env; give the scenario's class as the source")
     resetter = Resetter(env, type(env.scenario).__name__, findings)
     stream = RandomStream(wanted.device, _or_random(wanted.seed))
-    adapter = VmasAdapter(env, resetter, stream, wanted)
-    if wanted.compile:
-        adapter.compile_step(type(env.scenario).__name__)
-    return adapter
+    return VmasAdapter(env, resetter, stream, wanted)
 
 
 def _or_random(seed: int | None) -> int:
