@@ -4,6 +4,8 @@ import hypothesis
 import pytest
 import torch
 
+from tdmarl._compile import program
+
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
@@ -21,3 +23,10 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Traced graphs run as they are. That tests all but Inductor, in a fraction of its time."""
+    monkeypatch.setattr(program, "_KERNELS", {})
+    monkeypatch.setattr(program, "_inductor", lambda module, *_: torch.no_grad()(module.forward))

@@ -19,8 +19,6 @@ _OPTIONS: dict[str, Any] = dict.fromkeys(
     ("size_asserts", "alignment_asserts", "scalar_asserts", "pattern_matcher"), False
 )
 _FUSED_PRODUCTS = {"cpp.enable_floating_point_contract_flag": "fast"}
-import os, json
-_OPTIONS |= json.loads(os.environ.get("OPT", "{}"))
 
 
 def check_compiler() -> None:

@@ -160,7 +160,8 @@ class Collector(BaseCollector):
         if self._compiled is None:
             with self._speed.autocast(row.device):
                 return self.policy(row)
-        put(row, self._compiled(row, self.exploration_type))
+        seen = row.exclude("_step") if self.budget.unit == "episodes" else row
+        put(row, self._compiled(seen, self.exploration_type))
         return row
 
     def _written_by_policy(self, row: TensorDictBase, mode: ExplorationType) -> dict[Any, Tensor]:

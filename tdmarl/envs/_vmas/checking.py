@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from vmas.simulator.environment import Environment
 
+from tdmarl import keys
 from tdmarl._compile import Untraceable
 from tdmarl.envs._vmas.snapshot import Path, Snapshot, describe
 from tdmarl.envs._vmas.stream import unseeded
 
 if TYPE_CHECKING:
+    from tdmarl.envs._vmas.adapter import VmasAdapter
     from tdmarl.envs._vmas.compiled import CompiledStep
 
 _STEPS, _RESETS, _ROUNDS = 3, 20, 2
@@ -32,7 +34,6 @@ def sharing(tensors: Sequence[Tensor]) -> list[int]:
 
 def check(step: "CompiledStep", random_actions: Callable[[], list[Tensor]]) -> None:
     """Raises `Untraceable` unless most steps can be compiled, and those agree with eager ones."""
-    env = step.env
     step.stream.seed(0)
 
     def actions() -> list[Tensor]:
@@ -42,26 +43,53 @@ def check(step: "CompiledStep", random_actions: Callable[[], list[Tensor]]) -> N
     _trace_without_compiling(step, actions)
     misses, compared, outliers, worst = [], 0, 0, dict[Path, int]()
     for _ in _states(step):
-        chosen = actions()
-        before, stream = Snapshot(env, restorable=True), step.stream.state()
-        entries = step.attempt(chosen)
-        got = Snapshot(env, restorable=True).copies | (entries or {})
-        before.restore()
-        step.stream.load(stream)
-        with step.stream.active():
-            wanted = step.simulate(chosen)
-        if entries is None:
+        if (apart := _compare(step, actions())) is None:
             misses.append(step.miss)
             continue
-        apart = differences(got, Snapshot(env).tensors | wanted, env.num_envs)
         compared += 1
         outliers += int(torch.stack(list(apart.values())).any(0).sum())
         worst = {path: worst.get(path, 0) + int(envs.sum()) for path, envs in apart.items()}
     if len(misses) > compared:
         raise Untraceable(max(misses, key=misses.count))
-    if outliers > _OUTLIERS * compared * env.num_envs:
+    if outliers > _OUTLIERS * compared * step.env.num_envs:
         path = max(worst, key=worst.__getitem__)
         raise Untraceable(f"its compiled step gives another {describe(path)} than VMAS does")
+
+
+def _compare(step: "CompiledStep", actions: list[Tensor]) -> dict[Path, Tensor] | None:
+    """Make VMAS's own step. Returns where a compiled one differs, unless it has none to give."""
+    env = step.env
+    before, stream = Snapshot(env, restorable=True), step.stream.state()
+    entries = step.attempt(actions)
+    got = Snapshot(env, restorable=True).copies | (entries or {})
+    before.restore()
+    step.stream.load(stream)
+    with step.stream.active():
+        wanted = step.simulate(actions)
+    return (
+        None if entries is None else _differences(got, Snapshot(env).tensors | wanted, env.num_envs)
+    )
+
+
+def follow(env: "VmasAdapter", steps: int) -> tuple[float, float]:
+    """Play on at random, and compare each compiled step with VMAS's own from the same state.
+
+    Returns the shares of env steps that differ, and that ran eagerly.
+    """
+    step, differing, eager = env._compiled, 0.0, 0
+    assert step is not None
+    row = env.step_and_maybe_reset(env.rand_action(env.reset()))[1]
+    for _ in range(steps):
+        before, stream = Snapshot(step.env, restorable=True), step.stream.state()
+        row = env.rand_action(row)
+        if (apart := _compare(step, [row[group, keys.ACTION] for group in env.group_map])) is None:
+            eager += 1
+        else:
+            differing += torch.stack(list(apart.values())).any(0).float().mean().item()
+        before.restore()
+        step.stream.load(stream)
+        row = env.step_and_maybe_reset(row)[1]
+    return differing / steps, eager / steps
 
 
 def _trace_without_compiling(step: "CompiledStep", actions: Callable[[], list[Tensor]]) -> None:
@@ -79,7 +107,7 @@ def _trace_without_compiling(step: "CompiledStep", actions: Callable[[], list[Te
             break
 
 
-def differences(
+def _differences(
     got: dict[Path, Tensor], wanted: dict[Path, Tensor], envs: int
 ) -> dict[Path, Tensor]:
     """By entry, the envs in which it differs by more than rounding."""

@@ -1,0 +1,204 @@
+"""Compiled VMAS steps: real scenarios, and ones written to trip each guard."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from helpers import collect
+from vmas.simulator.core import Agent, World
+from vmas.simulator.scenario import BaseScenario
+
+from tdmarl import make_env
+from tdmarl._compile import program
+from tdmarl.envs._vmas.checking import follow
+
+pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly", "ignore:.*one env at a time")
+
+
+@pytest.mark.parametrize(
+    ("scenario", "options"),
+    [("simple_spread", {"continuous_actions": False}), ("navigation", {"n_agents": 2})],
+)
+def test_a_scenario_matches_vmas_over_whole_episodes(scenario, options):
+    env = make_env(f"vmas/{scenario}", 32, seed=0, compile=True, max_steps=20, **options)
+    assert follow(env, 45) == (0, 0)
+
+
+@pytest.mark.parametrize("scenario", ["balance", "dispersion", "simple_reference"])
+def test_a_trace_has_contacts_masks_and_messages(scenario, interpreted):
+    env = make_env(f"vmas/{scenario}", 16, seed=0, compile=True, max_steps=12)
+    assert follow(env, 26) == (0, 0)
+
+
+class Plain(BaseScenario):
+    def make_world(self, batch_dim, device, **kwargs):
+        self.age, self.scale = torch.zeros(batch_dim, device=device), 1.0
+        world = World(batch_dim, device)
+        world.add_agent(Agent("agent_0"))
+        return world
+
+    def reset_world_at(self, env_index=None):
+        rows = self.world.batch_dim if env_index is None else 1
+        self.world.agents[0].set_pos(torch.rand(rows, 2), batch_index=env_index)
+        self.age[slice(None) if env_index is None else env_index] = 0
+
+    def reward(self, agent):
+        self.age += 1
+        return self.scale * agent.state.pos[:, 0] + self.extra()
+
+    def extra(self):
+        return 0
+
+    def observation(self, agent):
+        return agent.state.pos
+
+
+class Noisy(Plain):
+    def extra(self):
+        return torch.randn_like(self.age) + torch.rand(len(self.age))
+
+
+class WritesThroughAMask(Plain):
+    def extra(self):
+        bonus, late = torch.zeros_like(self.age), self.age > 6
+        if late.any():
+            bonus[late] += self.age[late]
+        return bonus
+
+
+class BranchesLate(Plain):
+    """The start-up check never gets this far into an episode."""
+
+    def extra(self):
+        return 100 if self.age.max() > 10 else 0
+
+
+class ReadsAListLate(Plain):
+    def extra(self):
+        return 100 * (self.age > 10).tolist()[0]
+
+
+class CountsLate(Plain):
+    late = 0
+
+    def extra(self):
+        if self.age.max() > 10:
+            self.late += 1
+        return self.late
+
+
+class Counts(Plain):
+    steps = 0
+
+    def extra(self):
+        self.steps += 1
+        return self.steps
+
+
+class CountsInAGlobal(Plain):
+    def extra(self):
+        CALLS[0] += 1
+        return 0
+
+
+class CountsInAnIterator(Plain):
+    def make_world(self, batch_dim, device, **kwargs):
+        self.counter = itertools.count()
+        return super().make_world(batch_dim, device)
+
+    def extra(self):
+        return 0 * next(self.counter)
+
+
+class DrawsInNumpy(Plain):
+    def extra(self):
+        return np.random.rand()
+
+
+class DrawsInPython(Plain):
+    def extra(self):
+        return random.random()
+
+
+class ReadsEveryStep(Plain):
+    def extra(self):
+        return float(self.world.agents[0].state.pos.sum())
+
+
+class HasVaryingShapes(Plain):
+    def extra(self):
+        return len(self.age.nonzero())
+
+
+CALLS = [0]
+
+
+def play(scenario, compile):
+    env = make_env(scenario, num_envs=4, seed=0, compile=compile, max_steps=14)
+    torch.manual_seed(0)
+    return env, collect(env, None, 30)["next", "agents"].select("reward", "observation")
+
+
+@pytest.mark.parametrize(
+    ("scenario", "eager_steps"),
+    [(Noisy, 1), (WritesThroughAMask, 1), (BranchesLate, 9), (ReadsAListLate, 9), (CountsLate, 9)],
+)
+def test_a_guard_sends_just_the_steps_that_need_it_to_vmas(scenario, eager_steps, interpreted):
+    (env, got), (_, wanted) = play(scenario, True), play(scenario, False)
+    torch.testing.assert_close(got, wanted)
+    assert env.compile_fallback is None
+    assert env._compiled.eager_steps <= eager_steps
+
+
+@pytest.mark.parametrize(
+    ("scenario", "reason"),
+    [
+        (Counts, "the Python value scenario.steps"),
+        (CountsInAGlobal, "the Python value CALLS"),
+        (CountsInAnIterator, "generator"),
+        (DrawsInNumpy, "NumPy's or Python's generator"),
+        (DrawsInPython, "NumPy's or Python's generator"),
+        (ReadsEveryStep, "a tensor's value at test_scenarios.py"),
+        (HasVaryingShapes, "nonzero"),
+    ],
+)
+def test_a_scenario_that_cant_compile_runs_eagerly_and_says_why(scenario, reason, interpreted):
+    with pytest.warns(match=f"{scenario.__name__}' isn't compiled.*{reason}") as warned:
+        env, got = play(scenario, True)
+    assert sum("runs eagerly" in str(warning.message) for warning in warned) == 1
+    assert reason in env.compile_fallback
+    assert (got == play(scenario, False)[1]).all()
+
+
+def test_a_python_value_that_the_user_changes_takes_effect(interpreted):
+    env = make_env(Plain, num_envs=4, compile=True)
+    assert env.rollout(3)["next", "agents", "reward"].all()
+    env.raw_env.scenario.scale = 0.0
+    assert not env.rollout(3)["next", "agents", "reward"].any()
+
+
+def test_vmas_still_refuses_an_action_out_of_range(interpreted):
+    env = make_env(Plain, num_envs=4, compile=True)
+    row = env.rand_action(env.step_mdp(env.rand_step(env.reset())))
+    row["agents", "action"][2] = 5
+    with pytest.raises(AssertionError, match="out of its range"):
+        env.step(row)
+
+
+def test_the_start_up_check_catches_a_wrong_graph(interpreted, monkeypatch):
+    def wrong(module, *_):
+        return lambda *inputs: [x * 1.1 if x.is_floating_point() else x for x in module(*inputs)]
+
+    monkeypatch.setattr(program, "_inductor", wrong)
+    with pytest.warns(match="its compiled step gives another"):
+        got = play(Plain, True)[1]
+    assert (got == play(Plain, False)[1]).all()
+
+
+def test_vmas_is_left_unpatched(interpreted):
+    before = dict(vars(World))
+    env = make_env(Plain, num_envs=4, compile=True)
+    assert dict(vars(World)) == before
+    assert not any(map(callable, vars(env.raw_env.world).values()))

@@ -1,0 +1,159 @@
+"""A compiled run is the eager one, up to rounding."""
+
+import dataclasses
+
+import pytest
+import torch
+from helpers import collect, logged, weights
+
+from tdmarl import make_env
+from tdmarl._compile import cpu, program, speed
+from tdmarl.cli import main
+from tdmarl.collectors import Budget, Collector
+from tdmarl.comm_models import Actor
+from tdmarl.trainers import Config, ReplayConfig, resume, train
+from tdmarl.trainers._gradients import Gradients
+from tdmarl.trainers._metrics import Metrics
+
+pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
+
+SMALL = {"hidden": [8], "num_envs": 4, "frames": 128, "minibatch": 16, "progress": False}
+SMALL |= {"batch": Budget(size=32), "lr_schedule": "constant"}
+ON = {"epochs": 1}
+OFF = {"replay": ReplayConfig(warmup=32, alpha=0.6), "replay_ratio": 1, "exploration_share": 0}
+SIMPLE = {"env": "vmas/simple", "env_kwargs": {"max_steps": 11}}
+CARS, SWAP = {"env": "tdmarl/traffic_junction"}, {"env": "tdmarl/goal_swap"}
+RUNS = {
+    "continuous": SIMPLE | ON | {"normalize_observation": True},
+    "agent steps": CARS | ON | {"batch": Budget(size=40, unit="agent_steps"), "comm": "graph"},
+    "memory": CARS | ON | {"memory": "gru", "comm": "attention", "sequence_length": 2},
+    "credit": {"env": "tdmarl/lifeboat", "credit_after_exit": True} | ON,
+    "episodes": {"env": "tdmarl/switch_riddle", "batch": Budget(unit="episodes"), "comm": "dial"}
+    | ON,
+    "qmix": CARS | OFF | {"algo": "qmix", "comm": "commnet", "n_steps": 2},
+    "masac": SWAP | OFF | {"algo": "masac"},
+    "maddpg": SIMPLE | OFF | {"algo": "maddpg", "policy_delay": 2},
+}
+
+
+def config(**options):
+    return Config(**SMALL | options)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_weights_are_those_of_an_eager_run(name, interpreted, tmp_path):
+    train(config(**RUNS[name]), tmp_path / "eager")
+    train(config(**RUNS[name], compile=True), tmp_path / "compiled")
+    assert program.compile_count() >= 3
+    got, wanted = weights(tmp_path / "compiled"), weights(tmp_path / "eager")
+    torch.testing.assert_close(got, wanted, atol=2e-4, rtol=1e-3)
+    for ours, theirs in zip(*map(logged, (tmp_path / "compiled", tmp_path / "eager")), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-3, rel=1e-3)
+
+
+def test_with_inductor_too_and_a_resumed_run_is_exact(tmp_path):
+    options = config(**SIMPLE, **ON, compile=True)
+    train(dataclasses.replace(options, compile=False), tmp_path / "eager")
+    train(options, tmp_path / "alone")
+    train(dataclasses.replace(options, frames=64), tmp_path / "stopped")
+    resume(tmp_path / "stopped", frames=128)
+    assert torch.equal(weights(tmp_path / "stopped"), weights(tmp_path / "alone"))
+    got, wanted = weights(tmp_path / "alone"), weights(tmp_path / "eager")
+    torch.testing.assert_close(got, wanted, atol=2e-4, rtol=1e-3)
+
+
+def test_a_changing_population_needs_no_new_graph(interpreted, tmp_path, monkeypatch):
+    graphs, eager, count, compute = [], [], Metrics._count, Gradients._compute
+
+    def counting(self, batch):
+        graphs.append(program.compile_count())
+        return count(self, batch)
+
+    monkeypatch.setattr(Metrics, "_count", counting)
+    monkeypatch.setattr(Gradients, "_compute", lambda *a: eager.append(1) or compute(*a))
+    batch = Budget(size=2000, unit="agent_steps")
+    options = {"num_envs": 16, "frames": 6000, "minibatch": 500, "batch": batch}
+    last = train(config(**CARS | ON | options, compile=True), tmp_path)
+    sizes = torch.tensor([line["env_steps"] for line in logged(tmp_path)]).diff()
+    assert len(set(sizes.tolist())) > 1
+    assert len(graphs) > 5
+    assert graphs[0] == graphs[-1]
+    assert len(eager) == 1 < last["car/updates"]  # the trace
+
+
+@pytest.mark.parametrize("name", ["memory", "qmix", "maddpg"])
+def test_bf16_changes_the_products_and_nothing_that_is_kept(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(speed, "cpu_has_bf16", lambda: True)
+    seen, update = set(), Gradients.update
+
+    def spying(self, acting, present, rows, *options):
+        total = update(self, acting, present, rows, *options)
+        state = self._cohort.first.optimizer.state.values()
+        tensors = total, *rows.values(True, True), *(x for each in state for x in each.values())
+        seen.update(x.dtype for x in tensors if x.is_floating_point())
+        return total
+
+    monkeypatch.setattr(Gradients, "update", spying)
+    for precision in ("fp32", "bf16"):
+        train(config(**RUNS[name], frames=64, precision=precision), tmp_path / precision)
+    assert seen == {torch.float32}
+    assert 0 < (weights(tmp_path / "bf16") - weights(tmp_path / "fp32")).abs().mean() < 0.01
+
+
+def test_a_cpu_without_bf16_stays_in_fp32_and_says_so(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(speed, "_onednn_has_bf16", lambda: False)
+    monkeypatch.setattr(speed, "cpu_has_bf16", speed.cpu_has_bf16.__wrapped__)
+    with pytest.warns(match="no bf16 instructions"), speed.Speed(precision="bf16").autocast(None):
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
+
+
+@pytest.mark.parametrize("task", ["goal_swap", "levers", "traffic_junction", "two_step"])
+def test_a_compiled_task_gives_the_same_rows(task, interpreted):
+    batches = []
+    for compile in (False, True):
+        env = make_env(f"tdmarl/{task}", num_envs=5, seed=1, compile=compile)
+        torch.manual_seed(0)
+        batches.append(collect(env, None, 25))
+    assert env.compile_fallback is None
+    assert (batches[0] == batches[1]).all()
+
+
+def test_a_compiled_task_follows_its_options(interpreted):
+    env = make_env("tdmarl/traffic_junction", num_envs=5, compile=True)
+    assert env.rollout(9)["car", "alive"].any()
+    env.add_rate = 0.0
+    assert not env.rollout(9)["car", "alive"].any()
+
+
+def test_a_policy_that_branches_on_its_data_runs_eagerly(interpreted):
+    env = make_env("vmas/simple", num_envs=1, max_steps=3)
+    actor = Actor(env, "agents")
+
+    def policy(row):
+        factor = 0 if row["agents", "is_init"].item() else 1
+        return actor(row).set(("agents", "action"), row["agents", "action"] * factor)
+
+    with pytest.warns(match="the policy isn't compiled.* test_training.py"):
+        batch = next(iter(Collector(env, policy, frames_per_batch=6, compile=True)))
+    assert batch["agents", "action"].any(-1).flatten().tolist() == [False, True, True] * 2
+
+
+def test_a_host_env_says_why_it_runs_eagerly():
+    with pytest.warns(match="the env isn't compiled"):
+        assert "only VMAS" in make_env("gym/CartPole-v1", compile=True).compile_fallback
+
+
+def test_without_a_compiler_the_message_says_so(tmp_path, monkeypatch, capsys):
+    from torch._inductor import config as inductor
+
+    monkeypatch.setattr(inductor.cpp, "cxx", (None, "no-such-g++"))
+    assert main(["train", "vmas/simple", "--compile", "true", "--out", str(tmp_path / "run")]) == 2
+    assert "needs a C++ compiler" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_fast_tanh_is_as_good_as_fp32():
+    x = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([torch.inf, torch.nan])])
+    torch.testing.assert_close(cpu.tanh(x), x.tanh(), atol=4e-7, rtol=0, equal_nan=True)
+    assert cpu.tanh(x[:-1]).abs().max() <= 1
