@@ -47,8 +47,11 @@ def test_the_weights_are_those_of_an_eager_run(name, interpreted, tmp_path):
     assert program.compile_count() >= 3
     got, wanted = weights(tmp_path / "compiled"), weights(tmp_path / "eager")
     torch.testing.assert_close(got, wanted, atol=2e-4, rtol=1e-3)
-    for ours, theirs in zip(*map(logged, (tmp_path / "compiled", tmp_path / "eager")), strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-3, rel=1e-3)
+    ours, theirs = (
+        [{k: v for k, v in line.items() if v is not None} for line in logged(tmp_path / run)]
+        for run in ("compiled", "eager")
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
 
 
 def test_with_inductor_too_and_a_resumed_run_is_exact(tmp_path):
@@ -144,11 +147,11 @@ def test_a_host_env_says_why_it_runs_eagerly():
         assert "only VMAS" in make_env("gym/CartPole-v1", compile=True).compile_fallback
 
 
-def test_without_a_compiler_the_message_says_so(tmp_path, monkeypatch, capsys):
+def test_without_a_compiler_the_message_says_so(tmp_path, capsys):
     from torch._inductor import config as inductor
 
-    monkeypatch.setattr(inductor.cpp, "cxx", (None, "no-such-g++"))
-    assert main(["train", "vmas/simple", "--compile", "true", "--out", str(tmp_path / "run")]) == 2
+    with inductor.patch({"cpp.cxx": (None, "no-such-g++")}):
+        assert main(["train", "vmas/simple", "--compile", "true", "--out", f"{tmp_path}/run"]) == 2
     assert "needs a C++ compiler" in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
 
