@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/installed
 	mkdir -p runs
@@ -17,6 +17,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# In an environment of your own, with a CUDA build of torch and the dev extra.
+gpu:
+	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
+	$(PYTHON) -m pytest -q -m cuda
+	$(PYTHON) benchmarks/throughput.py --device cuda --envs 4096 32768 --batches 10
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -4,14 +4,15 @@ Usage: python benchmarks/memory.py [--batches 300]
 """
 
 import argparse
+import dataclasses
 import resource
 import statistics
 import tempfile
 import threading
 from pathlib import Path
 
-import stock_torchrl as stock
-from throughput import config_for
+from with_tdmarl import config_for
+from workloads import WORKLOADS
 
 from tdmarl.trainers import train
 
@@ -19,7 +20,8 @@ from tdmarl.trainers import train
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=300)
-    config = config_for(stock.WORKLOADS["navigation"], parser.parse_args().batches)
+    work = dataclasses.replace(WORKLOADS["navigation"], batches=parser.parse_args().batches)
+    config = config_for(work)
     samples, finished = [], threading.Event()
 
     def watch() -> None:

@@ -4,10 +4,9 @@ Usage: stock_torchrl.py {spread,navigation}. The last line printed is JSON.
 The rate counts collection and training, and leaves out the first batch.
 """
 
+import argparse
 import json
-import sys
 import time
-from dataclasses import dataclass
 
 import torch
 from tensordict.nn import NormalParamExtractor, TensorDictModule, set_composite_lp_aggregate
@@ -16,25 +15,9 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacem
 from torchrl.envs import VmasEnv
 from torchrl.modules import MultiAgentMLP, ProbabilisticActor, TanhNormal
 from torchrl.objectives.multiagent import MAPPOLoss
+from workloads import AGENTS, EPOCHS, LR, WIDTH, Workload, parse
 
-AGENTS, ENVS, EPOCHS, WIDTH, BATCHES, LR = 3, 512, 4, 64, 30, 2e-3
 OBSERVATION, VALUE = ("agents", "observation"), ("agents", "state_value")
-
-
-@dataclass(frozen=True)
-class Workload:
-    scenario: str
-    continuous: bool
-    central_critic: bool
-    episode_limit: int
-    steps_per_batch: int
-    minibatch: int
-
-
-WORKLOADS = {
-    "spread": Workload("simple_spread", False, False, 25, 25, 3200),
-    "navigation": Workload("navigation", True, True, 100, 20, 1024),
-}
 
 
 def network(env: VmasEnv, outputs: int, central: bool = False) -> MultiAgentMLP:
@@ -48,6 +31,7 @@ def network(env: VmasEnv, outputs: int, central: bool = False) -> MultiAgentMLP:
         depth=2,
         num_cells=WIDTH,
         activation_class=torch.nn.Tanh,
+        device=env.device,
     )
 
 
@@ -74,7 +58,8 @@ def make_actor(env: VmasEnv, continuous: bool) -> ProbabilisticActor:
 def env_steps_per_second(work: Workload) -> float:
     env = VmasEnv(
         work.scenario,
-        num_envs=ENVS,
+        num_envs=work.envs,
+        device=work.device,
         max_steps=work.episode_limit,
         continuous_actions=work.continuous,
         seed=0,
@@ -86,16 +71,16 @@ def env_steps_per_second(work: Workload) -> float:
     loss.set_keys(reward=env.reward_key, action=env.action_key, value=VALUE)
     loss.make_value_estimator(gamma=0.99, lmbda=0.9)
     optimizer = torch.optim.Adam(loss.parameters(), LR)
-    frames = ENVS * work.steps_per_batch
+    frames = work.batch
     collector = Collector(
         env,
         actor,
         frames_per_batch=frames,
-        total_frames=frames * BATCHES,
+        total_frames=frames * work.batches,
         auto_register_policy_transforms=False,
     )
     buffer = ReplayBuffer(
-        storage=LazyTensorStorage(frames),
+        storage=LazyTensorStorage(frames, device=work.device),
         sampler=SamplerWithoutReplacement(),
         batch_size=work.minibatch,
     )
@@ -116,10 +101,11 @@ def env_steps_per_second(work: Workload) -> float:
             optimizer.zero_grad()
         collector.update_policy_weights_()
         finished.append(time.perf_counter())
-    return frames * (BATCHES - 1) / (finished[-1] - finished[0])
+    return frames * (work.batches - 1) / (finished[-1] - finished[0])
 
 
 if __name__ == "__main__":
     set_composite_lp_aggregate(False).set()
     torch.manual_seed(0)
-    print(json.dumps({"env_steps_per_second": round(env_steps_per_second(WORKLOADS[sys.argv[1]]))}))
+    rate = env_steps_per_second(parse(argparse.ArgumentParser())[0])
+    print(json.dumps({"env_steps_per_second": rate}))

@@ -1,80 +1,87 @@
-"""Training speed of tdmarl beside stock TorchRL, on the workloads of `stock_torchrl.py`.
+"""Training speed of tdmarl beside stock TorchRL, on the workloads of `workloads.py`.
 
-Usage: python benchmarks/throughput.py [--repeats 3] [--workloads spread navigation]
+Usage: python benchmarks/throughput.py [--envs 512 ...] [--device cpu] [--benchmarl PYTHON]
 
-Both sides run the same envs, networks, epochs and minibatches in eager fp32, each measurement in
-a new process, taking turns. Rates count collection and training, and leave out the first batch.
-tdmarl runs its whole `train` function, so it also pays for metrics and checkpoints.
+All sides run the same envs, networks, epochs and minibatches, each measurement in a new process,
+taking turns. Rates count collection and training, and leave out the first batch. The start is the
+time until that batch is trained, with nothing in Inductor's cache (cold) or with the graphs in it.
+Memory is the process's peak above what its imports took, for each env step of a batch.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import stock_torchrl as stock
+from workloads import BATCHES, ENVS, WORKLOADS
 
-from tdmarl.collectors import Budget
-from tdmarl.trainers import Config, train
+from tdmarl._compile.speed import cpu_has_bf16
 
-
-def config_for(work: stock.Workload, batches: int = stock.BATCHES) -> Config:
-    batch = stock.ENVS * work.steps_per_batch
-    return Config(
-        env=f"vmas/{work.scenario}",
-        env_kwargs={
-            "n_agents": stock.AGENTS,
-            "max_steps": work.episode_limit,
-            "continuous_actions": work.continuous,
-        },
-        num_envs=stock.ENVS,
-        frames=batch * batches,
-        batch=Budget(size=batch),
-        algo="mappo" if work.central_critic else "ippo",
-        hidden=[stock.WIDTH, stock.WIDTH],
-        activation="tanh",
-        epochs=stock.EPOCHS,
-        minibatch=work.minibatch,
-        lr=stock.LR,
-        lr_schedule="constant",
-        entropy_coeff=1e-4,
-        normalize_value=False,
-        progress=False,
-    )
+HERE = Path(__file__).parent
+COLUMNS = ["workload", "envs", "library", "env steps/s", "ratio", "start, s", "cold", "KiB a step"]
 
 
-def tdmarl_rate(work: stock.Workload) -> float:
-    with tempfile.TemporaryDirectory() as out:
-        last = train(config_for(work), out)
-        first = json.loads(Path(out, "metrics.jsonl").read_text().splitlines()[0])
-    return (last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"])
+def sides(args: argparse.Namespace) -> dict[str, list[object]]:
+    ours = [sys.executable, HERE / "with_tdmarl.py"]
+    found: dict[str, list[object]] = {"stock TorchRL": [sys.executable, HERE / "stock_torchrl.py"]}
+    if args.benchmarl:
+        found["BenchMARL"] = [args.benchmarl, HERE / "with_benchmarl.py"]
+    found |= {"tdmarl, eager": ours, "tdmarl, compiled": [*ours, "--compile"]}
+    if args.device != "cpu" or cpu_has_bf16():
+        found["tdmarl, compiled, bf16"] = [*ours, "--compile", "--precision", "bf16"]
+    return found
 
 
-def measure(*command: str) -> float:
-    result = subprocess.run([sys.executable, *command], check=True, stdout=subprocess.PIPE)
-    return json.loads(result.stdout.splitlines()[-1])["env_steps_per_second"]
+def measure(command: list[object], cache: Path) -> dict[str, float]:
+    variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
+    result = subprocess.run(list(map(str, command)), env=variables, capture_output=True, text=True)
+    if result.returncode or "runs eagerly" in result.stderr:
+        sys.exit(result.stderr)
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def compare(name: str, envs: int, args: argparse.Namespace, scratch: Path) -> None:
+    options = [name, "--envs", envs, "--device", args.device, "--batches", args.batches]
+    commands = {side: [*command, *options] for side, command in sides(args).items()}
+    caches = {side: scratch / str(number) for number, side in enumerate(commands)}
+    cold = {
+        side: f"{measure([*command, '--batches', 2], caches[side])['start_seconds']:.0f}"
+        for side, command in commands.items()
+        if "--compile" in command
+    }
+    turns = [{s: measure(c, caches[s]) for s, c in commands.items()} for _ in range(args.repeats)]
+    medians = {
+        side: {key: statistics.median(turn[side][key] for turn in turns) for key in figures}
+        for side, figures in turns[0].items()
+    }
+    for side, figures in medians.items():
+        rate = figures["env_steps_per_second"]
+        ratio = rate / medians["stock TorchRL"]["env_steps_per_second"]
+        cells = [name, f"{envs:,}", side, f"{rate:,.0f}", f"{ratio:.2f}", "", "", ""]
+        if "bytes" in figures:
+            per_step = figures["bytes"] / 1024 / envs / WORKLOADS[name].steps_per_batch
+            cells[5:] = f"{figures['start_seconds']:.0f}", cold.get(side, ""), f"{per_step:.1f}"
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--workloads", nargs="+", choices=stock.WORKLOADS, default=stock.WORKLOADS)
-    parser.add_argument("--only-tdmarl", choices=stock.WORKLOADS, help="one measurement, as JSON")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--envs", type=int, nargs="+", default=[ENVS])
+    parser.add_argument("--batches", type=int, default=BATCHES)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--benchmarl", help="the python of an environment with benchmarl and vmas")
     args = parser.parse_args()
-    if args.only_tdmarl:
-        print(json.dumps({"env_steps_per_second": tdmarl_rate(stock.WORKLOADS[args.only_tdmarl])}))
-        return
-    print("| workload | stock TorchRL | tdmarl | ratio |\n| --- | --- | --- | --- |")
+    print("|", " | ".join(COLUMNS), "|\n" + "| --- " * len(COLUMNS) + "|")
     for name in args.workloads:
-        pairs = [
-            (measure(stock.__file__, name), measure(__file__, "--only-tdmarl", name))
-            for _ in range(args.repeats)
-        ]
-        theirs, ours = map(statistics.median, zip(*pairs, strict=True))
-        print(f"| {name} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.2f} |", flush=True)
+        for envs in args.envs:
+            with tempfile.TemporaryDirectory() as scratch:
+                compare(name, envs, args, Path(scratch))
 
 
 if __name__ == "__main__":

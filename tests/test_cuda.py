@@ -1,11 +1,12 @@
 import pytest
 import torch
-from helpers import collect, gradients
+from helpers import collect, gradients, weights
 from torchrl.envs import check_env_specs
 
 from tdmarl import make_env
 from tdmarl.collectors import minibatches
 from tdmarl.comm_models import Actor, Critic
+from tdmarl.envs._vmas.checking import follow
 from tdmarl.losses import MAPPOLoss
 from tdmarl.trainers import Config, ReplayConfig, evaluate, load_run, resume, train
 
@@ -58,3 +59,28 @@ def test_a_run_moves_between_the_cpu_and_the_gpu(source, tmp_path):
         for frames, device in ((512, "cuda"), (768, "cuda"), (1024, "cpu"))
     ]
     assert updates == sorted(set(updates))
+
+
+@pytest.mark.filterwarnings("error:.*runs eagerly")
+def test_a_step_in_a_cuda_graph_matches_vmas():
+    env = make_env("vmas/navigation", 64, seed=0, device="cuda", compile=True, max_steps=20)
+    differ, eager = follow(env, 45)
+    assert differ < 0.01
+    assert eager == 0
+
+
+@pytest.mark.filterwarnings("error:.*runs eagerly")
+@pytest.mark.parametrize("algo", ["mappo", "qmix"])
+def test_a_run_in_cuda_graphs_is_the_eager_one(algo, tmp_path):
+    options = {"env": "tdmarl/goal_swap", "algo": algo, "replay": ReplayConfig(warmup=0)}
+    for name, compile in (("eager", False), ("compiled", True)):
+        config = Config(**options, frames=512, device="cuda", compile=compile, progress=False)
+        train(config, tmp_path / name)
+    got, wanted = weights(tmp_path / "compiled"), weights(tmp_path / "eager")
+    torch.testing.assert_close(got, wanted, atol=5e-3, rtol=1e-2)
+
+
+def test_it_learns_compiled_and_in_bf16(tmp_path):
+    options = {"device": "cuda", "compile": True, "precision": "bf16", "progress": False}
+    train(Config(env="vmas/navigation", env_kwargs={"n_agents": 3}, **options), tmp_path)
+    assert evaluate(*load_run(tmp_path))["return"] > 7

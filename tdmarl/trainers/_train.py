@@ -25,7 +25,17 @@ from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._plan import plan
 from tdmarl.trainers._run import RunFolder
 
-_MAY_CHANGE = "frames stop eval checkpoint_seconds logger progress device compile precision".split()
+_MAY_CHANGE = [
+    "frames",
+    "stop",
+    "eval",
+    "checkpoint_seconds",
+    "logger",
+    "progress",
+    "device",
+    "compile",
+    "precision",
+]
 
 
 def train(config: Config, out: str | Path) -> dict[str, Any]:
@@ -67,7 +77,7 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
     Args:
         path: the run folder, or one of its checkpoints.
         **changes: new values of `frames`, `stop`, `eval`, `checkpoint_seconds`, `logger`,
-            `progress`, `device`, `compile` or `precision`. Other options of `Config` must stay as they are.
+            `progress`, `device`, `compile` or `precision`. The other options must stay.
     """
     run = RunFolder.holding(path)
     before = run.read_config()
