@@ -22,9 +22,12 @@ def removable_body(frame: FrameType, call: str | None = None) -> range | None:
     if branch is None:
         return None
     for node in ast.walk(branch):
-        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-            if not isinstance(_look_up(node.value, frame), Tensor):
-                return None
+        if (
+            isinstance(node, ast.Subscript)
+            and isinstance(node.ctx, ast.Store)
+            and not isinstance(_look_up(node.value, frame), Tensor)
+        ):
+            return None
     return range(branch.body[0].lineno, (branch.body[-1].end_lineno or 0) + 1)
 
 
@@ -69,9 +72,9 @@ def _only_writes(branch: ast.If, function: ast.FunctionDef) -> bool:
     for node in inside:
         if isinstance(node, ast.stmt) and not isinstance(node, ast.Assign | ast.AugAssign | ast.If):
             return False
-        if isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
-            if isinstance(node, ast.Attribute) or node.id in elsewhere:
-                return False
+        lasts = isinstance(node, ast.Attribute) or getattr(node, "id", None) in elsewhere
+        if lasts and isinstance(getattr(node, "ctx", None), ast.Store):
+            return False
         if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             return False  # the name may stand for a list
     return all(_calls_only(statement, _PURE_METHODS) for statement in branch.body)

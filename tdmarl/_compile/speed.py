@@ -37,7 +37,7 @@ def cpu_has_bf16() -> bool:
     if torch.cpu._is_avx512_bf16_supported() if on_x86 else _onednn_has_bf16():
         return True
     warnings.warn(
-        "this CPU has no bf16 instructions, and emulating them is slow, so the networks run in fp32",
+        "this CPU has no bf16 instructions, so the networks run in fp32, which is faster on it",
         stacklevel=2,
     )
     return False

@@ -25,17 +25,10 @@ from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._plan import plan
 from tdmarl.trainers._run import RunFolder
 
-_MAY_CHANGE = [
-    "frames",
-    "stop",
-    "eval",
-    "checkpoint_seconds",
-    "logger",
-    "progress",
-    "device",
-    "compile",
-    "precision",
-]
+_MAY_CHANGE = (
+    *("frames", "stop", "eval", "checkpoint_seconds", "logger", "progress"),
+    *("device", "compile", "precision"),
+)
 
 
 def train(config: Config, out: str | Path) -> dict[str, Any]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tdmarl.envs._vmas.compiled import CompiledStep
 
 _STEPS, _RESETS, _ROUNDS = 3, 20, 2
-TOLERANCE = 1e-3
+_TOLERANCE, _JITTERS, _SPREADS = 1e-3, 4, 4
 _OUTLIERS = 0.01  # the share of env steps in which rounding may tip a threshold, such as a contact
 
 
@@ -60,15 +60,37 @@ def _compare(step: "CompiledStep", actions: list[Tensor]) -> dict[Path, Tensor] 
     """Make VMAS's own step. Returns where a compiled one differs, unless it has none to give."""
     env = step.env
     before, stream = Snapshot(env, restorable=True), step.stream.state()
-    entries = step.attempt(actions)
-    got = Snapshot(env, restorable=True).copies | (entries or {})
-    before.restore()
-    step.stream.load(stream)
-    with step.stream.active():
-        wanted = step.simulate(actions)
-    return (
-        None if entries is None else _differences(got, Snapshot(env).tensors | wanted, env.num_envs)
-    )
+
+    def eagerly(jitter: int = 0) -> dict[Path, Tensor]:
+        before.restore()
+        step.stream.load(stream)
+        if jitter:
+            _jitter(env, seed=jitter)
+        with step.stream.active():
+            entries = step.simulate(actions)
+        return _with_copies(env, entries)
+
+    if (entries := step.attempt(actions)) is None:
+        eagerly()
+        return None
+    got = _with_copies(env, entries)
+    apart = _differences(got, eagerly(), [], env.num_envs)
+    if any(envs.any() for envs in apart.values()):
+        others = [eagerly(jitter) for jitter in range(1, _JITTERS + 1)]
+        apart = _differences(got, eagerly(), others, env.num_envs)
+    return apart
+
+
+def _with_copies(env: Environment, entries: dict[Path, Tensor]) -> dict[Path, Tensor]:
+    return {path: x.detach().clone() for path, x in (Snapshot(env).tensors | entries).items()}
+
+
+def _jitter(env: Environment, seed: int) -> None:
+    """Move each position by its last bit. A joint's force can turn around on that."""
+    generator = torch.Generator(env.device).manual_seed(seed)
+    for position in (entity.state.pos for entity in env.world.entities):
+        side = torch.randn(position.shape, generator=generator, device=env.device)
+        position.copy_(position.nextafter(position + side))
 
 
 def follow(env: "VmasAdapter", steps: int) -> tuple[float, float]:
@@ -108,16 +130,23 @@ def _trace_without_compiling(step: "CompiledStep", actions: Callable[[], list[Te
 
 
 def _differences(
-    got: dict[Path, Tensor], wanted: dict[Path, Tensor], envs: int
+    got: dict[Path, Tensor], wanted: dict[Path, Tensor], others: list[dict[Path, Tensor]], envs: int
 ) -> dict[Path, Tensor]:
-    """By entry, the envs in which it differs by more than rounding."""
+    """By entry, the envs in which it differs by more than rounding.
+
+    `others` are VMAS's results from states that differ only by rounding.
+    """
     apart = {}
     for path, value in wanted.items():
         if (got[path].shape, got[path].dtype) != (value.shape, value.dtype):
             raise Untraceable(f"its compiled step gives {describe(path)} another shape or dtype")
-        far = ~torch.isclose(got[path].double(), value.double(), TOLERANCE, TOLERANCE, True)
-        by_env = far.shape[:1] == (envs,) and far.numel()
-        apart[path] = far.reshape(envs, -1).any(1) if by_env else far.any().expand(envs)
+        rows = envs if value.shape[:1] == (envs,) and value.numel() else 1
+        ours, theirs, *near = (x[path].double().reshape(rows, -1) for x in (got, wanted, *others))
+        far = ~torch.isclose(ours, theirs, _TOLERANCE, _TOLERANCE, equal_nan=True)
+        if near and value.numel():
+            spread = (torch.stack(near) - theirs).abs().nan_to_num(0, 0).amax((0, 2))
+            far &= ~((ours - theirs).abs() <= _SPREADS * spread[:, None])
+        apart[path] = far.any(1).expand(envs)
     return apart
 
 

@@ -29,7 +29,7 @@ class CompiledStep:
     """Makes a step with a trace that holds for the env as it is now, or else eagerly.
 
     A trace holds while the env's Python values, and the shapes of its tensors and the memory that
-    they share, are as they were, and while its guards pass. A graph changes nothing until they have.
+    they share, are as they were, and while its guards pass. Until then, it changes nothing.
 
     Attributes:
         obstacle: why all steps are eager from now on, if they are.
@@ -125,9 +125,9 @@ class CompiledStep:
         return len(self._graphs) > known
 
     def _check_limits(self) -> None:
-        if sum(len(traces) for _, traces in self._known) < _MAX_TRACES:
-            if len(self._graphs) <= _MAX_GRAPHS:
-                return
+        count = sum(len(traces) for _, traces in self._known)
+        if count < _MAX_TRACES and len(self._graphs) <= _MAX_GRAPHS:
+            return
         (_, first), *_, (_, last) = (values for values, _ in self._known * 2)
         path = next((path for path in last if first.get(path) != last[path]), None)
         what = "the shapes of its tensors" if path is None else f"the Python value {describe(path)}"

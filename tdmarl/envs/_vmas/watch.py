@@ -108,7 +108,7 @@ def _inner(value: Any) -> Any:
 
 
 def _outside(scenario: BaseScenario) -> Iterator[tuple[Path, Any, Any]]:
-    """Holders and keys of what the scenario's code names: class attributes, globals and closures."""
+    """Holders and keys of what the scenario's code names: class attributes, globals, closures."""
     classes = type(scenario).__mro__
     functions: list[FunctionType] = []
     for kind in classes[: classes.index(BaseScenario)]:
