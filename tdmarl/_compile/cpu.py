@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 aten = torch.ops.aten
 
 # A minimax fit of tanh(x) / x as a ratio of polynomials in x², within 3e-7 of tanh in fp32.
-_ABOVE = (1.520902847e-08, 2.187960008e-05, 3.570692076e-03, 1.344373789e-01, 1.0)
-_BELOW = (8.513818541e-07, 3.409804733e-04, 2.616100406e-02, 4.677706574e-01, 1.0)
+_ABOVE: Any = (1.520902847e-08, 2.187960008e-05, 3.570692076e-03, 1.344373789e-01, 1.0)
+_BELOW: Any = (8.513818541e-07, 3.409804733e-04, 2.616100406e-02, 4.677706574e-01, 1.0)
 _REACH = 8.0
 _NARROW = 32
 

@@ -44,6 +44,5 @@ class CudaGraph:
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     """One launch for each dtype."""
     for dtype in {x.dtype for x in targets}:
-        torch._foreach_copy_(
-            *([x for x in side if x.dtype == dtype] for side in (targets, sources))
-        )
+        to, of = ([x for x in side if x.dtype == dtype] for side in (targets, sources))
+        torch._foreach_copy_(to, of)

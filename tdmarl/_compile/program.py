@@ -114,7 +114,7 @@ class Program:
         return CudaGraph(_KERNELS[key], inputs, changing)
 
 
-def _inductor(module: fx.GraphModule, inputs: list[Tensor], settings: dict[str, Any]) -> Kernel:
+def _inductor(module: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Kernel:
     """Inductor keeps what it compiles on disk, in `TORCHINDUCTOR_CACHE_DIR`."""
     from torch._inductor import standalone_compile
 

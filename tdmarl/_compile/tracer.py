@@ -121,7 +121,7 @@ class Tracer(TorchDispatchMode):
     def _constant(self, tensor: Tensor) -> fx.Node:
         if not tensor.numel() or (tensor == (first := tensor.flatten()[0])).all():
             value = first.item() if tensor.numel() else 0
-            options = {"dtype": tensor.dtype, "device": tensor.device}
+            options: Any = {"dtype": tensor.dtype, "device": tensor.device}
             return self.graph.call_function(aten.full.default, (list(tensor.shape), value), options)
         return self._input(tensor.clone(memory_format=torch.contiguous_format))
 

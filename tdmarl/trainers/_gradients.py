@@ -53,6 +53,7 @@ class Gradients:
         """One optimiser step. Returns the loss. `rows` get any `td_error` that it gives."""
         learners, size = self._cohort.learners, len(rows)
         groups = tuple(group for group in learners if acting[group])
+        results: Mapping[Any, Tensor]
         if self._compiled is None or size > self.room.size or len(groups) < len(learners):
             results = self._compute(rows, groups, *options)
         else:
@@ -78,7 +79,7 @@ class Gradients:
             terms = self._terms({group: learners[group].loss for group in groups}, rows, *options)
         results: dict[Any, Any] = {(g, k): v for g, each in terms.items() for k, v in each.items()}
         total = torch.stack([v for (_, key), v in results.items() if key.startswith("loss_")]).sum()
-        trained = {
+        trained: dict[Any, Any] = {
             (group, number): parameter
             for group, learner in learners.items()
             for number, parameter in enumerate(learner._parameters)
@@ -104,9 +105,9 @@ def _clipped(grads: list[Tensor], limit: float | None, like: Tensor) -> tuple[Te
     scale = like.new_ones(()) if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
     # A fused optimiser needs a gradient to be laid out like its parameter.
     grads = [grad.contiguous() for grad in grads]
-    return norm, [g * scale for g in grads] if is_tracing() else list(
-        torch._foreach_mul(grads, scale)
-    )
+    if is_tracing():
+        return norm, [grad * scale for grad in grads]
+    return norm, list(torch._foreach_mul(grads, scale))
 
 
 def _padded(rows: TensorDictBase, size: int) -> TensorDictBase:
