@@ -27,6 +27,10 @@ class Moments(nn.Module):
         added = mask.sum()
         mean = blank(values, mask).sum(0) / added.clamp(min=1)
         variance = blank(values - mean, mask).square().sum(0) / added.clamp(min=1)
+        self.merge(added, mean, variance)
+
+    def merge(self, added: Tensor, mean: Tensor, variance: Tensor) -> None:
+        """Add samples that have these moments."""
         self.count += added
         share, shift = added / self.count.clamp(min=1), mean - self.mean
         self.mean += share * shift

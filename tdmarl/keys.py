@@ -28,6 +28,8 @@ __all__ = [
     "NEXT",
     "NEXT_MEMORY",
     "OBSERVATION",
+    "POLICY_LAG",
+    "POLICY_VERSION",
     "RAW_ACTION",
     "REPLAY_INDEX",
     "REWARD",
@@ -78,6 +80,10 @@ NEXT_MEMORY: Final = "next_memory"  # and those that it ends with
 COMM: Final = "comm"  # nested: what training needs to repeat this step's messages
 MESSAGE: Final = "message"  # on request, by the receivers' group
 ATTENTION: Final = "attention"  # on request, by the senders' group
+
+# Written by a collector with workers. These are full keys.
+POLICY_VERSION: Final = ("collector", "policy_version")  # the batches before its weights were read
+POLICY_LAG: Final = ("collector", "policy_lag")  # without sync: the batches since
 
 # Written by the critic and the advantage estimate, all in the units of the reward.
 VALUE: Final = "state_value"

@@ -126,22 +126,12 @@ class TeamEnv(EnvBase):
     def _ended(self, tensordict: TensorDictBase) -> np.ndarray:
         return tensordict.get(keys.DONE).reshape(-1).cpu().numpy()
 
-    def _rows(
-        self, root: Mapping[Any, Any], groups: Mapping[str, Mapping[Any, Any]]
-    ) -> TensorDictBase:
-        """One row per env, from the root's entries and each group's."""
-        nested = {
-            name: TensorDict(entries, [*self.batch_size, len(self.group_map[name])], self.device)
-            for name, entries in groups.items()
-        }
-        return TensorDict({**root, **nested}, self.batch_size, self.device)
-
     def _nest(self, entries: Entries) -> TensorDictBase:
-        root: dict[str, Any] = {}
+        root: dict[Any, Any] = {}
         groups: dict[str, dict[Any, Any]] = {name: {} for name in self.group_map}
-        for (first, *rest), value in entries.items():
-            if rest:
-                groups[first][rest[0] if len(rest) == 1 else tuple(rest)] = value
-            else:
-                root[first] = value
-        return self._rows(root, groups)
+        for key, value in entries.items():
+            own, path = (groups[key[0]], key[1:]) if key[0] in groups else (root, key)
+            own[path[0] if len(path) == 1 else path] = value
+        for name, own in groups.items():
+            root[name] = TensorDict(own, [*self.batch_size, len(self.group_map[name])], self.device)
+        return TensorDict(root, self.batch_size, self.device)

@@ -46,7 +46,8 @@ def make_env(
             they come. It counts the agents in one step's output, leavers included.
         groups: `{group: [agent, ...]}`; unequal spaces are padded. By default, agents whose names
             differ only in a final number, and whose spaces are equal, form a group.
-        workers: reserved; must be 0.
+        workers: step PettingZoo or Gymnasium envs in this many processes. The data is the same.
+            Those import the main script, so put its work under `if __name__ == "__main__"`.
         compile: run the step of a VMAS scenario or a task as one compiled graph. If that can't be
             done, a warning says why, and `env.compile_fallback` holds the reason.
         info_keys: entries of the agents' infos to keep under `(group, "info")`, as floats;
@@ -62,8 +63,6 @@ def make_env(
         >>> env.rollout(5)["next", "agents", "reward"].shape
         torch.Size([8, 5, 3, 1])
     """
-    if workers:
-        raise UsageError("workers isn't supported in this version; leave it out")
     options = Options(
         num_envs=num_envs,
         exact=num_envs != 1,
@@ -74,6 +73,7 @@ def make_env(
         info_keys=info_keys,
         with_state=with_state,
         compile=compile,
+        workers=workers,
     )
     return build(source, env_kwargs, options)
 
@@ -120,7 +120,7 @@ def _as_it_is(env: EnvBase, options: Options, *, seeded: bool) -> EnvBase:
             "dimension; build it with make_env, or return the env that it wraps"
         )
     options.check_batch(env.batch_size[0], env.device)
-    options.refuse_max_agents("a task or TorchRL env")
+    options.refuse_slots_and_workers("a task or TorchRL env")
     if options.info_keys:
         raise UsageError("a task or TorchRL env fixes its own entries; leave info_keys out")
     if options.seed is not None and not seeded:

@@ -26,9 +26,11 @@ class Options:
     info_keys: InfoKeys = ()
     with_state: bool = True
     compile: bool = False
+    workers: int = 0
 
     def __post_init__(self) -> None:
         check_range("num_envs", self.num_envs, 1)
+        check_range("workers", self.workers, 0, self.num_envs)
         check_range("seed", self.seed, 0, MAX_SEED)
         limits = self.max_agents
         for slots in limits.values() if isinstance(limits, Mapping) else [limits]:
@@ -60,9 +62,13 @@ class Options:
                 "agree, or give the source a parameter named device"
             )
 
-    def refuse_max_agents(self, kind: str) -> None:
+    def refuse_slots_and_workers(self, kind: str) -> None:
         if self.max_agents is not None:
             raise UsageError(f"{kind} fixes its own slots; leave max_agents out")
+        if self.workers:
+            raise UsageError(
+                f"{kind} steps its own batch; leave workers out, or collect with a WorkerCollector"
+            )
 
 
 def checked_device(device: torch.device | str | None) -> torch.device:

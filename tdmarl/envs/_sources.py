@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
 import gymnasium
 
 from tdmarl._errors import UsageError, check_choice, unknown
@@ -54,6 +55,11 @@ def absolute(source: str) -> str:
     """`source` in a form that names the same env from any working directory."""
     where, _, name = source.rpartition(":")
     return f"{Path(where).expanduser().resolve()}:{name}" if where.endswith(".py") else source
+
+
+def portable(source: str) -> Any:
+    """`source` in a form that a worker can use without the user's files."""
+    return resolve(source) if source.rpartition(":")[0].endswith(".py") else source
 
 
 def takes(factory: Callable[..., Any], name: str) -> bool:
@@ -124,7 +130,7 @@ def _gymnasium_factory(source: str) -> Callable[..., Any]:
     def make(**options: Any) -> Any:
         try:
             # The checker takes a team's list of rewards for a fault.
-            return gymnasium.make(name, **{"disable_env_checker": True, **options})
+            return gymnasium.make(module + colon + name, **{"disable_env_checker": True, **options})
         except gymnasium.error.DependencyNotInstalled as error:
             raise UsageError(f"{source} can't be imported: {error}") from error
 
@@ -190,5 +196,11 @@ def _run_file(path: Path, modified: int) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # like a script, it may import the files beside it
+    known = set(sys.modules)
     spec.loader.exec_module(module)
+    # Workers, on other machines too, get the code itself: of the file, and of those beside it.
+    for name in {spec.name, *(name for name in sys.modules.keys() - known if "." not in name)}:
+        file = Path(getattr(sys.modules[name], "__file__", None) or "")
+        if path.parent == (file.parent if file.name == "__init__.py" else file).parent:
+            cloudpickle.register_pickle_by_value(sys.modules[name])
     return module

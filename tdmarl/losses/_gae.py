@@ -22,6 +22,7 @@ def gae(
     lmbda: float,
     alive: Tensor | None = None,
     mask: Tensor | None = None,
+    ratio: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Advantages and value targets. Every tensor is `[*B, T, N]`: time, then slots.
 
@@ -32,6 +33,8 @@ def gae(
         alive: an agent is in the slot. The other slots may hold anything.
         mask: the agent acts. Rewards of the steps at which it waits go to its last decision:
             `gamma` applies per step, and `lmbda` per decision. Results are 0 where it doesn't act.
+        ratio: for V-trace, each action's probability now over that when it was taken. It is capped
+            at 1, and weighs the agent's own step and the trace through it.
 
     Examples:
         >>> one, no = torch.ones(1, 1), torch.zeros(1, 1, dtype=torch.bool)
@@ -49,7 +52,11 @@ def gae(
     trace = blank(trace, goes_on)
     # target[t] = reward[t] + gamma * ((1 - trace[t]) * next_value[t] + trace[t] * target[t + 1])
     bootstrap = blank((1 - trace) * next_value, ~terminated & (trace < 1))
-    target = _sum_back(blank(reward + gamma * bootstrap, alive), gamma * trace)
+    terms, carried = reward + gamma * bootstrap, gamma * trace
+    if ratio is not None:
+        weight = 1 - blank(1 - ratio.clamp(max=1), mask)
+        terms, carried = weight * terms + blank((1 - weight) * value, mask), weight * carried
+    target = _sum_back(blank(terms, alive), carried)
     return blank(target - value, mask), blank(target, mask)
 
 

@@ -127,6 +127,9 @@ class MAPPOLoss(LossModule):
         """Write values, advantages and value targets into `batch`, and update `value_norm`.
 
         The last batch dimension is time, with consecutive steps, as collectors give it.
+
+        A batch with a `("collector", "policy_lag")` comes from older weights. It gets V-trace's
+        advantages, and the present log-probabilities, so that clipping starts from the present.
         """
         self._update_value_norms(self._estimate(batch))
         return batch
@@ -158,11 +161,19 @@ class MAPPOLoss(LossModule):
             lmbda=self.lmbda,
             alive=present(agents),
             mask=mask,
+            ratio=self._catch_up(batch, mask) if keys.POLICY_LAG in batch else None,
         )
         batch.set(names.value, blank(value, mask).unsqueeze(-1))
         batch.set(names.advantage, advantage.unsqueeze(-1))
         batch.set(names.value_target, target.unsqueeze(-1))
         return batch
+
+    def _catch_up(self, batch: TensorDictBase, mask: Tensor | None) -> Tensor:
+        names, actor = self.tensor_keys, self.actor_network
+        dist, old = actor.get_dist(_inputs(batch, actor)), _read(batch, names.sample_log_prob)
+        log_prob = blank(dist.log_prob(blank(_read(batch, names.action), mask)), mask)
+        batch.set(names.sample_log_prob, log_prob.reshape(old.shape))
+        return (log_prob - old.reshape(log_prob.shape)).exp()
 
     def _update_value_norms(self, batch: TensorDictBase) -> None:
         agents = batch.get(self.group)

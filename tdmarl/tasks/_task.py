@@ -15,6 +15,7 @@ from tdmarl._compile import Compiled
 from tdmarl._errors import UsageError, check_range
 from tdmarl._masks import blank
 from tdmarl._saved import pack, restore_generator, unpack
+from tdmarl._seeds import or_random
 from tdmarl.envs._base import Entries, Group, TeamEnv
 from tdmarl.tasks._canvas import Canvas
 
@@ -53,7 +54,7 @@ class Task(TeamEnv):
         super().__init__({group: layout}, num_envs, device, root_flags=(keys.SUCCESS,))
         self._group, self._shape = group, (num_envs, len(slots))
         self._generator = torch.Generator(device)
-        self._set_seed(int(torch.randint(2**31, (), device="cpu")) if seed is None else seed)
+        self._set_seed(or_random(seed))
         self._state: State = {}
         self._row: Entries = {}
         self._compiled: dict[str, Compiled] = {}

@@ -9,14 +9,26 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.checkpoint import StopOnSignal
 from torchrl.collectors import BaseCollector
+from torchrl.envs import EnvBase
 from torchrl.record.loggers import Logger, get_logger
 from torchrl.trainers import Trainer
 
+from tdmarl.collectors import Collector, WorkerCollector
+from tdmarl.trainers._build import env_count, worker_env
 from tdmarl.trainers._config import Config
 from tdmarl.trainers._run import RunFolder
 from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
 from tdmarl.trainers._stepper import Stepper, is_ending
 from tdmarl.transforms import ClipReward, NormalizeReward, ShareReward
+
+
+def build_collector(config: Config, env: EnvBase, policy: Any, seed: int) -> BaseCollector:
+    options: dict[str, Any] = {"compile": config.compile, "precision": config.precision}
+    options |= {"budget": config.batch, "total_frames": config.frames}
+    if not config.workers:
+        return Collector(env, policy, **options)
+    options |= {"workers": config, "num_envs": env_count(config), "seed": seed, "env": env}
+    return WorkerCollector(worker_env(config), policy, **options)
 
 
 def build_trainer(config: Config, collector: BaseCollector, stepper: Stepper) -> Trainer:

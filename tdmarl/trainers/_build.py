@@ -1,10 +1,10 @@
 """From a config to the env and the policy that it describes."""
 
+import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 from torch import nn
 from torchrl.envs import EnvBase
 
@@ -23,6 +23,7 @@ from tdmarl.comm_models import (
 )
 from tdmarl.envs._make import build, is_vectorised
 from tdmarl.envs._options import Options, checked_device
+from tdmarl.envs._sources import portable
 from tdmarl.trainers._config import Config
 from tdmarl.trainers._group_config import Q_LEARNING, GroupConfig
 
@@ -31,25 +32,21 @@ _CHANNELS: dict[str, Any] = {
 }
 
 
-def derived_seed(seed: int, purpose: object) -> int:
-    """A hash, so that runs with neighbouring seeds share no env, nor a run with its evaluation."""
-    words = [seed] if purpose == "training" else [seed, *str(purpose).encode()]
-    return int(np.random.SeedSequence(words).generate_state(1)[0]) // 2
-
-
 def env_count(config: Config) -> int:
     """How many envs step together, unless the source fixes that."""
     usual = 256 if is_vectorised(config.env) else 16
-    return config.num_envs or min(usual, config.batch.size or usual)
+    return config.num_envs or max(min(usual, config.batch.size or usual), config.workers)
 
 
-def build_env(config: Config, seed: int, at_most: int | None = None) -> EnvBase:
+def build_env(
+    config: Config, seed: int, at_most: int | None = None, source: Any = None, exact: bool = True
+) -> EnvBase:
     """`at_most` lowers the number of envs, unless the source fixes it, and leaves them eager."""
     num_envs = env_count(config)
     env_kwargs = dict(config.env_kwargs)
     options = Options(
         num_envs=min(num_envs, at_most or num_envs),
-        exact=config.num_envs is not None and at_most is None,
+        exact=exact and config.num_envs is not None and at_most is None,
         seed=seed,
         device=checked_device(config.device),
         max_agents=config.max_agents,
@@ -58,10 +55,22 @@ def build_env(config: Config, seed: int, at_most: int | None = None) -> EnvBase:
         info_keys=env_kwargs.pop("info_keys", ()),
         with_state=env_kwargs.pop("with_state", _needs_state(config)),
     )
-    env = build(config.env, env_kwargs, options)
+    env = build(source or config.env, env_kwargs, options)
     for group in config.per_group:
         check_choice("group", group, list(env.group_map))
     return env
+
+
+def worker_env(config: Config) -> Callable[..., EnvBase]:
+    """A function that builds one worker's share of the envs."""
+    source = portable(config.env)
+
+    def create(num_envs: int, seed: int) -> EnvBase:
+        # Without num_envs, a source that fixes its batch size keeps it in every worker.
+        own = dataclasses.replace(config, num_envs=num_envs, device="cpu")
+        return build_env(own, seed, source=source, exact=config.num_envs is not None)
+
+    return create
 
 
 def _needs_state(config: Config) -> bool:

@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from tdmarl._errors import UsageError, check_choice, check_range
 from tdmarl._types import JSON, Count
-from tdmarl.collectors import Budget
+from tdmarl.collectors import Budget, Workers
 from tdmarl.envs._options import MAX_SEED
 from tdmarl.trainers._group_config import AMOUNTS, GROUP_OPTIONS, ON_POLICY, GroupConfig
 
 _OFF_POLICY_BATCH = 256
+_ENV_OPTIONS = "source", "num_envs", "seed", "device", "groups", "max_agents", "compile", "workers"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,13 +86,13 @@ class EvalConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(GroupConfig):
+class Config(Workers, GroupConfig):
     """A training run.
 
     Attributes:
         env: Where the env comes from, such as vmas/navigation or FILE.py:CALLABLE.
         env_kwargs: The env's own options, as JSON.
-        num_envs: Envs that step together. By default 256 for VMAS and tasks, and else 16.
+        num_envs: Envs in all, which workers share. By default 256 for VMAS and tasks, and else 16.
         groups: The agents of each group, as JSON. By default they follow names and spaces.
         max_agents: The slots of each group, or as JSON by group, for agents that come and go.
         shared_reward: Give each agent the sum or the mean of its team's rewards.
@@ -140,14 +141,15 @@ class Config(GroupConfig):
     progress: bool = True
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        GroupConfig.__post_init__(self)
+        Workers.__post_init__(self)
         check_range("frames", self.frames, 1)
         check_range("train_every", self.train_every, 1)
         check_range("num_envs", self.num_envs, 1)
         check_range("seed", self.seed, 0, MAX_SEED)
         check_range("checkpoint_seconds", self.checkpoint_seconds, 0)
         check_range("clip_reward", self.clip_reward, 0)
-        for name in ("source", "num_envs", "seed", "device", "groups", "max_agents", "compile"):
+        for name in _ENV_OPTIONS:
             if name in self.env_kwargs:
                 raise UsageError(f"{name} can't be set in env_kwargs; use its own option")
         for group, options in self.per_group.items():

@@ -1,11 +1,9 @@
 """Measuring a policy."""
 
 import contextlib
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -15,6 +13,7 @@ from torchrl.envs import EnvBase, ExplorationType
 
 from tdmarl import keys
 from tdmarl._errors import UsageError, check_range
+from tdmarl._seeds import seed_everything
 from tdmarl.collectors import Collector, EpisodeTracker
 from tdmarl.transforms._normalize import frozen_statistics
 
@@ -89,11 +88,6 @@ def own_randomness(seed: int) -> Iterator[None]:
         yield
     finally:
         streams.load_state_dict(before)
-
-
-def seed_everything(seed: int) -> None:
-    for set_seed in (torch.manual_seed, np.random.seed, random.seed):
-        set_seed(seed)
 
 
 def _play(collector: Collector, episodes: int, max_steps: int) -> TensorDictBase:

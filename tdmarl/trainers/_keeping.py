@@ -10,8 +10,9 @@ from torchrl.trainers import Trainer
 
 from tdmarl._errors import UsageError
 from tdmarl._saved import pack
+from tdmarl._seeds import derived_seed
 from tdmarl.comm_models import SuperAgent
-from tdmarl.trainers._build import build_env, derived_seed
+from tdmarl.trainers._build import build_env
 from tdmarl.trainers._config import Config
 from tdmarl.trainers._evaluate import evaluate, own_randomness
 from tdmarl.trainers._loading import policy_state
@@ -102,6 +103,10 @@ class Keeper:
         score, best["total"], best["judged"] = best["total"] / count, 0.0, best["episodes"]
         return score
 
+    def save_unless_saved(self) -> None:
+        if self._metrics.latest.get("seconds", -math.inf) > self._saved_at:
+            self.save()
+
     def save(self) -> None:
         steps = self._trainer.collected_frames
         hooks = {name: hook.state_dict() for name, hook in self._hooks().items()}
@@ -124,7 +129,7 @@ class Keeper:
         self._best, self._saved_at = training["best"], self._metrics.latest["seconds"]
         if collector.restarted:
             collector.set_seed(derived_seed(self._config.seed, steps))
-            say("this env's state can't be saved, so the episodes that were under way start anew")
+            say("the episodes that were under way couldn't be saved, and start anew")
         streams = GlobalRNGState()
         # The GPUs' streams are taken over only if there are as many GPUs in use.
         now, then = streams.state_dict(), training["random"]

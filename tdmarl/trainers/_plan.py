@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from tdmarl._errors import UsageError
 from tdmarl._ram import check_fits, readable
 from tdmarl.collectors._budget import Quota, quotas
+from tdmarl.collectors._workers import check_shares
 from tdmarl.envs._options import checked_device
 from tdmarl.trainers._algorithms import replay_capacity
+from tdmarl.trainers._build import env_count
 from tdmarl.trainers._config import Config
 from tdmarl.trainers._group_config import ON_POLICY
 from tdmarl.trainers._group_plans import GroupPlan, plan_epochs, plan_replay
@@ -43,6 +45,7 @@ def plan(config: Config) -> Plan:
         (12288, 128)
     """
     config = config._settled()
+    check_shares(config, env_count(config), config.batch)
     trial = run_trial(config)
     shares = quotas(config.batch, trial.slots, trial.envs)
     trial.stepper._check_ties(shares)
@@ -106,6 +109,7 @@ def _doubts(config: Config, trial: Trial) -> list[str]:
         f"episodes last about {trial.episode_length:,.0f} steps, as {measured}": (
             config.batch.unit == "episodes"
         ),
+        "each worker rounds its batches by itself": bool(config.workers) and not config.sync,
         "the end of an episode cuts a batch short": config.batch.until_episode_end,
         "replayed sequences may be cut short": config.algo not in ON_POLICY
         and any(cohort.sequence_length for cohort in trial.stepper._cohorts),

@@ -12,13 +12,14 @@ from typing import Any
 
 from tdmarl._compile import check_compiler
 from tdmarl._errors import UsageError, check_choice
-from tdmarl.collectors import Collector
+from tdmarl._remote.ray_actor import check_ray
+from tdmarl._seeds import derived_seed, seed_everything
+from tdmarl.collectors import WorkerCollector, Workers
 from tdmarl.envs._sources import absolute
 from tdmarl.trainers._algorithms import acting_policy, build_stepper
-from tdmarl.trainers._assembly import build_logger, build_trainer, pause_on_signal
-from tdmarl.trainers._build import build_env, build_policy, derived_seed
+from tdmarl.trainers._assembly import build_collector, build_logger, build_trainer, pause_on_signal
+from tdmarl.trainers._build import build_env, build_policy
 from tdmarl.trainers._config import Config
-from tdmarl.trainers._evaluate import seed_everything
 from tdmarl.trainers._keeping import Evaluation, Keeper
 from tdmarl.trainers._loading import load_policy, start_critics, start_from
 from tdmarl.trainers._metrics import Metrics
@@ -28,6 +29,7 @@ from tdmarl.trainers._run import RunFolder
 _MAY_CHANGE = (
     *("frames", "stop", "eval", "checkpoint_seconds", "logger", "progress"),
     *("device", "compile", "precision"),
+    *(field.name for field in dataclasses.fields(Workers)),
 )
 
 
@@ -70,7 +72,7 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
     Args:
         path: the run folder, or one of its checkpoints.
         **changes: new values of `frames`, `stop`, `eval`, `checkpoint_seconds`, `logger`,
-            `progress`, `device`, `compile` or `precision`. The other options must stay.
+            `progress`, `device`, `compile`, `precision`, or the options of the workers.
     """
     run = RunFolder.holding(path)
     before = run.read_config()
@@ -106,16 +108,18 @@ def _settled(config: Config) -> Config:
 
 
 def _planned(config: Config) -> Config:
-    _check_logger(config)
-    if config.compile:
-        check_compiler()
+    _check_tools(config)
     summary = plan(config)
     if config.progress:
         print(summary, file=sys.stderr)
     return _settled(config)
 
 
-def _check_logger(config: Config) -> None:
+def _check_tools(config: Config) -> None:
+    if config.compile:
+        check_compiler()
+    if config.workers and config.backend == "ray":
+        check_ray()
     if config.logger in ("tensorboard", "wandb") and not importlib.util.find_spec(config.logger):
         raise UsageError(f"the {config.logger} logger isn't installed; pip install {config.logger}")
 
@@ -127,12 +131,12 @@ def _say(message: str) -> None:
 def _run(
     config: Config, run: RunFolder, *, is_new: bool = False, saved: dict[str, Any] | None = None
 ) -> dict[str, Any]:
-    _check_logger(config)
+    _check_tools(config)
     seed_everything(config.seed)
     with contextlib.ExitStack() as stack:
-        env = build_env(config, derived_seed(config.seed, "training"))
+        seed = derived_seed(config.seed, "training")
+        env = build_env(config, seed, at_most=1 if config.workers else None)
         stack.callback(env.close, raise_if_closed=False)
-        config = dataclasses.replace(config, num_envs=env.batch_size[0])
         policy, critics = build_policy(env, config), None
         if saved is not None:
             load_policy(saved["policy"], env, policy)
@@ -141,13 +145,15 @@ def _run(
         stepper = build_stepper(env, policy, config, run.scratch)
         if critics is not None:
             start_critics(critics, stepper)
-        acts = acting_policy(policy, stepper)
-        speed: dict[str, Any] = {"compile": config.compile, "precision": config.precision}
-        collector = Collector(env, acts, budget=config.batch, total_frames=config.frames, **speed)
+        collector = build_collector(config, env, acting_policy(policy, stepper), seed)
+        stack.callback(collector.shutdown)
+        config = dataclasses.replace(config, num_envs=collector._envs)
         trainer = build_trainer(config, collector, stepper)
         pause_on_signal(trainer, stack)
         metrics = Metrics(stepper, run.metrics, progress=config.progress)
         metrics.register(trainer)
+        if isinstance(collector, WorkerCollector):
+            metrics.sources.append(collector.metrics)
         keeper = Keeper(run, config, trainer, stepper, policy, metrics)
         trainer.register_op("post_steps_log", keeper.after_iteration)
         if is_new:
@@ -166,5 +172,10 @@ def _run(
             run.go_back_to(trainer.collected_frames)
         trainer.logger = build_logger(config, run, stack)
         with run.writing(only_if_full=True):
-            trainer.train()
+            try:
+                trainer.train()
+            except Exception:
+                if isinstance(collector, WorkerCollector) and collector.failed:
+                    keeper.save_unless_saved()
+                raise
     return metrics.latest

@@ -65,7 +65,7 @@ def run_trial(config: Config) -> Trial:
         stepper = build_stepper(env, policy, config, None)
         envs, slots = env.batch_size[0], {g: len(agents) for g, agents in env.group_map.items()}
         flexible = vectorised or isinstance(getattr(env, "base_env", env), SerialAdapter)
-        real_envs = env_count(config) if flexible else envs
+        real_envs = env_count(config) if flexible else envs * max(1, config.workers)
         collector = Collector(env, acting_policy(policy, stepper), frames_per_batch=envs * _STRIDE)
         steps, episodes, totals = 0, 0, dict.fromkeys(slots, 0)
         for number, batch in enumerate(collector, 1):

@@ -31,12 +31,25 @@ class _Normalizer(GroupTransform):
         check_range("clip", clip, 0)
         self.clip, self.frozen = clip, False
         self._moments: dict[Any, Moments] = {}
+        self._news: dict[Any, Moments] | None = None  # in a worker: what it has yet to report
 
     def _moments_of(self, key: Any, values: Tensor, batch_dims: int) -> Moments:
         if key not in self._moments:
             self._moments[key] = Moments(tuple(values.shape[batch_dims:]))
         moments = self._moments[key]
         return moments if moments.mean.device == values.device else moments.to(values.device)
+
+    def _add(self, key: Any, values: Tensor, batch_dims: int, there: Tensor | None) -> None:
+        moments = self._moments_of(key, values, batch_dims)
+        moments.update(values, there)
+        if self._news is not None:
+            if key not in self._news:
+                self._news[key] = Moments(tuple(moments.mean.shape))
+            self._news[key].update(values, there)
+
+    def _absorb(self, news: dict[Any, Moments]) -> None:
+        for key, new in news.items():
+            self._moments_of(key, new.mean, 0).merge(new.count, new.mean, new.variance)
 
     def get_extra_state(self) -> list[Any]:
         return [
@@ -50,9 +63,13 @@ class _Normalizer(GroupTransform):
             self._moments_of(key, saved["mean"], 0).load_state_dict(saved)
 
 
+def normalizers(env: EnvBase) -> list[_Normalizer]:
+    return [module for module in env.modules() if isinstance(module, _Normalizer)]
+
+
 @contextlib.contextmanager
 def frozen_statistics(env: EnvBase) -> Iterator[None]:
-    thawed = [m for m in env.modules() if isinstance(m, _Normalizer) and not m.frozen]
+    thawed = [normalizer for normalizer in normalizers(env) if not normalizer.frozen]
     for normalizer in thawed:
         normalizer.frozen = True
     try:
@@ -90,8 +107,8 @@ class NormalizeObservation(_Normalizer):
                 yield key, value, self._moments_of(key, value, data.ndim + 1)
 
     def _learn(self, data: TensorDictBase, group: str, there: Tensor | None) -> None:
-        for _, value, moments in () if self.frozen else self._features(data, group):
-            moments.update(value, there)
+        for key, value, _ in () if self.frozen else self._features(data, group):
+            self._add(key, value, data.ndim + 1, there)
 
     def _normalize(self, data: TensorDictBase, group: str, there: Tensor | None) -> None:
         for key, value, moments in self._features(data, group):
@@ -162,7 +179,7 @@ class NormalizeReward(_Normalizer, RewardTransform):
         goes_on = ~flag(following, keys.DONE).unsqueeze(-1)
         for group, (reward, there) in self._rewards(row, following).items():
             total = self.gamma * self._returns.get(group, 0) + reward
-            self._moments_of(keys.REWARD, total, total.ndim).update(total, there)
+            self._add(keys.REWARD, total, total.ndim, there)
             self._returns[group] = blank(total, living(following.get(group)) & goes_on)
 
     def _new_rewards(self, rewards: Rewards) -> dict[str, Tensor]:

@@ -1,17 +1,17 @@
 """PettingZoo and Gymnasium envs, stepped one after another in this process and batched."""
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from tensordict import TensorDictBase
 
 from tdmarl import keys
-from tdmarl._errors import ContractError
+from tdmarl._errors import ContractError, UsageError
 from tdmarl.envs._base import Group
 from tdmarl.envs._host import arrays as convert
-from tdmarl.envs._host.base import ROOT_FLAGS, Arrays, HostEnv, LegalRandomActions
+from tdmarl.envs._host.base import ROOT_FLAGS, Actions, Arrays, HostEnv, LegalRandomActions
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
 from tdmarl.envs._host.layout import Layout, state_space
 from tdmarl.envs._host.seats import Seats
@@ -29,18 +29,26 @@ class _Report(NamedTuple):
 
 
 class SerialAdapter(HostEnv):
-    """Takes `starts`, the frames that `layout` was read from, as its first episodes."""
+    """Takes `starts`, the frames that `layout` was read from, as its first episodes.
+
+    Errors count the envs from `first`.
+    """
 
     def __init__(
-        self, drivers: Sequence[Driver], starts: Sequence[Frame], layout: Layout, options: Options
+        self,
+        drivers: Sequence[Driver],
+        starts: Sequence[Frame],
+        layout: Layout,
+        options: Options,
+        first: int = 0,
     ) -> None:
         state = state_space(drivers[0]) if options.with_state else None
         super().__init__(layout.groups, len(drivers), options.device, state=state)
         self.raw_envs = [driver.env for driver in drivers]
         self._needs_render_mode = getattr(self.raw_envs[0], "render_mode", None) != "rgb_array"
-        self._drivers, self._layout = drivers, layout
+        self._drivers, self._layout, self._first = drivers, layout, first
         self._state_leaves = [] if state is None else list(leaves(state, "the state"))
-        self._seats = [Seats(layout, driver, i) for i, driver in enumerate(drivers)]
+        self._seats = [Seats(layout, driver, i) for i, driver in enumerate(drivers, first)]
         self._nothing = {name: _zeros(group) for name, group in layout.groups.items()}
         self._frames: list[Frame] = list(starts)
         self._unused_starts = dict(enumerate(starts))
@@ -64,20 +72,24 @@ class SerialAdapter(HostEnv):
         self._seeds = {} if seed is None else {i: seed + i for i in range(len(self._drivers))}
 
     def _restart(self, envs: np.ndarray) -> TensorDictBase:
+        return self._rows_of(self._restarted(envs))
+
+    def _restarted(self, envs: np.ndarray) -> Arrays:
         envs = envs if self._latest else np.ones_like(envs)
         reports = []
         for i in np.flatnonzero(envs).tolist():
             driver = self._drivers[i]
             frame = self._unused_starts.pop(i, None) or start(driver, self._seeds.pop(i, None))
-            self._seats[i] = Seats(self._layout, driver, i)
+            self._seats[i] = Seats(self._layout, driver, self._first + i)
             reports.append(self._report(i, frame))
-        return self._output(self._arrays(reports, with_reward=False), envs)
+        return self._merged(self._arrays(reports, with_reward=False), envs)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        values = self._read_actions(tensordict)
-        chosen = tensordict.get("_step", None)
-        envs = np.ones(self.batch_size, bool) if chosen is None else chosen.cpu().numpy().ravel()
-        over = self._ended(tensordict)
+        values, envs = self._read_actions(tensordict), self._stepping(tensordict)
+        return self._rows_of(self._stepped(values, envs))
+
+    def _stepped(self, values: Actions, envs: np.ndarray) -> Arrays:
+        over = self._latest[keys.DONE,][:, 0]
         reports = [
             self._report(i, self._drivers[i].step(self._actions(i, values)))
             for i in np.flatnonzero(envs & ~over).tolist()
@@ -85,9 +97,9 @@ class SerialAdapter(HostEnv):
         arrays = self._arrays(reports, with_reward=True)
         for key in ROOT_FLAGS:  # an env that is done stays done, with nobody in it, until reset
             arrays[key,][over] = self._latest[key,][over]
-        return self._output(arrays, envs)
+        return self._merged(arrays, envs)
 
-    def _actions(self, i: int, values: Mapping[str, Mapping[Any, np.ndarray]]) -> dict[Agent, Any]:
+    def _actions(self, i: int, values: Actions) -> dict[Agent, Any]:
         by_agent: dict[Agent, Any] = {}
         for group, slots in self._seats[i].slots.items():
             parts = values[group]
@@ -142,7 +154,8 @@ class SerialAdapter(HostEnv):
 
         def at(place: int) -> str:
             i, slot = divmod(place, shape[1])
-            return f"{self.agent_ids(i)[name][slot]!r} at step {self._seats[i].steps} of env {i}"
+            agent, steps = self.agent_ids(i)[name][slot], self._seats[i].steps
+            return f"{agent!r} at step {steps} of env {self._first + i}"
 
         def who(n: int) -> str:
             return at(places[n])
@@ -217,7 +230,9 @@ class SerialAdapter(HostEnv):
         envs = list(states)
         for leaf in self._state_leaves:
             key = (keys.STATE, *leaf.key)
-            values = convert.stack(leaf, list(states.values()), lambda n: f"env {envs[n]}", "state")
+            values = convert.stack(
+                leaf, list(states.values()), lambda n: f"env {self._first + envs[n]}", "state"
+            )
             if len(envs) == len(self._drivers):
                 arrays[key] = values
                 continue
@@ -256,3 +271,13 @@ def start(driver: Driver, seed: int | None) -> Frame:
     if not frame.living:
         raise ContractError("it has no agents after reset; start with at least one")
     return frame
+
+
+def started(drivers: Sequence[Driver], seed: int | None) -> list[Frame]:
+    """These resets show the agents, masks and state.
+
+    They are kept as the first episodes, so that an env that counts its resets sees no extra one.
+    """
+    if len({id(driver.env.unwrapped) for driver in drivers}) < len(drivers):
+        raise UsageError("the source returned the same env twice; build a new one at each call")
+    return [start(driver, None if seed is None else seed + i) for i, driver in enumerate(drivers)]

@@ -1,6 +1,5 @@
 """What envs that run on the host share: actions out as NumPy, rows in as tensors."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,8 @@ from tdmarl.envs._base import TeamEnv
 # Each array under its full key, a tuple that starts with the group's name unless it is a root key.
 Arrays = dict[tuple[str, ...], np.ndarray]
 
+Actions = dict[str, dict[Any, np.ndarray]]
+
 ROOT_FLAGS = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
 
 
@@ -25,7 +26,7 @@ class HostEnv(TeamEnv):
     def _ended(self, tensordict: TensorDictBase) -> np.ndarray:
         return self._latest[keys.DONE,][:, 0].copy()
 
-    def _read_actions(self, tensordict: TensorDictBase) -> dict[str, dict[Any, np.ndarray]]:
+    def _read_actions(self, tensordict: TensorDictBase) -> Actions:
         """For each group and leaf, `[envs, slots, ...]` values as the env expects them."""
         on_host = tensordict
         if self.device.type != "cpu":  # one transfer for all groups, so one wait for the device
@@ -38,20 +39,24 @@ class HostEnv(TeamEnv):
             for name, group in self._groups.items()
         }
 
-    def _output(self, arrays: Arrays, changed: np.ndarray) -> TensorDictBase:
+    def _stepping(self, tensordict: TensorDictBase) -> np.ndarray:
+        chosen = tensordict.get("_step", None)
+        return np.ones(self.batch_size, bool) if chosen is None else chosen.cpu().numpy().ravel()
+
+    def _merged(self, arrays: Arrays, changed: np.ndarray) -> Arrays:
         """The rows of all envs: from `arrays` where `changed` holds, and else as they were."""
         if not changed.all():
             for key, array in arrays.items():
                 if key[1:] != (keys.REWARD,):
                     array[~changed] = self._latest[key][~changed]
         self._latest = arrays
-        root: dict[Any, Any] = {}
-        groups: Mapping[str, dict[Any, Any]] = {name: {} for name in self._groups}
-        for key, array in arrays.items():
-            entries, path = (groups[key[0]], key[1:]) if key[0] in groups else (root, key)
-            tensor = torch.from_numpy(array).to(self.device, non_blocking=True)
-            entries[path[0] if len(path) == 1 else path] = tensor
-        return self._rows(root, groups)
+        return arrays
+
+    def _rows_of(self, arrays: Arrays) -> TensorDictBase:
+        device = self.device
+        return self._nest(
+            {key: torch.from_numpy(x).to(device, non_blocking=True) for key, x in arrays.items()}
+        )
 
 
 class LegalRandomActions:

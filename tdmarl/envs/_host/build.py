@@ -13,9 +13,10 @@ from torchrl.envs import EnvBase
 from tdmarl._errors import UsageError
 from tdmarl.envs._base import Group
 from tdmarl.envs._host import drivers
-from tdmarl.envs._host.adapter import MaskedSerialAdapter, SerialAdapter, start
+from tdmarl.envs._host.adapter import MaskedSerialAdapter, SerialAdapter, started
 from tdmarl.envs._host.arrays import described
 from tdmarl.envs._host.layout import Layout
+from tdmarl.envs._host.parallel import in_workers
 from tdmarl.envs._host.vector import MaskedVectorAdapter, VectorAdapter, infos_of
 from tdmarl.envs._options import Options
 
@@ -25,14 +26,11 @@ def adapt(first: Any, another: Callable[[], Any], options: Options) -> EnvBase:
     if isinstance(first, gymnasium.vector.VectorEnv):
         return _from_vector_env(first, options)
     drive = _driver(first, another)
-    envs = [first, *(another() for _ in range(options.num_envs - 1))]
-    if len({id(env.unwrapped) for env in envs}) < len(envs):
-        raise UsageError("the source returned the same env twice; build a new one at each call")
-    team = [drive(env) for env in envs]
-    # These resets show the agents, masks and state. They are kept as the first episodes, so that
-    # an env that counts its resets sees no extra one.
-    seed = options.seed
-    starts = [start(driver, None if seed is None else seed + i) for i, driver in enumerate(team)]
+    if options.workers:
+        first.close()
+        return in_workers(lambda: drive(another()), options)
+    team = [drive(first), *(drive(another()) for _ in range(options.num_envs - 1))]
+    starts = started(team, options.seed)
     layout = Layout(team, starts, options)
     masked = any(group.action_mask for group in layout.groups.values())
     return (MaskedSerialAdapter if masked else SerialAdapter)(team, starts, layout, options)
@@ -67,7 +65,7 @@ def _is_team(env: gymnasium.Env, another: Callable[[], Any]) -> bool:
 
 def _from_vector_env(env: gymnasium.vector.VectorEnv, options: Options) -> EnvBase:
     options.check_batch(env.num_envs)
-    options.refuse_max_agents("a vector env")
+    options.refuse_slots_and_workers("a vector env")
     first = env.reset(seed=options.seed)
     group = Group(["agent_0"], env.single_observation_space, env.single_action_space)
     group = described(group, infos_of(first[1], env.num_envs), options)

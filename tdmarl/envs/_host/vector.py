@@ -66,7 +66,8 @@ class VectorAdapter(HostEnv):
         self._unused &= ~envs
         no = np.zeros_like(envs)
         observations, infos = self._split(*self._start)
-        return self._output(self._arrays(observations, infos, envs & ~idle, no, no, idle), envs)
+        arrays = self._arrays(observations, infos, envs & ~idle, no, no, idle)
+        return self._rows_of(self._merged(arrays, envs))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         parts = {
@@ -86,7 +87,7 @@ class VectorAdapter(HostEnv):
         was_idle = self._latest[keys.IDLE,][:, 0] if self._idles else no
         arrays = self._arrays(observations, infos, was_idle, terminated, truncated, no)
         arrays[GROUP, keys.REWARD] = np.where(was_idle, 0, reward).astype(np.float32)[:, None, None]
-        return self._output(arrays, ~no)
+        return self._rows_of(self._merged(arrays, ~no))
 
     def _split(self, observation: Any, info: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
         return list(iterate(self.raw_env.observation_space, observation)), infos_of(

@@ -40,7 +40,7 @@ class VmasAdapter(TeamEnv):
                 names, env.observation_space, env.action_space, strict=True
             )
         }
-        options.refuse_max_agents("a VMAS env")
+        options.refuse_slots_and_workers("a VMAS env")
         group_map = group_agents(agent_spaces, options.groups, plural=True)
         layout = {}
         for group, members in group_map.items():

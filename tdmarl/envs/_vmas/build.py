@@ -14,6 +14,7 @@ from vmas.simulator.environment import Environment
 from vmas.simulator.scenario import BaseScenario
 
 from tdmarl._errors import UsageError, check_range, unknown
+from tdmarl._seeds import or_random
 from tdmarl.envs._options import Options
 from tdmarl.envs._vmas.adapter import VmasAdapter
 from tdmarl.envs._vmas.probe import Findings, probe
@@ -55,7 +56,7 @@ def from_scenario(
             warnings.simplefilter("ignore")  # the env itself has given them
             return _build(copy.deepcopy(pristine) or kind(), options, envs, device)
 
-    seed = _or_random(wanted.seed)
+    seed = or_random(wanted.seed)
     stream = RandomStream(device, seed)
     with stream.active():
         env = _build(kind() if pristine is None else scenario, options, num_envs, device)
@@ -74,12 +75,8 @@ def from_env(env: Environment, wanted: Options) -> VmasAdapter:
     env.max_steps = env.max_steps or _MAX_STEPS
     findings = Findings("it came as a built env; give the scenario's class as the source")
     resetter = Resetter(env, type(env.scenario).__name__, findings)
-    stream = RandomStream(wanted.device, _or_random(wanted.seed))
+    stream = RandomStream(wanted.device, or_random(wanted.seed))
     return VmasAdapter(env, resetter, stream, wanted)
-
-
-def _or_random(seed: int | None) -> int:
-    return int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
 
 
 def _check_options(options: Mapping[str, Any]) -> None:

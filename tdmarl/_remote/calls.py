@@ -1,0 +1,97 @@
+"""Calling a method in a worker, and getting its result or its traceback."""
+
+import abc
+import pickle
+import traceback
+from collections.abc import Sequence
+from typing import Any, Self
+
+import cloudpickle
+import threadpoolctl
+import torch
+
+from tdmarl._errors import UsageError
+
+
+class WorkerError(RuntimeError):
+    """A worker raised an exception, whose traceback is in the message, or was lost for good."""
+
+
+class Lost(WorkerError):
+    """A worker's process has ended."""
+
+
+class Host:
+    """The worker's side. The first request builds its object, and the others call its methods."""
+
+    def __init__(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+        threadpoolctl.threadpool_limits(threads)
+        self._target: Any = None
+
+    def handle(self, request: bytes) -> bytes:
+        try:
+            method, arguments = pickle.loads(request)
+            if isinstance(method, str):
+                return cloudpickle.dumps((getattr(self._target, method)(*arguments), None))
+            self._target = method(*arguments)
+            return cloudpickle.dumps((None, None))
+        except Exception as error:
+            usage = error if isinstance(error, UsageError) else None
+            return cloudpickle.dumps((usage, traceback.format_exc()))
+
+
+class Remote(abc.ABC):
+    """The caller's side. It takes one request at a time."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.busy = name, False
+
+    def ask(self, method: Any, *arguments: Any) -> None:
+        try:
+            request = cloudpickle.dumps((method, arguments))
+        except (TypeError, pickle.PicklingError) as error:
+            raise UsageError(
+                f"the env's source or the policy can't be sent to a worker ({error}); build that "
+                "object inside the function that makes the env"
+            ) from error
+        self.busy = True
+        self._send(request)
+
+    def answer(self) -> Any:
+        result, trace = pickle.loads(self._receive())
+        self.busy = False
+        if trace is None:
+            return result
+        error = WorkerError(f"{self.name} raised an exception:\n\n{trace}")
+        if result is None:
+            raise error
+        raise result from error
+
+    def call(self, method: Any, *arguments: Any) -> Any:
+        self.ask(method, *arguments)
+        return self.answer()
+
+    @classmethod
+    @abc.abstractmethod
+    def ready(cls, remotes: Sequence[Self], timeout: float) -> list[Self]:
+        """Those whose `answer` won't wait, as soon as there is one."""
+
+    @abc.abstractmethod
+    def _send(self, request: bytes) -> None:
+        """If the worker is lost, that shows in `_receive`."""
+
+    @abc.abstractmethod
+    def _receive(self) -> bytes: ...
+
+    @abc.abstractmethod
+    def kill(self) -> None: ...
+
+    def stop(self) -> None:
+        """An idle worker's object gets a moment to `close`."""
+        try:
+            if not self.busy:
+                self.ask("close")
+                self.ready([self], timeout=5)
+        finally:
+            self.kill()

@@ -1,0 +1,143 @@
+"""What collectors share: filling a budget, and saying which env and episode a row is from."""
+
+import abc
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl.collectors import BaseCollector
+from torchrl.envs import EnvBase
+
+from tdmarl import keys
+from tdmarl._by_env import ENV_IDS
+from tdmarl._errors import UsageError, check_range
+from tdmarl._masks import groups_in
+from tdmarl._saved import pack, unpack
+from tdmarl.collectors._budget import Budget, Quota, quotas
+
+ALL = slice(None)
+
+
+class Round(NamedTuple):
+    """What some steps have added to a batch. With `cut_short`, it goes out as it is."""
+
+    env_steps: int
+    agent_steps: dict[str, int]
+    cut_short: bool = False
+
+
+def one_budget(frames_per_batch: int | None, budget: Budget | None) -> Budget:
+    if (frames_per_batch is None) == (budget is None):
+        raise UsageError("a collector needs one size; give either frames_per_batch or budget")
+    check_range("frames_per_batch", frames_per_batch, 1)
+    return budget or Budget(size=frames_per_batch)
+
+
+class BudgetCollector(BaseCollector):
+    """`env` gives the specs, and there are `envs` in all."""
+
+    init_random_frames = 0  # read by TorchRL's Trainer
+
+    def __init__(self, env: EnvBase, envs: int, budget: Budget, total_frames: int) -> None:
+        super().__init__()
+        check_range("total_frames", total_frames, -1)
+        self.env, self.budget, self.total_frames, self._envs = env, budget, total_frames, envs
+        spec = env.observation_spec
+        slots = {group: spec[group].shape[-1] for group in groups_in(spec)}
+        self.quotas = quotas(budget, slots, envs)
+        # Masks are only read if the budget depends on them.
+        self._counted = slots if budget.unit == "agent_steps" or budget.min_per_group else ()
+        self.frames_per_batch = envs * max(1, min(q.steps_left() for q in self.quotas))
+        self.requested_frames_per_batch = self.frames_per_batch
+        self.waiting: list[str] = []
+        self.restarted = False
+        self._frames, self._next_id = 0, envs
+        self._ids = torch.arange(envs, device=env.device)
+        self._episodes = torch.zeros_like(self._ids)
+
+    @abc.abstractmethod
+    def _collect(self) -> TensorDictBase: ...
+
+    @abc.abstractmethod
+    def _play(self, steps: int | None) -> Round:
+        """Add this many steps of all envs to the batch; or with `None`, the budget's episodes."""
+
+    def _steps_for(self, frames: int) -> int:
+        return -(-int(frames) // self._envs)
+
+    def _steps_to_go(self) -> float:
+        return (
+            np.inf if self.total_frames < 0 else self._steps_for(self.total_frames - self._frames)
+        )
+
+    def iterator(self) -> Iterator[TensorDictBase]:
+        while self._steps_to_go() > 0:
+            if self.pre_collect_hook is not None:
+                self.pre_collect_hook()
+            batch = self._collect()
+            if self.post_collect_hook is not None:
+                self.post_collect_hook(batch)
+            yield batch
+
+    def _fill(self) -> None:
+        full = False
+        while not full:
+            room = self._steps_for(min(quota.check_limit() for quota in self.quotas))
+            # No quota can fill up in fewer steps, so there is no need to count sooner.
+            steps = min(*(quota.steps_left() for quota in self.quotas), room, self._steps_to_go())
+            by_episodes = self.budget.unit == "episodes"
+            added = self._play(None if by_episodes else int(steps))
+            full = self._add(added, self.quotas[0].size * by_episodes)
+
+    def _add(self, added: Round, episodes: int) -> bool:
+        """Returns whether a quota is full. That one starts again."""
+        self._frames += added.env_steps
+        for quota in self.quotas:
+            quota.add(added.env_steps, episodes, added.agent_steps)
+        last = added.cut_short or self._steps_to_go() <= 0
+        full: list[Quota] = [quota for quota in self.quotas if quota.full or last]
+        for quota in full:
+            quota.empty()
+        self.waiting = [g for quota in self.quotas if quota not in full for g in quota.groups]
+        return bool(full)
+
+    def _label(self, batch: TensorDictBase, envs: slice = ALL) -> TensorDictBase:
+        done = batch.get((keys.NEXT, keys.DONE)).reshape(batch.shape).long()
+        ended = self._episodes[envs, None] + done.cumsum(-1)
+        self._episodes[envs] = ended[:, -1]
+        places = torch.arange(self._envs, device=done.device)[envs, None]
+        batch.set(("collector", "traj_ids"), (ended - done) * self._envs + places)
+        batch.set(ENV_IDS, self._ids[envs, None].clone().expand(batch.shape))
+        if keys.IDLE in batch:  # TorchRL's Trainer counts by this entry
+            batch.set(("collector", "mask"), ~batch.get(keys.IDLE).squeeze(-1))
+        return batch
+
+    def _break_off(self, envs: slice = ALL) -> None:
+        """The episodes under way in `envs` won't go on."""
+        first, self._next_id = self._next_id, self._next_id + len(self._ids[envs])
+        self._ids[envs] = torch.arange(first, self._next_id, device=self._ids.device)
+        self._episodes[envs] += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "frames": self._frames,
+            "labels": pack((self._ids, self._episodes, self._next_id)),
+            "quotas": [quota.state_dict() for quota in self.quotas],
+            "env": copy.deepcopy(self.env.state_dict()),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._frames = state_dict["frames"]
+        ids, episodes, self._next_id = unpack(state_dict["labels"], self._ids.device)
+        if len(ids) == self._envs:
+            self._ids, self._episodes = ids, episodes
+        for quota, state in zip(self.quotas, state_dict["quotas"], strict=True):
+            quota.load_state_dict(state)
+        self.env.load_state_dict(state_dict["env"])
+
+    def shutdown(self, timeout: float | None = None, close_env: bool = True) -> None:
+        if close_env and not self.env.is_closed:
+            self.env.close()

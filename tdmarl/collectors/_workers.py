@@ -1,0 +1,305 @@
+"""A collector whose envs and policy run in other processes."""
+
+import copy
+import dataclasses
+import itertools
+import pickle
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.envs import EnvBase, ExplorationType
+
+from tdmarl import keys
+from tdmarl._errors import UsageError, check_range
+from tdmarl._saved import pack
+from tdmarl._seeds import derived_seed, or_random
+from tdmarl.collectors._base import ALL, BudgetCollector, Round, one_budget
+from tdmarl.collectors._budget import Budget
+from tdmarl.collectors._counts import count
+from tdmarl.collectors._crew import Crew, Workers
+from tdmarl.collectors._joining import padded
+from tdmarl.collectors._worker import Fragment, Worker, layout
+from tdmarl.transforms._normalize import normalizers
+
+_LAG_PER_WORKER = 4
+
+
+class WorkerCollector(BudgetCollector):
+    """A `Collector` whose envs are shared among workers, each with a CPU copy of the policy.
+
+    A batch has the size that its budget says, however many workers there are. The policy's weights
+    go out by themselves. Rows have `("collector", "policy_version")`: how many batches had been
+    yielded when their weights were read. Without `sync`, they also have `("collector",
+    "policy_lag")`, the batches yielded since, which makes `MAPPOLoss` use V-trace.
+
+    Child processes import the main script, so put its work under `if __name__ == "__main__"`.
+
+    Args:
+        create_env: builds a batch of envs from the keywords `num_envs` and `seed`.
+        policy: as for `Collector`. If it is a module, its `state_dict` is kept up to date.
+        workers: how many there are, where they run, and whether they keep in step.
+        num_envs: in all workers together. One for each by default.
+        seed: each worker's seed is a hash of it.
+        env: the learner's own copy, which is never stepped. It gives the specs and the device of
+            the batches, and its normalisers gather the workers' statistics. By default one is built.
+        frames_per_batch, budget, total_frames, exploration_type, compile, precision: as for
+            `Collector`.
+
+    Attributes:
+        version: the batches yielded so far.
+        failed: an error has ended the workers. `state_dict` is that after the last whole batch.
+
+    Examples:
+        >>> from functools import partial
+        >>> from tdmarl import make_env
+        >>> collector = WorkerCollector(
+        ...     partial(make_env, "gym/CartPole-v1"), workers=Workers(workers=2), num_envs=4,
+        ...     frames_per_batch=12, total_frames=24,
+        ... )
+        >>> [tuple(batch.shape) for batch in collector]
+        [(4, 3), (4, 3)]
+        >>> collector.shutdown()
+    """
+
+    def __init__(
+        self,
+        create_env: Callable[..., EnvBase],
+        policy: Callable[[TensorDictBase], TensorDictBase] | None = None,
+        *,
+        workers: Workers,
+        num_envs: int | None = None,
+        seed: int | None = None,
+        env: EnvBase | None = None,
+        frames_per_batch: int | None = None,
+        budget: Budget | None = None,
+        total_frames: int = -1,
+        exploration_type: ExplorationType = ExplorationType.RANDOM,
+        compile: bool = False,
+        precision: str = "fp32",
+    ) -> None:
+        budget, number = one_budget(frames_per_batch, budget), workers.workers
+        check_range("workers", number, 1)
+        check_shares(workers, num_envs or number, budget)
+        self.policy, self._create_env, self._workers = policy, create_env, workers
+        self._options = {"exploration_type": exploration_type, "precision": precision}
+        self._options["compile"] = compile
+        self._seed, self._wanted = or_random(seed), _shares(num_envs or number, number)
+        self._budgets: list[Budget] = []
+        self.version = self._lag = 0
+        self._has: dict[int, int] = {}  # the version of each worker's weights
+        self._weights, self.failed = b"", False
+        env = create_env(num_envs=1, seed=self._seed) if env is None else env
+        self._crew = Crew(workers, self._greeting, compiles=compile)
+        try:
+            sizes, layouts = zip(*self._crew.start(), strict=True)
+            _check_layouts(layout(env), layouts)
+            super().__init__(env, sum(sizes), budget, total_frames)
+            ends = itertools.accumulate(sizes, initial=0)
+            self._slices = list(itertools.starmap(slice, itertools.pairwise(ends)))
+            self._budgets = self._budgets_for(sizes)
+            self._crew.call({i: self._greeting(i)[-1] for i in range(number)})
+        except BaseException:
+            self._crew.stop()
+            raise
+        self._idle = list(range(number))
+
+    def _budgets_for(self, sizes: tuple[int, ...]) -> list[Budget]:
+        """In sync, a worker plays what it is told to, and this only sizes its storage."""
+        quota = self.quotas[0]
+        if not self._workers.sync:
+            return [dataclasses.replace(self.budget, size=quota.size or None)] * len(sizes)
+        shares = _shares(quota.size, len(sizes))
+        return [
+            dataclasses.replace(self.budget, size=n or None, max_env_steps=quota.limit)
+            for n in shares
+        ]
+
+    def _seed_of(self, number: int) -> int:
+        return derived_seed(self._seed, (number, self._crew.restarts))
+
+    def _greeting(self, number: int) -> list[tuple[Any, ...]]:
+        build = Worker, self._create_env, self._wanted[number], self._seed_of(number)
+        if not self._budgets:
+            return [build, ("describe",)]
+        policy = self.policy
+        policy = copy.deepcopy(policy).cpu() if isinstance(policy, nn.Module) else policy
+        return [build, ("prepare", policy, self._budgets[number], self._options)]
+
+    def _read_weights(self) -> None:
+        weights = self.policy.state_dict() if isinstance(self.policy, nn.Module) else {}
+        statistics = [normalizer.get_extra_state() for normalizer in normalizers(self.env)]
+        self._weights = pickle.dumps(pack((weights, statistics)))
+
+    def _ask(self, number: int, method: str, *arguments: Any) -> None:
+        weights = None if self._has.get(number) == self.version else self._weights
+        self._has[number] = self.version
+        self._crew.ask(number, method, weights, *arguments)
+
+    def _next_answer(self, among: list[int]) -> tuple[int, Any]:
+        number, answer = self._crew.next_answer(among)
+        if answer is None:
+            self._break_off(self._slices[number])
+            self._has.pop(number, None)
+        return number, answer
+
+    def _collect(self) -> TensorDictBase:
+        before = self._frames, [quota.state_dict() for quota in self.quotas]
+        try:
+            self._read_weights()
+            batch = self._together() if self._workers.sync else self._as_it_comes()
+        except BaseException:  # a checkpoint may follow, and the rows so far are lost
+            self._frames, self.failed = before[0], True
+            for quota, state in zip(self.quotas, before[1], strict=True):
+                quota.load_state_dict(state)
+            self._crew.stop()
+            raise
+        self.version += 1
+        return batch
+
+    def _together(self) -> TensorDictBase:
+        self._rounds: list[int | None] = []
+        self._parts: list[list[Fragment]] = [[] for _ in self._slices]
+        self._fill()
+        parts = [torch.cat([self._receive(each) for each in own], 1) for own in self._parts]
+        steps = max(part.shape[1] for part in parts)  # these differ only for whole episodes
+        batch = torch.cat(
+            [part if part.shape[1] == steps else padded(part, steps) for part in parts]
+        )
+        self._parts = []
+        return self._stamp(batch, ALL, self.version)
+
+    def _play(self, steps: int | None) -> Round:
+        """A lost worker's rows are dropped, and its successor plays all rounds of the batch."""
+        before, parts = self._totals(), self._parts
+        self._rounds.append(1 if self.budget.until_episode_end else steps)
+        for number in range(len(parts)):
+            self._ask(number, "play", self._rounds[-1])
+        while self._crew.busy:
+            number, fragment = self._next_answer(self._crew.busy)
+            parts[number] = [] if fragment is None else [*parts[number], fragment]
+            if len(parts[number]) < len(self._rounds):
+                self._ask(number, "play", self._rounds[len(parts[number])])
+        added: Any = self._totals()
+        added.subtract(before)
+        return Round(added.pop(None), added, any(own[-1].counts.cut_short for own in parts))
+
+    def _totals(self) -> Counter[str | None]:
+        """Of the batch so far: agent steps by group, and env steps under `None`."""
+        totals: Counter[Any] = Counter()
+        for fragment in itertools.chain.from_iterable(self._parts):
+            totals.update({None: fragment.counts.env_steps, **fragment.counts.agent_steps})
+        return totals
+
+    def _as_it_comes(self) -> TensorDictBase:
+        fragment = None
+        while fragment is None:
+            self._hand_out(in_hand=0)
+            number, fragment = self._next_answer(self._may_go_next())
+            self._idle.append(number)
+        rows, version = self._receive(fragment), self._has[number]
+        by_episodes = self.budget.unit == "episodes"
+        if not by_episodes and self.total_frames >= 0:
+            rows = rows[:, : -((self._frames - self.total_frames) // len(rows))]
+        ended = self.budget.until_episode_end and bool(rows.get((keys.NEXT, keys.DONE)).any())
+        self._add(Round(*count(rows, self._counted), ended), self.quotas[0].size * by_episodes)
+        self._lag = self.version - version
+        self._hand_out(in_hand=1)
+        batch = self._stamp(rows, self._slices[number], version)
+        return batch.set(keys.POLICY_LAG, self.version - batch.get(keys.POLICY_VERSION))
+
+    @property
+    def max_lag(self) -> int:
+        limit = self._workers.max_lag
+        return _LAG_PER_WORKER * self._workers.workers if limit is None else limit
+
+    def _hand_out(self, in_hand: int) -> None:
+        """Only as many batches are under way as can all have their turn within the limit."""
+        while (
+            self._idle
+            and len(self._crew.busy) + in_hand <= self.max_lag
+            and self._steps_to_go() > 0
+        ):
+            self._ask(self._idle.pop(0), "collect")
+
+    def _may_go_next(self) -> list[int]:
+        """A batch may go before older ones unless one of those would then be too late."""
+        busy = self._crew.busy
+        for ahead, number in enumerate(busy, 1):
+            if self.version + ahead - self._has[number] > self.max_lag:
+                return busy[:ahead]
+        return busy
+
+    def _receive(self, fragment: Fragment) -> TensorDictBase:
+        for normalizer, news in zip(normalizers(self.env), fragment.statistics, strict=True):
+            normalizer._absorb(news)
+        return fragment.rows.to(self._ids.device)
+
+    def _stamp(self, batch: TensorDictBase, envs: slice, version: int) -> TensorDictBase:
+        versions = torch.full(batch.shape, version, device=self._ids.device)
+        return self._label(batch, envs).set(keys.POLICY_VERSION, versions)
+
+    def metrics(self) -> dict[str, float]:
+        """The latest batch's lag, and the workers replaced so far."""
+        return {"policy_lag": self._lag, "worker_restarts": self._crew.restarts}
+
+    def update_policy_weights_(self, *args: Any, **kwargs: Any) -> None:
+        """Nothing to do: the weights are read before each batch."""
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seed the workers, and start new episodes with the next batch."""
+        while self._crew.busy:
+            self._idle.append(self._next_answer(self._crew.busy)[0])
+        self._seed = seed
+        self._crew.call({i: ("set_seed", self._seed_of(i)) for i in range(len(self._slices))})
+        self._break_off()
+        return derived_seed(seed, "next")
+
+    def state_dict(self) -> dict[str, Any]:
+        """In sync, that of each worker too. Otherwise they are in mid-batch, and aren't saved."""
+        workers: dict[int, Any] = {}
+        if self._workers.sync and self._crew.is_running:
+            for number in range(len(self._slices)):
+                self._crew.ask(number, "state_dict")
+            workers = dict(self._next_answer([number]) for number in self._crew.busy)
+        return super().state_dict() | {"version": self.version, "workers": workers}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Episodes go on if the same workers could all save them. `restarted` says if not."""
+        super().load_state_dict(state_dict)
+        self.version, saved = state_dict.get("version", 0), state_dict.get("workers", {})
+        self._has.clear()
+        self.restarted = len(saved) != len(self._slices) or not (
+            all(saved.values())
+            and all(self._crew.call({i: ("load_state_dict", own) for i, own in saved.items()}))
+        )
+        if self.restarted:
+            self.set_seed(derived_seed(self._seed, self._frames))
+
+    def shutdown(self, timeout: float | None = None, close_env: bool = True) -> None:
+        self._crew.stop()
+        super().shutdown(timeout, close_env)
+
+
+def check_shares(workers: Workers, num_envs: int, budget: Budget) -> None:
+    count = workers.workers
+    if num_envs < count:
+        raise UsageError(f"{count} workers can't share {num_envs} envs; raise num_envs")
+    if workers.sync and budget.unit == "episodes" and (budget.size or count) < count:
+        raise UsageError(f"{count} workers can't share {budget.size} episodes; raise batch.size")
+
+
+def _shares(total: int, parts: int) -> list[int]:
+    return [len(range(i, total, parts)) for i in range(parts)]
+
+
+def _check_layouts(own: dict[Any, Any], others: tuple[dict[Any, Any], ...]) -> None:
+    for number, other in enumerate(others):
+        for key, _ in sorted(own.items() ^ other.items()):
+            raise UsageError(
+                f"the entry {key} of worker {number}'s envs differs from the learner's; build the "
+                "same env for every seed, and name each kind of agent in max_agents"
+            )
