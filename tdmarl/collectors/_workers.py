@@ -45,7 +45,7 @@ class WorkerCollector(BudgetCollector):
         num_envs: in all workers together. One for each by default.
         seed: each worker's seed is a hash of it.
         env: the learner's own copy, which is never stepped. It gives the specs and the device of
-            the batches, and its normalisers gather the workers' statistics. By default one is built.
+            the batches, and its normalisers gather the workers' statistics. Built by default.
         frames_per_batch, budget, total_frames, exploration_type, compile, precision: as for
             `Collector`.
 
@@ -191,10 +191,13 @@ class WorkerCollector(BudgetCollector):
         """Of the batch so far: agent steps by group, and env steps under `None`."""
         totals: Counter[Any] = Counter()
         for fragment in itertools.chain.from_iterable(self._parts):
-            totals.update({None: fragment.counts.env_steps, **fragment.counts.agent_steps})
+            totals.update(fragment.counts.agent_steps)
+            totals[None] += fragment.counts.env_steps
         return totals
 
     def _as_it_comes(self) -> TensorDictBase:
+        for quota in self.quotas:
+            quota.check_limit()
         fragment = None
         while fragment is None:
             self._hand_out(in_hand=0)
