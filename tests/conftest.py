@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tdmarl._compile import program
+from tdmarl._remote.ray_actor import on_loopback
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -30,3 +31,21 @@ def interpreted(monkeypatch):
     """Traced graphs run as they are. That tests all but Inductor, in a fraction of its time."""
     monkeypatch.setattr(program, "_KERNELS", {})
     monkeypatch.setattr(program, "_inductor", lambda module, *_: torch.no_grad()(module.forward))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The address of a Ray cluster on loopback, with two nodes of one CPU."""
+    import ray
+    from ray.cluster_utils import Cluster
+
+    with on_loopback():
+        nodes = Cluster()
+        try:
+            for _ in range(2):
+                nodes.add_node(num_cpus=1, include_dashboard=False)
+            ray.init(address=nodes.address)
+            yield nodes.address
+        finally:
+            ray.shutdown()
+            nodes.shutdown()

@@ -1,5 +1,8 @@
+import contextlib
 import json
+import time
 
+import psutil
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -77,3 +80,16 @@ def logged(run):
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     varying = ("seconds", "steps_per_second", "stop_reason")
     return [{key: value for key, value in line.items() if key not in varying} for line in lines]
+
+
+def have_ended(processes, seconds=20):
+    """Whether they all end soon. One that nobody has waited for counts as ended."""
+
+    def runs(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + seconds
+    while any(map(runs, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return not any(map(runs, processes))

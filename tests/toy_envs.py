@@ -1,5 +1,11 @@
 """Small PettingZoo envs whose every output is known in advance."""
 
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from pathlib import Path
 from typing import ClassVar
 
 import gymnasium
@@ -209,3 +215,41 @@ def populations(draw):
         left = draw(st.integers(born + 1, length))
         lives.append((f"{draw(st.sampled_from('ab'))}_{i}", born, left, "terminated"))
     return lives
+
+
+class Fragile(Countdown):
+    """The first copy to make its step number `at` dies, hangs, raises, or is slow from then on.
+
+    With `again`, every copy does. They agree through a file in `folder`, and list their processes.
+    """
+
+    def __init__(self, folder, fault=None, at=1, again=False, pause=0.0):
+        super().__init__(length=5)
+        self.folder, self.fault, self.at, self.again = Path(folder), fault, at, again
+        self.pause, self.steps = pause, 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 1:
+            (self.folder / f"{os.getpid()}.pid").touch()
+        if self.steps == self.at and self.fault and self._is_chosen():
+            if self.fault == "raise":
+                raise ZeroDivisionError("the simulator broke")
+            if self.fault == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            self.pause = 600 if self.fault == "hang" else 10 * self.pause
+        time.sleep(self.pause)
+        return super().step(action)
+
+    def _is_chosen(self):
+        if multiprocessing.current_process().name == "MainProcess" and not _in_ray():
+            return False
+        try:
+            (self.folder / "chosen").touch(exist_ok=self.again)
+        except FileExistsError:
+            return False
+        return True
+
+
+def _in_ray():
+    return "default_worker" in sys.argv[0]

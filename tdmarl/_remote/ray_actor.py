@@ -15,9 +15,7 @@ from tdmarl._remote.calls import Host, Lost, Remote
 
 def check_ray() -> None:
     if importlib.util.find_spec("ray") is None:
-        raise UsageError(
-            "the ray backend needs Ray; install tdmarl's extra ray, or pip install ray"
-        )
+        raise UsageError("the ray backend needs Ray; run pip install ray")
 
 
 @contextlib.contextmanager

@@ -221,11 +221,8 @@ class WorkerCollector(BudgetCollector):
 
     def _hand_out(self, in_hand: int) -> None:
         """Only as many batches are under way as can all have their turn within the limit."""
-        while (
-            self._idle
-            and len(self._crew.busy) + in_hand <= self.max_lag
-            and self._steps_to_go() > 0
-        ):
+        room = self.max_lag + 1 - in_hand if self._steps_to_go() > 0 else 0
+        while self._idle and len(self._crew.busy) < room:
             self._ask(self._idle.pop(0), "collect")
 
     def _may_go_next(self) -> list[int]:

@@ -84,3 +84,15 @@ def test_only_a_truncation_bootstraps(terminated, truncated, expected):
     one, flags = torch.ones(1, 1), torch.tensor([[[terminated]], [[truncated]]])
     _, target = gae(one, one, 10 * one, *flags, gamma=0.9, lmbda=0.5)
     assert target.item() == pytest.approx(expected)
+
+
+def test_vtrace_by_hand():
+    """Weights 0.5, 1 and 0.25; TD errors 1.8, 2.7 and 3.6; gamma 0.9."""
+    reward, value, next_value, ratio = torch.tensor(
+        [[1, 2, 3], [1, 2, 3], [2, 3, 4], [0.5, 2, 0.25]]
+    ).unsqueeze(-1)
+    no = torch.zeros(3, 1, dtype=torch.bool)
+    advantage, target = gae(reward, value, next_value, no, no, gamma=0.9, lmbda=1, ratio=ratio)
+    # 0.25 * 3.6 = 0.9; 2.7 + 0.9 * 0.9 = 3.51; 0.5 * (1.8 + 0.9 * 3.51) = 2.4795
+    torch.testing.assert_close(advantage.flatten(), torch.tensor([2.4795, 3.51, 0.9]))
+    torch.testing.assert_close(target.flatten(), torch.tensor([3.4795, 5.51, 3.9]))
