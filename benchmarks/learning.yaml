@@ -76,3 +76,11 @@ goal_swap_masac_none: {<<: *goal_swap, algo: masac}
 navigation_masac: {<<: *navigation, algo: masac}
 navigation_maddpg: {<<: *navigation, algo: maddpg}
 traffic_junction_iql: {env: tdmarl/traffic_junction, algo: iql, comm: attention, evaluation: {episodes: 5000}}
+
+mpe_spread:
+  env: mpe2.simple_spread_v4:parallel_env
+  frames: 80000
+  batch: {size: 2048}
+  epochs: 4
+  evaluation: {episodes: 200}
+goal_swap_short: {<<: *goal_swap, comm: concat, frames: 150000}

@@ -49,6 +49,7 @@ def on_loopback() -> Iterator[None]:
     from ray._private import ray_constants
 
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    variables["RAY_worker_niceness"] = "0"  # or else actors starve beside any other work
     # This process read the first when it imported Ray.
     with (
         mock.patch.dict(os.environ, variables),

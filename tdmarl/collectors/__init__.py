@@ -3,7 +3,6 @@
 from tdmarl._remote import WorkerError
 from tdmarl.collectors._budget import Budget
 from tdmarl.collectors._collector import Collector
-from tdmarl.collectors._crew import Workers
 from tdmarl.collectors._episodes import EpisodeTracker
 from tdmarl.collectors._minibatches import minibatches
 from tdmarl.collectors._replay import Replay
@@ -16,6 +15,5 @@ __all__ = [
     "Replay",
     "WorkerCollector",
     "WorkerError",
-    "Workers",
     "minibatches",
 ]

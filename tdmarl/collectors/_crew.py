@@ -4,7 +4,7 @@ import contextlib
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 import torch
@@ -50,6 +50,9 @@ class Workers:
         check_choice("backend", self.backend, ("process", "ray"))
         if self.ray_address is not None and self.backend != "ray":
             raise UsageError("ray_address is for the ray backend; set backend to ray")
+
+
+WORKER_OPTIONS = [field.name for field in fields(Workers)]
 
 
 class Crew:

@@ -41,13 +41,15 @@ class WorkerCollector(BudgetCollector):
     Args:
         create_env: builds a batch of envs from the keywords `num_envs` and `seed`.
         policy: as for `Collector`. If it is a module, its `state_dict` is kept up to date.
-        workers: how many there are, where they run, and whether they keep in step.
+        workers: how many there are.
         num_envs: in all workers together. One for each by default.
         seed: each worker's seed is a hash of it.
         env: the learner's own copy, which is never stepped. It gives the specs and the device of
             the batches, and its normalisers gather the workers' statistics. Built by default.
         frames_per_batch, budget, total_frames, exploration_type, compile, precision: as for
             `Collector`.
+        **options: `backend`, `sync`, `max_lag`, `ray_address`, `worker_timeout` and
+            `worker_restarts`, as in `docs/scaling.md`.
 
     Attributes:
         version: the batches yielded so far.
@@ -57,7 +59,7 @@ class WorkerCollector(BudgetCollector):
         >>> from functools import partial
         >>> from tdmarl import make_env
         >>> collector = WorkerCollector(
-        ...     partial(make_env, "gym/CartPole-v1"), workers=Workers(workers=2), num_envs=4,
+        ...     partial(make_env, "gym/CartPole-v1"), workers=2, num_envs=4,
         ...     frames_per_batch=12, total_frames=24,
         ... )
         >>> [tuple(batch.shape) for batch in collector]
@@ -70,7 +72,7 @@ class WorkerCollector(BudgetCollector):
         create_env: Callable[..., EnvBase],
         policy: Callable[[TensorDictBase], TensorDictBase] | None = None,
         *,
-        workers: Workers,
+        workers: int,
         num_envs: int | None = None,
         seed: int | None = None,
         env: EnvBase | None = None,
@@ -80,20 +82,22 @@ class WorkerCollector(BudgetCollector):
         exploration_type: ExplorationType = ExplorationType.RANDOM,
         compile: bool = False,
         precision: str = "fp32",
+        **options: Any,
     ) -> None:
-        budget, number = one_budget(frames_per_batch, budget), workers.workers
-        check_range("workers", number, 1)
-        check_shares(workers, num_envs or number, budget)
-        self.policy, self._create_env, self._workers = policy, create_env, workers
+        check_range("workers", workers, 1)
+        budget, num_envs = one_budget(frames_per_batch, budget), num_envs or workers
+        self.policy, self._create_env = policy, create_env
+        self._workers = Workers(workers=workers, **options)
+        check_shares(self._workers, num_envs, budget)
         self._options = {"exploration_type": exploration_type, "precision": precision}
         self._options["compile"] = compile
-        self._seed, self._wanted = or_random(seed), _shares(num_envs or number, number)
+        self._seed, self._wanted = or_random(seed), _shares(num_envs, workers)
         self._budgets: list[Budget] = []
         self.version = self._lag = 0
         self._has: dict[int, int] = {}  # the version of each worker's weights
         self._weights, self.failed = b"", False
         env = create_env(num_envs=1, seed=self._seed) if env is None else env
-        self._crew = Crew(workers, self._greeting, compiles=compile)
+        self._crew = Crew(self._workers, self._greeting, compiles=compile)
         try:
             sizes, layouts = zip(*self._crew.start(), strict=True)
             _check_layouts(layout(env), layouts)
@@ -101,11 +105,11 @@ class WorkerCollector(BudgetCollector):
             ends = itertools.accumulate(sizes, initial=0)
             self._slices = list(itertools.starmap(slice, itertools.pairwise(ends)))
             self._budgets = self._budgets_for(sizes)
-            self._crew.call({i: self._greeting(i)[-1] for i in range(number)})
+            self._crew.call({i: self._greeting(i)[-1] for i in range(workers)})
         except BaseException:
             self._crew.stop()
             raise
-        self._idle = list(range(number))
+        self._idle = list(range(workers))
 
     def _budgets_for(self, sizes: tuple[int, ...]) -> list[Budget]:
         """In sync, a worker plays what it is told to, and this only sizes its storage."""
@@ -215,13 +219,13 @@ class WorkerCollector(BudgetCollector):
         return batch.set(keys.POLICY_LAG, self.version - batch.get(keys.POLICY_VERSION))
 
     @property
-    def max_lag(self) -> int:
+    def _max_lag(self) -> int:
         limit = self._workers.max_lag
         return _LAG_PER_WORKER * self._workers.workers if limit is None else limit
 
     def _hand_out(self, in_hand: int) -> None:
         """Only as many batches are under way as can all have their turn within the limit."""
-        room = self.max_lag + 1 - in_hand if self._steps_to_go() > 0 else 0
+        room = self._max_lag + 1 - in_hand if self._steps_to_go() > 0 else 0
         while self._idle and len(self._crew.busy) < room:
             self._ask(self._idle.pop(0), "collect")
 
@@ -229,7 +233,7 @@ class WorkerCollector(BudgetCollector):
         """A batch may go before older ones unless one of those would then be too late."""
         busy = self._crew.busy
         for ahead, number in enumerate(busy, 1):
-            if self.version + ahead - self._has[number] > self.max_lag:
+            if self.version + ahead - self._has[number] > self._max_lag:
                 return busy[:ahead]
         return busy
 

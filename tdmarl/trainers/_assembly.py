@@ -14,6 +14,7 @@ from torchrl.record.loggers import Logger, get_logger
 from torchrl.trainers import Trainer
 
 from tdmarl.collectors import Collector, WorkerCollector
+from tdmarl.collectors._crew import WORKER_OPTIONS
 from tdmarl.trainers._build import env_count, worker_env
 from tdmarl.trainers._config import Config
 from tdmarl.trainers._run import RunFolder
@@ -27,7 +28,8 @@ def build_collector(config: Config, env: EnvBase, policy: Any, seed: int) -> Bas
     options |= {"budget": config.batch, "total_frames": config.frames}
     if not config.workers:
         return Collector(env, policy, **options)
-    options |= {"workers": config, "num_envs": env_count(config), "seed": seed, "env": env}
+    options |= {name: getattr(config, name) for name in WORKER_OPTIONS}
+    options |= {"num_envs": env_count(config), "seed": seed, "env": env}
     return WorkerCollector(worker_env(config), policy, **options)
 
 

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from tdmarl._errors import UsageError, check_choice, check_range
 from tdmarl._types import JSON, Count
-from tdmarl.collectors import Budget, Workers
+from tdmarl.collectors import Budget
+from tdmarl.collectors._crew import Workers
 from tdmarl.envs._options import MAX_SEED
 from tdmarl.trainers._group_config import AMOUNTS, GROUP_OPTIONS, ON_POLICY, GroupConfig
 

@@ -14,7 +14,8 @@ from tdmarl._compile import check_compiler
 from tdmarl._errors import UsageError, check_choice
 from tdmarl._remote.ray_actor import check_ray
 from tdmarl._seeds import derived_seed, seed_everything
-from tdmarl.collectors import WorkerCollector, Workers
+from tdmarl.collectors import WorkerCollector
+from tdmarl.collectors._crew import WORKER_OPTIONS
 from tdmarl.envs._sources import absolute
 from tdmarl.trainers._algorithms import acting_policy, build_stepper
 from tdmarl.trainers._assembly import build_collector, build_logger, build_trainer, pause_on_signal
@@ -29,7 +30,7 @@ from tdmarl.trainers._run import RunFolder
 _MAY_CHANGE = (
     *("frames", "stop", "eval", "checkpoint_seconds", "logger", "progress"),
     *("device", "compile", "precision"),
-    *(field.name for field in dataclasses.fields(Workers)),
+    *WORKER_OPTIONS,
 )
 
 

@@ -6,7 +6,7 @@ from helpers import collect, nudge
 from toy_envs import Countdown, Fragile, Scripted
 
 from tdmarl import keys, make_env
-from tdmarl.collectors import Budget, Collector, EpisodeTracker, WorkerCollector, Workers
+from tdmarl.collectors import Budget, Collector, EpisodeTracker, WorkerCollector
 from tdmarl.comm_models import Actor, Critic
 from tdmarl.losses import MAPPOLoss
 from tdmarl.transforms import NormalizeObservation
@@ -40,7 +40,7 @@ def counts(batch):
 def test_in_sync_a_batch_holds_what_it_does_in_one_process(name):
     options = {"budget": BUDGETS[name], "total_frames": 110}
     alone = batches(Collector(SCRIPTED(num_envs=5), **options))
-    shared = batches(WorkerCollector(SCRIPTED, workers=Workers(workers=2), num_envs=5, **options))
+    shared = batches(WorkerCollector(SCRIPTED, workers=2, num_envs=5, **options))
     assert [(counts(b), w) for b, w in shared] == [(counts(b), w) for b, w in alone]
     if name != "episodes":
         for (ours, _), (theirs, _) in zip(shared, alone, strict=True):
@@ -51,7 +51,7 @@ def test_in_sync_a_batch_holds_what_it_does_in_one_process(name):
 @pytest.mark.parametrize("name", BUDGETS)
 def test_without_sync_each_batch_meets_the_budget(name):
     options = {"num_envs": 4, "budget": BUDGETS[name], "total_frames": 200}
-    got = batches(WorkerCollector(SCRIPTED, workers=Workers(workers=2, sync=False), **options))
+    got = batches(WorkerCollector(SCRIPTED, workers=2, sync=False, **options))
     track, since_b = EpisodeTracker(), 0
     for batch, waiting in got[:-1]:
         episodes, a, b = counts(batch)
@@ -73,8 +73,8 @@ def test_without_sync_each_batch_meets_the_budget(name):
 def test_a_batch_is_played_by_the_weights_of_its_version_with_unbroken_memory(sync):
     create = functools.partial(make_env, "tdmarl/goal_swap")
     actor, versions = Actor(create(), "agents", hidden=[8], memory="gru"), []
-    workers = Workers(workers=2, sync=sync)
-    collector = WorkerCollector(create, actor, workers=workers, num_envs=4, frames_per_batch=16)
+    workers = {"workers": 2, "sync": sync}
+    collector = WorkerCollector(create, actor, **workers, num_envs=4, frames_per_batch=16)
     old, ends = Actor(create(), "agents", hidden=[8], memory="gru"), {}
     for number, batch in zip(range(6), collector, strict=False):
         versions.append({key: x.clone() for key, x in actor.state_dict().items()})
@@ -97,8 +97,8 @@ def test_a_batch_is_played_by_the_weights_of_its_version_with_unbroken_memory(sy
 @pytest.mark.parametrize("limit", [0, 1, 3])
 def test_a_slow_worker_keeps_the_lag_within_its_limit(limit, tmp_path):
     create = functools.partial(make_env, lambda: Fragile(tmp_path, "slow", pause=0.002))
-    workers = Workers(workers=3, sync=False, max_lag=limit)
-    got = batches(WorkerCollector(create, workers=workers, frames_per_batch=4, total_frames=80))
+    workers = {"workers": 3, "sync": False, "max_lag": limit}
+    got = batches(WorkerCollector(create, **workers, frames_per_batch=4, total_frames=80))
     assert max(int(batch[keys.POLICY_LAG].max()) for batch, _ in got) == limit
     assert {int(batch["collector", "env_ids"][0, 0]) for batch, _ in got} == {0, 1, 2}
 
@@ -108,9 +108,9 @@ def test_the_learners_normaliser_has_all_workers_observations(sync):
     def create(num_envs, seed):
         return make_env(lambda: Countdown(99), num_envs).append_transform(NormalizeObservation())
 
-    workers = Workers(workers=2, sync=sync)
+    workers = {"workers": 2, "sync": sync}
     options = {"num_envs": 3, "frames_per_batch": 6, "total_frames": 36}
-    collector = WorkerCollector(create, workers=workers, **options)
+    collector = WorkerCollector(create, **workers, **options)
     ids = torch.cat([batch["collector", "env_ids"].flatten() for batch, _ in batches(collector)])
     seen = torch.cat([torch.arange(steps + 1.0) for steps in ids.bincount() if steps])
     (moments,) = collector.env.transform._moments.values()
