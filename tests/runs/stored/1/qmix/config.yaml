@@ -50,6 +50,13 @@ alpha: 0.1
 target_entropy: null
 policy_delay: 1
 smoothing: 0.0
+workers: 0
+backend: process
+sync: true
+max_lag: null
+ray_address: null
+worker_timeout: 600.0
+worker_restarts: 3
 env_kwargs: {}
 num_envs: 2
 groups: null
@@ -91,5 +98,7 @@ checkpoint_seconds: 300.0
 init_from: null
 seed: 0
 device: cpu
+compile: false
+precision: fp32
 logger: none
 progress: false
