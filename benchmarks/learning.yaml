@@ -79,7 +79,7 @@ traffic_junction_iql: {env: tdmarl/traffic_junction, algo: iql, comm: attention,
 
 mpe_spread:
   env: mpe2.simple_spread_v4:parallel_env
-  frames: 80000
+  frames: 60000
   batch: {size: 2048}
   epochs: 4
   evaluation: {episodes: 200}

@@ -62,7 +62,7 @@ def env_steps_per_second(work: Workload) -> float:
         device=work.device,
         max_steps=work.episode_limit,
         continuous_actions=work.continuous,
-        seed=0,
+        seed=work.seed,
         n_agents=AGENTS,
     )
     actor = make_actor(env, work.continuous)

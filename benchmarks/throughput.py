@@ -5,7 +5,7 @@ Usage: python benchmarks/throughput.py [--envs 512 ...] [--device cpu] [--benchm
 All sides run the same envs, networks, epochs and minibatches, each measurement in a new process,
 taking turns. Rates count collection and training, and leave out the first batch. The start is the
 time until that batch is trained, with nothing in Inductor's cache (cold) or with the graphs in it.
-Memory is the process's peak above what its imports took, for each env step of a batch.
+tdmarl's turns have the seeds 0, 1 and 2. Returns are the means of each run's last five batches.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from workloads import BATCHES, ENVS, WORKLOADS
 from tdmarl._compile.speed import cpu_has_bf16
 
 HERE = Path(__file__).parent
-COLUMNS = ["workload", "envs", "library", "env steps/s", "ratio", "start, s", "cold", "KiB a step"]
+COLUMNS = ["workload", "envs", "library", "env steps/s", "ratio", "start, s", "cold", "returns"]
 
 
 def sides(args: argparse.Namespace) -> dict[str, list[object]]:
@@ -36,8 +36,8 @@ def sides(args: argparse.Namespace) -> dict[str, list[object]]:
     return found
 
 
-def measure(command: list[object], cache: Path) -> dict[str, float]:
-    variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
+def measure(command: list[object], cache: Path | None = None) -> dict[str, float]:
+    variables = os.environ | ({"TORCHINDUCTOR_CACHE_DIR": str(cache)} if cache else {})
     result = subprocess.run(list(map(str, command)), env=variables, capture_output=True, text=True)
     if result.returncode or "runs eagerly" in result.stderr:
         sys.exit(result.stderr)
@@ -53,7 +53,10 @@ def compare(name: str, envs: int, args: argparse.Namespace, scratch: Path) -> No
         for side, command in commands.items()
         if "--compile" in command
     }
-    turns = [{s: measure(c, caches[s]) for s, c in commands.items()} for _ in range(args.repeats)]
+    turns = [
+        {side: measure([*c, "--seed", seed], caches[side]) for side, c in commands.items()}
+        for seed in range(args.repeats)
+    ]
     medians = {
         side: {key: statistics.median(turn[side][key] for turn in turns) for key in figures}
         for side, figures in turns[0].items()
@@ -63,8 +66,8 @@ def compare(name: str, envs: int, args: argparse.Namespace, scratch: Path) -> No
         ratio = rate / medians["stock TorchRL"]["env_steps_per_second"]
         cells = [name, f"{envs:,}", side, f"{rate:,.0f}", f"{ratio:.2f}", "", "", ""]
         if "bytes" in figures:
-            per_step = figures["bytes"] / 1024 / envs / WORKLOADS[name].steps_per_batch
-            cells[5:] = f"{figures['start_seconds']:.0f}", cold.get(side, ""), f"{per_step:.1f}"
+            returns = ", ".join(f"{turn[side]['return']:.4g}" for turn in turns)
+            cells[5:] = f"{figures['start_seconds']:.0f}", cold.get(side, ""), returns
         print("|", " | ".join(cells), "|", flush=True)
 
 

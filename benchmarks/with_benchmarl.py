@@ -44,7 +44,7 @@ def env_steps_per_second(work: Workload, folder: str) -> float:
         save_folder=folder,
     )
     clock = Clock()
-    Experiment(task, algorithm, model, 0, config, callbacks=[clock]).run()
+    Experiment(task, algorithm, model, work.seed, config, callbacks=[clock]).run()
     return work.batch * (work.batches - 1) / (clock.finished[-1] - clock.finished[0])
 
 

@@ -5,6 +5,7 @@ import json
 import resource
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -24,6 +25,7 @@ def config_for(work: Workload, **options: object) -> Config:
         },
         num_envs=work.envs,
         device=work.device,
+        seed=work.seed,
         frames=work.batch * work.batches,
         batch=Budget(size=work.batch),
         algo="mappo" if work.central_critic else "ippo",
@@ -44,11 +46,14 @@ def measure(config: Config) -> dict[str, float]:
     start, resident = time.perf_counter(), psutil.Process().memory_info().rss
     with tempfile.TemporaryDirectory() as out:
         last = train(config, out)
-        first = json.loads(Path(out, "metrics.jsonl").read_text().splitlines()[0])
+        lines = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
+    first, late = lines[0], lines[-6:]
+    total = sum((b["return"] or 0) * (b["episodes"] - a["episodes"]) for a, b in pairwise(late))
     seconds = last["seconds"] - first["seconds"]
     return {
         "env_steps_per_second": (last["env_steps"] - first["env_steps"]) / seconds,
         "start_seconds": time.perf_counter() - start - seconds,
+        "return": total / max(1, last["episodes"] - late[0]["episodes"]),
         "bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident,
     }
 

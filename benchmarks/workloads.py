@@ -17,6 +17,7 @@ class Workload:
     envs: int = ENVS
     device: str = "cpu"
     batches: int = BATCHES
+    seed: int = 0
 
     @property
     def batch(self) -> int:
@@ -35,7 +36,9 @@ def parse(parser: argparse.ArgumentParser) -> tuple[Workload, argparse.Namespace
     parser.add_argument("--envs", type=int, default=ENVS)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--batches", type=int, default=BATCHES)
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     work = WORKLOADS[args.workload]
     sizes = {"envs": args.envs, "minibatch": work.minibatch * args.envs // ENVS}
-    return dataclasses.replace(work, device=args.device, batches=args.batches, **sizes), args
+    given = {name: getattr(args, name) for name in ("device", "batches", "seed")}
+    return dataclasses.replace(work, **given, **sizes), args
