@@ -36,7 +36,6 @@ def interpreted(monkeypatch):
 @pytest.fixture(scope="module")
 def cluster():
     """The address of a Ray cluster on loopback, with two nodes of one CPU."""
-    import ray
     from ray.cluster_utils import Cluster
 
     with on_loopback():
@@ -44,8 +43,6 @@ def cluster():
         try:
             for _ in range(2):
                 nodes.add_node(num_cpus=1, include_dashboard=False)
-            ray.init(address=nodes.address)
             yield nodes.address
         finally:
-            ray.shutdown()
             nodes.shutdown()

@@ -74,7 +74,7 @@ class Program:
         ]
         self.held = [x for x in tracer.outside() if id(x) not in places]
         self._guards, self.failure = [where for _, where in tracer.guards], ""
-        self.draws, self.size = bool(tracer.draws), len(self._module.graph.nodes)
+        self.draws = bool(tracer.draws)
         self.identity = self._module.code, *((x.shape, x.dtype, x.device) for x in inputs)
         self._kernel: Kernel | None = None
 

@@ -5,6 +5,8 @@ import functools
 import importlib.util
 import logging
 import os
+import re
+import socket
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -31,8 +33,12 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
                 stack.enter_context(on_loopback())
                 options = {"address": "local", "num_cpus": cpus, "include_dashboard": False}
             try:
+                if found := re.fullmatch(
+                    r"([\w.-]+):(\d+)", address or ""
+                ):  # Ray tries for minutes
+                    socket.create_connection((found[1], int(found[2])), timeout=10).close()
                 ray.init(**options, logging_level=logging.ERROR)
-            except (ConnectionError, ValueError) as error:
+            except (OSError, OverflowError, ValueError) as error:
                 raise UsageError(
                     f"Ray can't be reached at {options['address']} ({str(error).splitlines()[0]}); "
                     "start it with ray start --head, or leave ray_address out"

@@ -8,7 +8,6 @@ from tensordict import TensorDictBase
 from torchrl.checkpoint import GlobalRNGState
 from torchrl.envs import EnvBase
 
-from tdmarl._compile.function import leaves
 from tdmarl._seeds import derived_seed, seed_everything
 from tdmarl.collectors._base import Round
 from tdmarl.collectors._budget import Budget
@@ -24,9 +23,8 @@ class Fragment(NamedTuple):
     statistics: list[Any]
 
 
-def layout(env: EnvBase) -> dict[tuple[str, ...], tuple[int, ...]]:
-    names, tensors = leaves(env.observation_spec.zero())
-    return {name: tuple(x.shape[1:]) for name, x in zip(names, tensors, strict=True)}
+def layout(env: EnvBase) -> set[tuple[str, tuple[int, ...]]]:
+    return {(str(key), tuple(x.shape[1:])) for key, x in env.observation_spec.items(True, True)}
 
 
 class Worker:
@@ -34,7 +32,7 @@ class Worker:
         seed_everything(derived_seed(seed, "policy"))
         self._env = create_env(num_envs=envs, seed=seed)
 
-    def describe(self) -> tuple[int, dict[tuple[str, ...], tuple[int, ...]]]:
+    def describe(self) -> tuple[int, set[Any]]:
         return self._env.batch_size[0], layout(self._env)
 
     def prepare(self, policy: Any, budget: Budget, options: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from torch import nn
 from torchrl.envs import EnvBase, ExplorationType
 
 from tdmarl import keys
+from tdmarl._compile import Speed
 from tdmarl._errors import UsageError, check_range
 from tdmarl._saved import pack
 from tdmarl._seeds import derived_seed, or_random
@@ -89,8 +90,7 @@ class WorkerCollector(BudgetCollector):
         self.policy, self._create_env = policy, create_env
         self._workers = Workers(workers=workers, **options)
         check_shares(self._workers, num_envs, budget)
-        self._options = {"exploration_type": exploration_type, "precision": precision}
-        self._options["compile"] = compile
+        self._options = dict(exploration_type=exploration_type, **vars(Speed(compile, precision)))
         self._seed, self._wanted = or_random(seed), _shares(num_envs, workers)
         self._budgets: list[Budget] = []
         self.version = self._lag = 0
@@ -300,10 +300,10 @@ def _shares(total: int, parts: int) -> list[int]:
     return [len(range(i, total, parts)) for i in range(parts)]
 
 
-def _check_layouts(own: dict[Any, Any], others: tuple[dict[Any, Any], ...]) -> None:
+def _check_layouts(own: set[Any], others: tuple[set[Any], ...]) -> None:
     for number, other in enumerate(others):
-        for key, _ in sorted(own.items() ^ other.items()):
+        if own != other:
             raise UsageError(
-                f"the entry {key} of worker {number}'s envs differs from the learner's; build the "
-                "same env for every seed, and name each kind of agent in max_agents"
+                f"worker {number}'s envs and the learner's differ in {min(own ^ other)[0]}; build "
+                "the same env for every seed, and name each kind of agent in max_agents"
             )

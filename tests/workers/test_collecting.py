@@ -1,9 +1,11 @@
 import functools
+import os
+import signal
 
 import pytest
 import torch
 from helpers import collect, nudge
-from toy_envs import Countdown, Fragile, Scripted
+from toy_envs import Countdown, Fragile, Scripted, tampered
 
 from tdmarl import keys, make_env
 from tdmarl.collectors import Budget, Collector, EpisodeTracker, WorkerCollector
@@ -92,6 +94,22 @@ def test_a_batch_is_played_by_the_weights_of_its_version_with_unbroken_memory(sy
     collector.shutdown()
     first, *_, last = batch["agents", "observation"]
     assert not torch.equal(first, last)
+
+
+def test_a_worker_lost_in_a_later_round_leaves_no_row_behind(tmp_path):
+    def die_once(step, outputs):
+        if step == 5 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch(exist_ok=False)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    create = functools.partial(make_env, lambda: tampered(die_once, lives=LIVES))
+    options = {"budget": BUDGETS["minimum"], "total_frames": 60, "num_envs": 3}
+    with pytest.warns(match="a new one takes its place"):
+        got = batches(WorkerCollector(create, workers=1, **options))
+    options["create_env"] = SCRIPTED
+    wanted = batches(WorkerCollector(workers=1, **options))
+    assert [counts(batch) for batch, _ in got] == [counts(batch) for batch, _ in wanted]
+    assert got[0][0]["collector", "env_ids"][:, 0].tolist() == [3, 4, 5]
 
 
 @pytest.mark.parametrize("limit", [0, 1, 3])

@@ -1,6 +1,7 @@
 import dataclasses
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -57,8 +58,7 @@ def test_an_env_file_reaches_the_workers_and_is_learnt(backend, sync, tmp_path):
 
 @both_modes
 def test_a_killed_worker_is_replaced_and_its_episode_never_ends(backend, sync, tmp_path):
-    # In agent steps, so that the batch that it dies in could take several rounds.
-    options = {"sync": sync, "batch": Budget(size=12, unit="agent_steps"), "frames": 144} | backend
+    options = {"sync": sync, "frames": 144} | backend
     with pytest.warns(match="a new one takes its place"):
         last = train(fragile(tmp_path, "die", options, at=15), tmp_path / "run")
     lines = logged(tmp_path / "run")
@@ -150,3 +150,12 @@ def test_no_process_outlives_the_command(kind, number, tmp_path):
 def test_bad_options_are_refused(flags, message, capsys):
     assert main(["plan", "tdmarl/two_step", *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_cluster_that_isnt_there_is_named(tmp_path, capsys):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        flags = f"--workers 1 --backend ray --ray_address 127.0.0.1:{silent.getsockname()[1]}"
+        assert main(["train", "tdmarl/two_step", *flags.split(), "--out", f"{tmp_path}/run"]) == 2
+    assert "Ray can't be reached at 127.0.0.1" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()

@@ -13,7 +13,6 @@ import torch
 from tensordict import TensorDictBase
 
 from tdmarl import keys
-from tdmarl._compile.function import leaves
 from tdmarl._remote import Process
 from tdmarl._seeds import derived_seed, or_random, seed_everything
 from tdmarl.envs._host.adapter import SerialAdapter, started
@@ -31,8 +30,11 @@ class ParallelAdapter(HostEnv):
         state, self._needs_render_mode = self._ask_all("adapt", lambda _: [layout])[0]
         super().__init__(layout.groups, options.num_envs, options.device, state=state)
         specs = self.full_observation_spec, self.full_reward_spec, self.full_done_spec
-        entries = (zip(*leaves(spec.zero().cpu()), strict=True) for spec in specs)
-        shared = {key: x.clone().share_memory_() for each in entries for key, x in each}
+        shared = {
+            (key,) if isinstance(key, str) else key: leaf.zero().cpu().share_memory_()
+            for spec in specs
+            for key, leaf in spec.items(True, True)
+        }
         self._ask_all("attach", lambda _: [bytes(ForkingPickler.dumps(shared))])
         self._shared = {key: tensor.numpy() for key, tensor in shared.items()}
         self._latest = {}
