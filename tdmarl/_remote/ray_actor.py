@@ -35,7 +35,7 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
             try:
                 if found := re.fullmatch(
                     r"([\w.-]+):(\d+)", address or ""
-                ):  # Ray tries for minutes
+                ):  # Ray is slow to fail
                     socket.create_connection((found[1], int(found[2])), timeout=10).close()
                 ray.init(**options, logging_level=logging.ERROR)
             except (OSError, OverflowError, ValueError) as error:
