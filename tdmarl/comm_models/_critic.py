@@ -128,6 +128,14 @@ class _PopArt(PopArtValueNorm):
         self._head = (head,)  # in a tuple: the layer belongs to the network, not to this module
 
     @torch.no_grad()
+    def start_at(self, level: Tensor, wanted: Tensor) -> None:
+        """If it has seen no targets yet, and it is `wanted`, the values begin at `level`."""
+        (head,) = self._head
+        assert isinstance(head, Layer)
+        wanted = wanted & (self.debiasing_term == 0)
+        head.bias.copy_(self.normalize(level.view(1)).where(wanted, head.bias))
+
+    @torch.no_grad()
     def update(self, value_target: Tensor) -> None:
         (head,) = self._head
         assert isinstance(head, Layer)

@@ -131,12 +131,28 @@ class MAPPOLoss(LossModule):
         A batch with a `("collector", "policy_lag")` comes from older weights. It gets V-trace's
         advantages, and the present log-probabilities, so that clipping starts from the present.
         """
+        self._start_values(batch)
         self._update_value_norms(self._estimate(batch))
         return batch
 
+    def _start_values(self, batch: TensorDictBase) -> None:
+        """Where episodes end by a time limit alone, values start at the mean reward's return.
+
+        From 0, the targets of an episode's last steps hold the fewest rewards. If those are costs,
+        the critic learns that states which look late are good, and the policy runs after them.
+        """
+        check_choice("group", self.group, groups_in(batch))
+        start_at = getattr(self.value_norm, "start_at", None)
+        if start_at is None or self.gamma == 1:
+            return
+        following, there = batch.get(keys.NEXT), present(batch.get(self.group))
+        terminated, truncated = (blank(x, there) for x in life_ends(following, self.group))
+        reward = _read(following, self.tensor_keys.reward).reshape(*batch.shape, -1)
+        level = masked_mean(reward.expand_as(truncated), there) / (1 - self.gamma)
+        start_at(level, truncated.any() & ~terminated.any())
+
     def _estimate(self, batch: TensorDictBase) -> TensorDictBase:
         names, following = self.tensor_keys, batch.get(keys.NEXT)
-        check_choice("group", self.group, groups_in(batch))
         agents = batch.get(self.group)
         mask = acting(agents)
         if getattr(self.critic_network, "recurrent", False) and (

@@ -33,6 +33,8 @@ class Advantages:
                 for loss in self._losses:
                     loss.compute_advantages(batch)
             return
+        for loss in self._losses:
+            loss._start_values(batch)
         whole = batch if steps == self.room.size else padded(cut_off(batch.clone()), self.room.size)
         put(batch, {name: value[:, :steps] for name, value in self._compiled(whole).items()})
         for loss in self._losses:
