@@ -33,9 +33,7 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
                 stack.enter_context(on_loopback())
                 options = {"address": "local", "num_cpus": cpus, "include_dashboard": False}
             try:
-                if found := re.fullmatch(
-                    r"([\w.-]+):(\d+)", address or ""
-                ):  # Ray is slow to fail
+                if found := re.fullmatch(r"([\w.-]+):(\d+)", address or ""):  # Ray is slow to fail
                     socket.create_connection((found[1], int(found[2])), timeout=10).close()
                 ray.init(**options, logging_level=logging.ERROR)
             except (OSError, OverflowError, ValueError) as error:
