@@ -14,7 +14,7 @@ from unittest import mock
 
 from tdmarl.collectors import Budget, _collector
 from tdmarl.collectors._budget import Quota
-from tdmarl.collectors._minibatches import Deck
+from tdmarl.data._minibatches import MinibatchSampler
 from tdmarl.trainers import Config, _metrics, train
 
 COUNTING = [
@@ -22,8 +22,8 @@ COUNTING = [
     (_metrics, "count"),
     (Quota, "add"),
     (Quota, "steps_left"),
-    (Deck, "__init__"),
-    (Deck, "epoch"),
+    (MinibatchSampler, "__init__"),
+    (MinibatchSampler, "epoch"),
 ]
 
 

@@ -21,10 +21,10 @@ from torchrl.envs import ParallelEnv, PettingZooWrapper, SerialEnv
 
 from tdmarl import make_env
 from tdmarl.collectors import Collector, WorkerCollector
+from tdmarl.config._build import build_policy
 from tdmarl.trainers import Config
 from tdmarl.trainers._algorithms import build_stepper
 from tdmarl.trainers._assembly import build_trainer
-from tdmarl.trainers._build import build_policy
 
 SPREAD, PURSUIT = "mpe2.simple_spread_v4:parallel_env", "pettingzoo/sisl/pursuit-v6"
 ENVS = 16

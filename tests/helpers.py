@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tdmarl.collectors import Collector
-from tdmarl.trainers._run import RunFolder
+from tdmarl.runs._folder import RunFolder
 
 
 def collect(env, policy, steps):

@@ -5,20 +5,24 @@ real tensors while `Tracer` records its operators. Python is out of the loop fro
 caller must know when a trace still holds.
 """
 
-from tdmarl._compile.function import Compiled, put, written
+from tdmarl._compile.function import Compiled, fall_back, put, written
 from tdmarl._compile.program import Program, check_compiler
+from tdmarl._compile.rewrites import Rewrites
 from tdmarl._compile.speed import Speed
-from tdmarl._compile.tracer import Tracer, Untraceable, is_tracing, require
+from tdmarl._compile.tracer import Tracer, Untraceable, is_tracing, require, storage_of
 
 __all__ = [
     "Compiled",
     "Program",
+    "Rewrites",
     "Speed",
     "Tracer",
     "Untraceable",
     "check_compiler",
+    "fall_back",
     "is_tracing",
     "put",
     "require",
+    "storage_of",
     "written",
 ]

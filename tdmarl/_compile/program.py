@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from tdmarl._compile.cuda import CudaGraph
 from tdmarl._compile.tracer import Tracer, Untraceable
-from tdmarl._errors import UsageError
+from tdmarl.errors import UsageError
 
 Kernel = Callable[..., Sequence[Tensor]]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tdmarl._errors import check_choice
+from tdmarl.errors import check_choice
 
 
 @dataclass(frozen=True)

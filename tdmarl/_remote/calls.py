@@ -10,7 +10,7 @@ import cloudpickle
 import threadpoolctl
 import torch
 
-from tdmarl._errors import UsageError
+from tdmarl.errors import UsageError
 
 
 class WorkerError(RuntimeError):

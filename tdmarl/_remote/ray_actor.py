@@ -11,8 +11,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-from tdmarl._errors import UsageError
 from tdmarl._remote.calls import Host, Lost, Remote
+from tdmarl.errors import UsageError
 
 
 def check_ray() -> None:
@@ -48,18 +48,21 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
 @contextlib.contextmanager
 def on_loopback() -> Iterator[None]:
     """What Ray starts meanwhile listens on loopback alone, and reports no usage."""
-    from unittest import mock
-
     from ray._private import ray_constants
 
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     variables["RAY_worker_niceness"] = "0"  # or else actors starve beside any other work
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     # This process read the first when it imported Ray.
-    with (
-        mock.patch.dict(os.environ, variables),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-    ):
+    clustered, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
         yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = clustered
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 class _RayHost(Host):

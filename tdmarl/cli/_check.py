@@ -4,12 +4,11 @@ import statistics
 
 import torch
 
-from tdmarl._errors import check_range
-from tdmarl._types import JSON
-from tdmarl.envs._sources import SOURCES
-from tdmarl.trainers._check import Findings, check
-from tdmarl.trainers._config import Config
-from tdmarl.trainers._parser import Parser
+from tdmarl._utils import JSON
+from tdmarl.analysis import Findings, check
+from tdmarl.config import Config, Parser
+from tdmarl.envs import SOURCES
+from tdmarl.errors import check_range
 
 
 def run(arguments: list[str]) -> int:

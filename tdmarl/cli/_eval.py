@@ -4,13 +4,12 @@ import contextlib
 import json
 import sys
 
-from tdmarl._errors import check_range
-from tdmarl._types import JSON, Count
-from tdmarl.envs._options import MAX_SEED
-from tdmarl.trainers import evaluate, load_run
-from tdmarl.trainers._parser import Parser
-from tdmarl.trainers._run import RunFolder
-from tdmarl.trainers._video import checked_video, write_video
+from tdmarl._utils import JSON, Count
+from tdmarl.analysis import checked_video, evaluate, write_video
+from tdmarl.config import Parser
+from tdmarl.envs import MAX_SEED
+from tdmarl.errors import check_range
+from tdmarl.runs import RunFolder, load_run
 
 
 def run(arguments: list[str]) -> int:

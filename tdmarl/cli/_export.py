@@ -1,7 +1,7 @@
 """Write a run's policy as a program that needs only torch."""
 
-from tdmarl.trainers import export_run
-from tdmarl.trainers._parser import Parser
+from tdmarl.config import Parser
+from tdmarl.runs import export_run
 
 
 def run(arguments: list[str]) -> int:

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 
 import tdmarl
-from tdmarl._errors import UsageError, check_choice
 from tdmarl.cli import _check, _eval, _export, _plan, _plot, _train
+from tdmarl.errors import UsageError, check_choice
 
 _COMMANDS = {
     "train": _train,

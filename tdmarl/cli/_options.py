@@ -3,10 +3,9 @@
 import argparse
 from typing import Any
 
-from tdmarl._errors import UsageError
-from tdmarl.envs._sources import SOURCES
-from tdmarl.trainers import Config
-from tdmarl.trainers._parser import Parser, add_options, to_config
+from tdmarl.config import Config, Parser, add_options, to_config
+from tdmarl.envs import SOURCES
+from tdmarl.errors import UsageError
 
 
 def parse_run(parser: Parser, arguments: list[str], own: list[str]) -> tuple[Config, list[Any]]:

@@ -6,8 +6,8 @@ import json
 import sys
 
 from tdmarl.cli._options import parse_run
+from tdmarl.config import Parser
 from tdmarl.trainers import plan
-from tdmarl.trainers._parser import Parser
 
 
 def run(arguments: list[str]) -> int:

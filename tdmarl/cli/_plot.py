@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from tdmarl._errors import UsageError
-from tdmarl._types import Count
-from tdmarl.trainers._parser import Parser
+from tdmarl._utils import Count
+from tdmarl.analysis import plot_attention, plot_curves
+from tdmarl.config import Parser
+from tdmarl.errors import UsageError
 
 
 def run(arguments: list[str]) -> int:
@@ -20,8 +21,6 @@ def run(arguments: list[str]) -> int:
     )
     parser.add_argument("--episodes", type=Count, default=32, help="How many to average it over.")
     options = parser.parse_args(arguments)
-
-    from tdmarl.trainers._plots import plot_attention, plot_curves  # matplotlib is slow to import
 
     if not options.attention:
         plot_curves(options.runs, options.out, x=options.x, y=options.y)

@@ -4,12 +4,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from tdmarl._errors import UsageError
 from tdmarl.cli._options import parse_run
-from tdmarl.trainers import Config, resume, train
-from tdmarl.trainers._parser import Parser
-from tdmarl.trainers._run import RunFolder
-from tdmarl.trainers._train import create_seeds, was_paused
+from tdmarl.config import Config, Parser
+from tdmarl.errors import UsageError
+from tdmarl.runs import RunFolder
+from tdmarl.trainers import create_seeds, resume, train, was_paused
 
 
 def _parse(arguments: list[str]) -> tuple[Config, list[Any]]:

@@ -12,11 +12,10 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._by_env import ENV_IDS
-from tdmarl._errors import UsageError, check_range
-from tdmarl._masks import groups_in
-from tdmarl._saved import pack, unpack
+from tdmarl._utils import ENV_IDS, pack, unpack
 from tdmarl.collectors._budget import Budget, Quota, quotas
+from tdmarl.errors import UsageError, check_range
+from tdmarl.masks import groups_in
 
 ALL = slice(None)
 
@@ -44,7 +43,7 @@ class BudgetCollector(BaseCollector):
     def __init__(self, env: EnvBase, envs: int, budget: Budget, total_frames: int) -> None:
         super().__init__()
         check_range("total_frames", total_frames, -1)
-        self.env, self.budget, self.total_frames, self._envs = env, budget, total_frames, envs
+        self.env, self.budget, self.total_frames, self.num_envs = env, budget, total_frames, envs
         spec = env.observation_spec
         slots = {group: spec[group].shape[-1] for group in groups_in(spec)}
         self.quotas = quotas(budget, slots, envs)
@@ -66,7 +65,7 @@ class BudgetCollector(BaseCollector):
         """Add this many steps of all envs to the batch; or with `None`, the budget's episodes."""
 
     def _steps_for(self, frames: int) -> int:
-        return -(-int(frames) // self._envs)
+        return -(-int(frames) // self.num_envs)
 
     def _steps_to_go(self) -> float:
         return (
@@ -108,8 +107,8 @@ class BudgetCollector(BaseCollector):
         done = batch.get((keys.NEXT, keys.DONE)).reshape(batch.shape).long()
         ended = self._episodes[envs, None] + done.cumsum(-1)
         self._episodes[envs] = ended[:, -1]
-        places = torch.arange(self._envs, device=done.device)[envs, None]
-        batch.set(("collector", "traj_ids"), (ended - done) * self._envs + places)
+        places = torch.arange(self.num_envs, device=done.device)[envs, None]
+        batch.set(("collector", "traj_ids"), (ended - done) * self.num_envs + places)
         batch.set(ENV_IDS, self._ids[envs, None].clone().expand(batch.shape))
         if keys.IDLE in batch:  # TorchRL's Trainer counts by this entry
             batch.set(("collector", "mask"), ~batch.get(keys.IDLE).squeeze(-1))
@@ -132,7 +131,7 @@ class BudgetCollector(BaseCollector):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._frames = state_dict["frames"]
         ids, episodes, self._next_id = unpack(state_dict["labels"], self._ids.device)
-        if len(ids) == self._envs:
+        if len(ids) == self.num_envs:
             self._ids, self._episodes = ids, episodes
         for quota, state in zip(self.quotas, state_dict["quotas"], strict=True):
             quota.load_state_dict(state)

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tdmarl._errors import UsageError, check_choice, check_range
-from tdmarl._types import Count
+from tdmarl._utils import Count
+from tdmarl.errors import UsageError, check_choice, check_range
 
 _DEFAULT_SIZE = 4096
 _PATIENCE, _MIN_LIMIT, _STEPS_PER_EPISODE = 100, 1000, 10_000
@@ -70,7 +70,7 @@ class Quota:
     """
 
     def __init__(self, budget: Budget, slots: Mapping[str, int], envs: int) -> None:
-        self.groups, self.unit, self._slots, self._envs = list(slots), budget.unit, slots, envs
+        self.groups, self.unit, self._slots, self.num_envs = list(slots), budget.unit, slots, envs
         given = budget.min_per_group
         self.minima = {
             group: minimum
@@ -111,7 +111,7 @@ class Quota:
         if self.unit != "episodes":
             per_row = sum(acting[g] for g in self.groups) if self.unit == "agent_steps" else 1
             needs.append((self.size - self._counts[self.unit]) / per_row)
-        return max(0, math.ceil(max(needs, default=0) / self._envs))
+        return max(0, math.ceil(max(needs, default=0) / self.num_envs))
 
     @property
     def full(self) -> bool:

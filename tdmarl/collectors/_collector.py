@@ -11,14 +11,13 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdmarl import keys
-from tdmarl._actions import random_actions
 from tdmarl._compile import Compiled, Speed, put, written
-from tdmarl._errors import UsageError
-from tdmarl._saved import episode_state, load_episode_state, pack, unpack
+from tdmarl._utils import load_episodes, pack, random_actions, save_episodes, unpack
 from tdmarl.collectors._base import BudgetCollector, Round, one_budget
 from tdmarl.collectors._budget import Budget
-from tdmarl.collectors._counts import count, mark_idle
 from tdmarl.collectors._storage import Storage
+from tdmarl.data import count, mark_idle
+from tdmarl.errors import UsageError
 
 
 class Collector(BudgetCollector):
@@ -117,7 +116,7 @@ class Collector(BudgetCollector):
 
     def _store(self, row: TensorDictBase) -> None:
         if self._storage is None:
-            steps = min(self.frames_per_batch // self._envs, self._steps_to_go())
+            steps = min(self.frames_per_batch // self.num_envs, self._steps_to_go())
             self._storage = Storage(row, max(1, int(steps)))
         self._storage.write(self._filled, row)
         self._filled += 1
@@ -133,7 +132,7 @@ class Collector(BudgetCollector):
     def _play_episodes(self) -> None:
         """Every episode that starts is finished, so that short ones aren't favoured."""
         quota, taken = self.quotas[0], 0
-        active = np.arange(self._envs) < quota.size
+        active = np.arange(self.num_envs) < quota.size
         unstarted, self._current = quota.size - active.sum(), self.env.reset()
         while active.any():
             quota.check_limit(taken)
@@ -158,14 +157,14 @@ class Collector(BudgetCollector):
 
     def state_dict(self) -> dict[str, Any]:
         """The counters, and on VMAS and the tasks, the episodes under way with agents' memory."""
-        under_way = None if self._current is None else episode_state(self.env)
+        under_way = None if self._current is None else save_episodes(self.env)
         return super().state_dict() | {"under_way": under_way and (under_way, pack(self._current))}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Episodes go on where they were if the env could be saved. `restarted` says if not."""
         super().load_state_dict(state_dict)
         under_way: Any = state_dict.get("under_way")
-        self.restarted = not (under_way and load_episode_state(self.env, under_way[0]))
+        self.restarted = not (under_way and load_episodes(self.env, under_way[0]))
         self._current = None if self.restarted else unpack(under_way[1], self.env.device)
         if self.restarted:
             self._break_off()

@@ -8,9 +8,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._by_env import env_ids, recall, remember
-from tdmarl._masks import blank, env_rewards, flag, groups_in
-from tdmarl._saved import pack
+from tdmarl._utils import env_ids, pack, recall, remember
+from tdmarl.masks import blank, env_rewards, flag, groups_in
 
 
 class EpisodeTracker:

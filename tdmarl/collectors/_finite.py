@@ -7,8 +7,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._errors import ContractError
-from tdmarl._masks import blank, groups_in, present, took_part
+from tdmarl.errors import ContractError
+from tdmarl.masks import blank, groups_in, present, took_part
 
 
 def check_finite(

@@ -3,7 +3,7 @@
 import torch
 from tensordict import NestedKey, TensorDictBase
 
-from tdmarl._ram import check_fits
+from tdmarl._utils import check_fits
 
 
 class Storage:

@@ -8,11 +8,11 @@ from tensordict import TensorDictBase
 from torchrl.checkpoint import GlobalRNGState
 from torchrl.envs import EnvBase
 
-from tdmarl._seeds import derived_seed, seed_everything
+from tdmarl._utils import derived_seed, seed_everything
 from tdmarl.collectors._base import Round
 from tdmarl.collectors._budget import Budget
 from tdmarl.collectors._collector import Collector
-from tdmarl.transforms._normalize import normalizers
+from tdmarl.transforms import normalizers
 
 
 class Fragment(NamedTuple):
@@ -59,12 +59,12 @@ class Worker:
             for normalizer, state in zip(normalizers(self._env), statistics, strict=True):
                 normalizer.set_extra_state(state)
         for normalizer in normalizers(self._env):
-            normalizer._news = {}
+            normalizer.unreported = {}
         self._collector._filled = 0
         return self._collector
 
     def _fragment(self, counts: Round) -> Fragment:
-        news = [normalizer._news for normalizer in normalizers(self._env)]
+        news = [normalizer.unreported for normalizer in normalizers(self._env)]
         return Fragment(self._collector._rows(0).clone(), counts, news)
 
     def set_seed(self, seed: int) -> None:

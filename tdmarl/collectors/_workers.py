@@ -15,16 +15,14 @@ from torchrl.envs import EnvBase, ExplorationType
 
 from tdmarl import keys
 from tdmarl._compile import Speed
-from tdmarl._errors import UsageError, check_range
-from tdmarl._saved import pack
-from tdmarl._seeds import derived_seed, or_random
+from tdmarl._utils import derived_seed, or_random, pack
 from tdmarl.collectors._base import ALL, BudgetCollector, Round, one_budget
 from tdmarl.collectors._budget import Budget
-from tdmarl.collectors._counts import count
-from tdmarl.collectors._crew import Crew, Workers
-from tdmarl.collectors._joining import padded
+from tdmarl.collectors._pool import WorkerPool, Workers
 from tdmarl.collectors._worker import Fragment, Worker, layout
-from tdmarl.transforms._normalize import normalizers
+from tdmarl.data import count, padded
+from tdmarl.errors import UsageError, check_range
+from tdmarl.transforms import normalizers
 
 _LAG_PER_WORKER = 4
 
@@ -97,17 +95,17 @@ class WorkerCollector(BudgetCollector):
         self._has: dict[int, int] = {}  # the version of each worker's weights
         self._weights, self.failed = b"", False
         env = create_env(num_envs=1, seed=self._seed) if env is None else env
-        self._crew = Crew(self._workers, self._greeting, compiles=compile)
+        self._pool = WorkerPool(self._workers, self._setup_requests, compiles=compile)
         try:
-            sizes, layouts = zip(*self._crew.start(), strict=True)
+            sizes, layouts = zip(*self._pool.start(), strict=True)
             _check_layouts(layout(env), layouts)
             super().__init__(env, sum(sizes), budget, total_frames)
             ends = itertools.accumulate(sizes, initial=0)
             self._slices = list(itertools.starmap(slice, itertools.pairwise(ends)))
             self._budgets = self._budgets_for(sizes)
-            self._crew.call({i: self._greeting(i)[-1] for i in range(workers)})
+            self._pool.call({i: self._setup_requests(i)[-1] for i in range(workers)})
         except BaseException:
-            self._crew.stop()
+            self._pool.stop()
             raise
         self._idle = list(range(workers))
 
@@ -123,9 +121,9 @@ class WorkerCollector(BudgetCollector):
         ]
 
     def _seed_of(self, number: int) -> int:
-        return derived_seed(self._seed, (number, self._crew.restarts))
+        return derived_seed(self._seed, (number, self._pool.restarts))
 
-    def _greeting(self, number: int) -> list[tuple[Any, ...]]:
+    def _setup_requests(self, number: int) -> list[tuple[Any, ...]]:
         build = Worker, self._create_env, self._wanted[number], self._seed_of(number)
         if not self._budgets:
             return [build, ("describe",)]
@@ -141,10 +139,10 @@ class WorkerCollector(BudgetCollector):
     def _ask(self, number: int, method: str, *arguments: Any) -> None:
         weights = None if self._has.get(number) == self.version else self._weights
         self._has[number] = self.version
-        self._crew.ask(number, method, weights, *arguments)
+        self._pool.ask(number, method, weights, *arguments)
 
     def _next_answer(self, among: list[int]) -> tuple[int, Any]:
-        number, answer = self._crew.next_answer(among)
+        number, answer = self._pool.next_answer(among)
         if answer is None:
             self._break_off(self._slices[number])
             self._has.pop(number, None)
@@ -159,7 +157,7 @@ class WorkerCollector(BudgetCollector):
             self._frames, self.failed = before[0], True
             for quota, state in zip(self.quotas, before[1], strict=True):
                 quota.load_state_dict(state)
-            self._crew.stop()
+            self._pool.stop()
             raise
         self.version += 1
         return batch
@@ -182,8 +180,8 @@ class WorkerCollector(BudgetCollector):
         self._rounds.append(1 if self.budget.until_episode_end else steps)
         for number in range(len(parts)):
             self._ask(number, "play", self._rounds[-1])
-        while self._crew.busy:
-            number, fragment = self._next_answer(self._crew.busy)
+        while self._pool.busy:
+            number, fragment = self._next_answer(self._pool.busy)
             parts[number] = [] if fragment is None else [*parts[number], fragment]
             if len(parts[number]) < len(self._rounds):
                 self._ask(number, "play", self._rounds[len(parts[number])])
@@ -226,12 +224,12 @@ class WorkerCollector(BudgetCollector):
     def _hand_out(self, in_hand: int) -> None:
         """Only as many batches are under way as can all have their turn within the limit."""
         room = self._max_lag + 1 - in_hand if self._steps_to_go() > 0 else 0
-        while self._idle and len(self._crew.busy) < room:
+        while self._idle and len(self._pool.busy) < room:
             self._ask(self._idle.pop(0), "collect")
 
     def _may_go_next(self) -> list[int]:
         """A batch may go before older ones unless one of those would then be too late."""
-        busy = self._crew.busy
+        busy = self._pool.busy
         for ahead, number in enumerate(busy, 1):
             if self.version + ahead - self._has[number] > self._max_lag:
                 return busy[:ahead]
@@ -239,7 +237,7 @@ class WorkerCollector(BudgetCollector):
 
     def _receive(self, fragment: Fragment) -> TensorDictBase:
         for normalizer, news in zip(normalizers(self.env), fragment.statistics, strict=True):
-            normalizer._absorb(news)
+            normalizer.merge_statistics(news)
         return fragment.rows.to(self._ids.device)
 
     def _stamp(self, batch: TensorDictBase, envs: slice, version: int) -> TensorDictBase:
@@ -248,27 +246,27 @@ class WorkerCollector(BudgetCollector):
 
     def metrics(self) -> dict[str, float]:
         """The latest batch's lag, and the workers replaced so far."""
-        return {"policy_lag": self._lag, "worker_restarts": self._crew.restarts}
+        return {"policy_lag": self._lag, "worker_restarts": self._pool.restarts}
 
     def update_policy_weights_(self, *args: Any, **kwargs: Any) -> None:
         """Nothing to do: the weights are read before each batch."""
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the workers, and start new episodes with the next batch."""
-        while self._crew.busy:
-            self._idle.append(self._next_answer(self._crew.busy)[0])
+        while self._pool.busy:
+            self._idle.append(self._next_answer(self._pool.busy)[0])
         self._seed = seed
-        self._crew.call({i: ("set_seed", self._seed_of(i)) for i in range(len(self._slices))})
+        self._pool.call({i: ("set_seed", self._seed_of(i)) for i in range(len(self._slices))})
         self._break_off()
         return derived_seed(seed, "next")
 
     def state_dict(self) -> dict[str, Any]:
         """In sync, that of each worker too. Otherwise they are in mid-batch, and aren't saved."""
         workers: dict[int, Any] = {}
-        if self._workers.sync and self._crew.is_running:
+        if self._workers.sync and self._pool.is_running:
             for number in range(len(self._slices)):
-                self._crew.ask(number, "state_dict")
-            workers = dict(self._next_answer([number]) for number in self._crew.busy)
+                self._pool.ask(number, "state_dict")
+            workers = dict(self._next_answer([number]) for number in self._pool.busy)
         return super().state_dict() | {"version": self.version, "workers": workers}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -278,13 +276,13 @@ class WorkerCollector(BudgetCollector):
         self._has.clear()
         self.restarted = len(saved) != len(self._slices) or not (
             all(saved.values())
-            and all(self._crew.call({i: ("load_state_dict", own) for i, own in saved.items()}))
+            and all(self._pool.call({i: ("load_state_dict", own) for i, own in saved.items()}))
         )
         if self.restarted:
             self.set_seed(derived_seed(self._seed, self._frames))
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True) -> None:
-        self._crew.stop()
+        self._pool.stop()
         super().shutdown(timeout, close_env)
 
 

@@ -1,13 +1,19 @@
 """Actors, channels and critics that run once per row for a whole team."""
 
 from tdmarl.comm_models._actor import Actor
+from tdmarl.comm_models._actor import distributions as distributions
 from tdmarl.comm_models._attention import Attention, Graph
 from tdmarl.comm_models._channels import DIAL, CommNet, Concat, IC3Net
 from tdmarl.comm_models._critic import Critic
 from tdmarl.comm_models._explorers import DeterministicActor, QActor
+from tdmarl.comm_models._explorers import best as best
+from tdmarl.comm_models._heads import ContinuousHead as ContinuousHead
 from tdmarl.comm_models._mixers import VDN, QMix
 from tdmarl.comm_models._q_critic import QCritic
 from tdmarl.comm_models._replaying import burn_in
+from tdmarl.comm_models._replaying import next_outputs as next_outputs
+from tdmarl.comm_models._replaying import outputs as outputs
+from tdmarl.comm_models._replaying import with_senders as with_senders
 from tdmarl.comm_models._super_agent import SuperAgent
 
 __all__ = [

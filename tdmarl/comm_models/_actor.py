@@ -13,8 +13,6 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase, ExplorationType, exploration_type
 
 from tdmarl import keys
-from tdmarl._errors import UsageError, check_choice, check_range
-from tdmarl._masks import present
 from tdmarl.comm_models._channels import Channel, OwnChannel
 from tdmarl.comm_models._features import Features, OwnEncoder, group_spec
 from tdmarl.comm_models._heads import ContinuousHead, make_head
@@ -22,6 +20,8 @@ from tdmarl.comm_models._link import Link
 from tdmarl.comm_models._memory import Memory
 from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
 from tdmarl.comm_models._pass import Pass
+from tdmarl.errors import UsageError, check_choice, check_range
+from tdmarl.masks import present
 
 
 class Actor(TensorDictModuleBase):

@@ -7,9 +7,9 @@ from torch.nn import functional as F
 
 from tdmarl import keys
 from tdmarl._compile import is_tracing
-from tdmarl._errors import UsageError, check_choice, check_range
-from tdmarl._masks import blank
 from tdmarl.comm_models._channels import Channel, Inbox
+from tdmarl.errors import UsageError, check_choice, check_range
+from tdmarl.masks import blank
 
 _DENSE_UP_TO = 32  # senders; listing the edges of larger teams pays for its wait for the device
 

@@ -9,8 +9,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from tdmarl._errors import UsageError, check_range
-from tdmarl._masks import blank
+from tdmarl.errors import UsageError, check_range
+from tdmarl.masks import blank
 
 
 class Inbox(NamedTuple):

@@ -10,12 +10,12 @@ from torchrl.envs import EnvBase
 from torchrl.modules import PopArtValueNorm
 
 from tdmarl import keys
-from tdmarl._errors import UsageError
-from tdmarl._masks import present
 from tdmarl.comm_models._memory import Memory, Timeline
 from tdmarl.comm_models._mlp import MLP, Layer
 from tdmarl.comm_models._overview import POOLS, Overview
 from tdmarl.comm_models._pool import Pool
+from tdmarl.errors import UsageError
+from tdmarl.masks import present
 
 
 class Critic(TensorDictModuleBase):

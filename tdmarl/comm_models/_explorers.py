@@ -8,10 +8,10 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._errors import UsageError
-from tdmarl._masks import blank
 from tdmarl.comm_models._actor import Actor
 from tdmarl.comm_models._heads import ContinuousHead, DiscreteHead, plain_head
+from tdmarl.errors import UsageError
+from tdmarl.masks import blank
 
 
 class _Explorer(Actor):

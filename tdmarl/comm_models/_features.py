@@ -10,10 +10,10 @@ from torchrl.data import Binary, Categorical, Composite, MultiCategorical, Tenso
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._errors import check_choice
-from tdmarl._masks import blank
-from tdmarl._moments import Moments
+from tdmarl._utils import Moments
 from tdmarl.comm_models._cnn import CNN, is_image
+from tdmarl.errors import check_choice
+from tdmarl.masks import blank
 
 
 class Features(nn.Module):

@@ -19,9 +19,9 @@ from torchrl.data import (
 )
 
 from tdmarl import keys
-from tdmarl._errors import UsageError
 from tdmarl.comm_models._distributions import Choices, Joint, SquashedNormal
 from tdmarl.comm_models._features import per_sample
+from tdmarl.errors import UsageError
 
 _MIN_SCALE = 0.01
 _UNIT_SCALE = math.log(math.expm1(1 - _MIN_SCALE))  # an output of 0 gives a scale of 1

@@ -7,9 +7,9 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from tdmarl import keys
-from tdmarl._errors import check_range
-from tdmarl._masks import blank, flag, present
 from tdmarl.comm_models._channels import Channel, Inbox
+from tdmarl.errors import check_range
+from tdmarl.masks import blank, flag, present
 
 
 class End(NamedTuple):

@@ -8,11 +8,11 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._errors import UsageError
-from tdmarl._masks import acting
 from tdmarl.comm_models._actor import Actor
 from tdmarl.comm_models._channels import Inbox
 from tdmarl.comm_models._link import Link
+from tdmarl.errors import UsageError
+from tdmarl.masks import acting
 
 Received = Mapping[str, Mapping[int, Tensor]]  # by the sender's group and slot
 Sent = dict[str, Tensor]  # by the receivers' group

@@ -13,8 +13,8 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from tdmarl import keys
-from tdmarl._errors import UsageError, check_choice
-from tdmarl._masks import acting, blank, flag, present
+from tdmarl.errors import UsageError, check_choice
+from tdmarl.masks import acting, blank, flag, present
 
 
 class Memory(nn.Module):

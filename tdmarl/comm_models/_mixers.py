@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from torchrl.envs import EnvBase
 from torchrl.modules import QMixer
 
-from tdmarl._errors import check_choice
 from tdmarl.comm_models._overview import Overview
+from tdmarl.errors import check_choice
 
 
 class VDN(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdmarl._compile import is_tracing
-from tdmarl._errors import check_choice, check_range
+from tdmarl.errors import check_choice, check_range
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,

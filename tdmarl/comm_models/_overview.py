@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._errors import UsageError, check_choice
-from tdmarl._masks import present
 from tdmarl.comm_models._features import Features, group_names, group_spec
+from tdmarl.errors import UsageError, check_choice
+from tdmarl.masks import present
 
 POOLS = ("pool", "attention")
 

@@ -1,21 +1,18 @@
 """One forward pass for a team: all encode, remember and exchange, and then all decode."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._masks import acting, blank
 from tdmarl.comm_models._attention import Attention
 from tdmarl.comm_models._channels import Inbox
 from tdmarl.comm_models._link import End, Link
 from tdmarl.comm_models._memory import Timeline
-
-if TYPE_CHECKING:
-    from tdmarl.comm_models._actor import Actor
+from tdmarl.masks import acting, blank
 
 _OWN_STATE = ("actor",)
 
@@ -32,7 +29,7 @@ class Pass:
 
     def __init__(
         self,
-        actors: Iterable["Actor"],
+        actors: Iterable[Any],
         data: TensorDictBase,
         *,
         writes: bool,

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from tdmarl._masks import blank
 from tdmarl.comm_models._attention import attend
 from tdmarl.comm_models._mlp import ACTIVATIONS
+from tdmarl.masks import blank
 
 _HEADS = 4
 

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._masks import acting, blank, present
 from tdmarl.comm_models._attention import attend
 from tdmarl.comm_models._features import Features, group_spec
 from tdmarl.comm_models._heads import ContinuousHead, plain_head
 from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
 from tdmarl.comm_models._overview import POOLS, Overview
+from tdmarl.masks import acting, blank, present
 
 _HEADS = 4
 

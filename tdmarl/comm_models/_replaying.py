@@ -7,9 +7,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._masks import groups_in
 from tdmarl.comm_models._actor import Actor
 from tdmarl.comm_models._pass import Pass
+from tdmarl.masks import groups_in
 
 
 def with_senders(actors: Iterable[Actor]) -> list[Actor]:

@@ -7,9 +7,9 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torch.distributions import Distribution
 
-from tdmarl._errors import UsageError, check_choice
 from tdmarl.comm_models._actor import Actor, act, distributions
 from tdmarl.comm_models._local import LocalAgent
+from tdmarl.errors import UsageError, check_choice
 
 
 class SuperAgent(TensorDictModuleBase):

@@ -13,7 +13,7 @@ from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._compile.function import fall_back
+from tdmarl._compile import fall_back
 from tdmarl.envs._spaces import leaves
 
 Entries = dict[tuple[str, ...], torch.Tensor]  # one row per env, by full key
@@ -102,7 +102,7 @@ class TeamEnv(EnvBase):
         """Why the step runs eagerly, or `None` if it is compiled."""
         return self._eager_because
 
-    def _compile_step(self) -> None:
+    def compile_step(self) -> None:
         self._eager_because = "only VMAS scenarios and tdmarl's tasks have a step of tensor code"
         fall_back("the env", self._eager_because)
 

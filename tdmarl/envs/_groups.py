@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from tdmarl._names import RESERVED, Groups, checked_groups
+from tdmarl._utils import RESERVED, Groups, checked_groups
 
 
 def group_agents(

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase
 
-from tdmarl._compile.function import fall_back
-from tdmarl._errors import UsageError
-from tdmarl._names import Groups, name_of
+from tdmarl._compile import fall_back
+from tdmarl._utils import Groups, name_of
 from tdmarl.envs import _host, _sources
 from tdmarl.envs._options import InfoKeys, Options, checked_device
+from tdmarl.errors import UsageError
 from tdmarl.transforms import Regroup
 
 
@@ -80,8 +80,8 @@ def make_env(
 
 def build(source: Any, env_kwargs: Mapping[str, Any], options: Options) -> EnvBase:
     env = _adapt(_factory(source), env_kwargs, options)
-    if options.compile and hasattr(env, "_compile_step"):
-        env._compile_step()
+    if options.compile and hasattr(env, "compile_step"):
+        env.compile_step()
     elif options.compile:
         fall_back("the env", "the source built it as a TorchRL env")
     if options.groups is None or options.max_agents is not None:

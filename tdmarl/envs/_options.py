@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tdmarl._errors import UsageError, check_range
-from tdmarl._names import Groups
+from tdmarl._utils import Groups
+from tdmarl.errors import UsageError, check_range
 
 MAX_SEED = 2**32 - 1
 

@@ -16,8 +16,9 @@ from typing import Any
 import cloudpickle
 import gymnasium
 
-from tdmarl._errors import UsageError, check_choice, unknown
+from tdmarl.errors import UsageError, check_choice, unknown
 
+TASKS = "goal_swap", "levers", "lifeboat", "switch_riddle", "traffic_junction", "two_step"
 SOURCES = (
     "vmas/SCENARIO, pettingzoo/FAMILY/NAME, gym/ID, tdmarl/TASK, MODULE:CALLABLE or "
     "FILE.py:CALLABLE."
@@ -36,12 +37,14 @@ def resolve(source: str) -> Callable[..., Any]:
     if source.startswith("gym/") and ".py:" not in source:
         return _gymnasium_factory(source)
     if source.startswith("tdmarl/") and ":" not in source:
-        check_choice("env", source, _tasks())
-        return _tasks()[source]
+        check_choice("env", source, _task_names())
+        return resolve(f"tdmarl.tasks:{source.removeprefix('tdmarl/').title().replace('_', '')}")
     where, colon, name = source.rpartition(":")
     if not colon or not where:
         raise unknown(
-            "env", source, [*_vmas_names(), *_pettingzoo_names(), *_gymnasium_names(), *_tasks()]
+            "env",
+            source,
+            [*_vmas_names(), *_pettingzoo_names(), *_gymnasium_names(), *_task_names()],
         )
     module = _load_file(Path(where).expanduser()) if where.endswith(".py") else _import(where)
     factory = getattr(module, name, None)
@@ -115,10 +118,8 @@ def _gymnasium_names(module: str = "") -> list[str]:
     return [f"gym/{module}{name}" for name in gymnasium.registry]
 
 
-def _tasks() -> dict[str, Callable[..., Any]]:
-    from tdmarl.tasks import _BY_NAME
-
-    return {f"tdmarl/{name}": task for name, task in _BY_NAME.items()}
+def _task_names() -> list[str]:
+    return [f"tdmarl/{name}" for name in TASKS]
 
 
 def _gymnasium_factory(source: str) -> Callable[..., Any]:

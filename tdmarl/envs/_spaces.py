@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
 
-from tdmarl._errors import UsageError
+from tdmarl.errors import UsageError
 
 _SIMPLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

@@ -4,5 +4,6 @@ from tdmarl.losses._actor_critic import DDPGLoss, SACLoss
 from tdmarl.losses._gae import gae
 from tdmarl.losses._mappo import MAPPOLoss
 from tdmarl.losses._q import QLoss
+from tdmarl.losses._td import TDLoss as TDLoss
 
 __all__ = ["DDPGLoss", "MAPPOLoss", "QLoss", "SACLoss", "gae"]

@@ -9,12 +9,18 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from tdmarl import keys
-from tdmarl._errors import UsageError, check_range
-from tdmarl._masks import blank, masked_mean
-from tdmarl.comm_models import Actor, DeterministicActor, QCritic
-from tdmarl.comm_models._heads import ContinuousHead
-from tdmarl.comm_models._replaying import next_outputs, outputs, with_senders
+from tdmarl.comm_models import (
+    Actor,
+    ContinuousHead,
+    DeterministicActor,
+    QCritic,
+    next_outputs,
+    outputs,
+    with_senders,
+)
+from tdmarl.errors import UsageError, check_range
 from tdmarl.losses._td import TDLoss, Windows, chosen
+from tdmarl.masks import blank, masked_mean
 
 _Seen = tuple[QCritic, Tensor]  # a critic, and what it makes of some rows' observations
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl._compile import is_tracing, require
-from tdmarl._masks import blank, flag, groups_in, took_part
+from tdmarl.masks import blank, groups_in, took_part
 
 
 def gae(
@@ -88,14 +88,6 @@ def team_reward(batch: TensorDictBase, groups: Sequence[str]) -> Tensor:
         totals.append(blank(reward, there).sum(-1))
         counts.append((torch.ones_like(reward) if there is None else there).sum(-1))
     return (torch.stack(totals).sum(0) / torch.stack(counts).sum(0).clamp(min=1)).unsqueeze(-1)
-
-
-def life_ends(following: TensorDictBase, group: str) -> tuple[Tensor, Tensor]:
-    """`terminated` and `truncated`, `[*B, N]`: an agent's own flags, or else the episode's."""
-    agents = following.get(group)
-    own_terminated, own_truncated = flag(agents, keys.TERMINATED), flag(agents, keys.TRUNCATED)
-    terminated = own_terminated | (flag(following, keys.TERMINATED)[..., None] & ~own_truncated)
-    return terminated, (own_truncated | flag(following, keys.DONE)[..., None]) & ~terminated
 
 
 def next_values(

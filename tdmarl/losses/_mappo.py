@@ -13,10 +13,10 @@ from torchrl.modules import ValueNorm
 from torchrl.objectives import LossModule
 
 from tdmarl import keys
-from tdmarl._errors import UsageError, check_choice, check_range
-from tdmarl._masks import acting, blank, flag, groups_in, masked_mean, present
+from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.losses import _ppo
-from tdmarl.losses._gae import gae, life_ends, next_values, team_reward
+from tdmarl.losses._gae import gae, next_values, team_reward
+from tdmarl.masks import acting, blank, flag, groups_in, life_ends, masked_mean, present
 
 
 class MAPPOLoss(LossModule):

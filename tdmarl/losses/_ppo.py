@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torchrl.objectives.utils import distance_loss
 
-from tdmarl._masks import blank
+from tdmarl.masks import blank
 
 
 def standardize(advantage: Tensor, mask: Tensor | None, *, per_slot: bool) -> Tensor:

@@ -6,13 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from tdmarl import keys
-from tdmarl._errors import UsageError
-from tdmarl._masks import acting, blank, flag, groups_in, masked_mean, present
-from tdmarl.comm_models import QActor
-from tdmarl.comm_models._explorers import best
-from tdmarl.comm_models._replaying import next_outputs, outputs, with_senders
-from tdmarl.losses._gae import life_ends, team_reward
+from tdmarl.comm_models import QActor, best, next_outputs, outputs, with_senders
+from tdmarl.errors import UsageError
+from tdmarl.losses._gae import team_reward
 from tdmarl.losses._td import TDLoss, Windows, chosen
+from tdmarl.masks import acting, blank, flag, groups_in, life_ends, masked_mean, present
 
 
 class QLoss(TDLoss):

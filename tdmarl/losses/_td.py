@@ -12,11 +12,11 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.utils import distance_loss
 
 from tdmarl import keys
-from tdmarl._errors import UsageError, check_choice, check_range
-from tdmarl._masks import acting, blank, flag, groups_in, took_part, would_act
-from tdmarl._moments import Moments
+from tdmarl._utils import Moments
 from tdmarl.comm_models import Actor
-from tdmarl.losses._gae import life_ends, team_reward
+from tdmarl.errors import UsageError, check_choice, check_range
+from tdmarl.losses._gae import team_reward
+from tdmarl.masks import acting, blank, flag, groups_in, life_ends, took_part, would_act
 
 
 def n_step_targets(

@@ -7,13 +7,4 @@ from tdmarl.tasks._switch_riddle import SwitchRiddle
 from tdmarl.tasks._traffic_junction import TrafficJunction
 from tdmarl.tasks._two_step import TwoStep
 
-_BY_NAME = {
-    "goal_swap": GoalSwap,
-    "levers": Levers,
-    "lifeboat": Lifeboat,
-    "switch_riddle": SwitchRiddle,
-    "traffic_junction": TrafficJunction,
-    "two_step": TwoStep,
-}
-
-__all__: list[str] = []
+__all__ = ["GoalSwap", "Levers", "Lifeboat", "SwitchRiddle", "TrafficJunction", "TwoStep"]

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl._compile import Compiled
-from tdmarl._errors import UsageError, check_range
-from tdmarl._masks import blank
-from tdmarl._saved import pack, restore_generator, unpack
-from tdmarl._seeds import or_random
-from tdmarl.envs._base import Entries, Group, TeamEnv
+from tdmarl._utils import or_random, pack, restore_generator, unpack
+from tdmarl.envs import Entries, Group, TeamEnv
+from tdmarl.errors import UsageError, check_range
+from tdmarl.masks import blank
 from tdmarl.tasks._canvas import Canvas
 
 # Tensors with a row per env. `living` (`[B, N]`) and `steps` (`[B]`) are the base class's too.
@@ -93,10 +92,10 @@ class Task(TeamEnv):
         if seed is not None:
             self._generator.manual_seed(seed)
 
-    def _episode_state(self) -> Any:
+    def episode_state(self) -> Any:
         return pack((self._state, self._row, self._generator.get_state()))
 
-    def _load_episode_state(self, state: Any) -> bool:
+    def load_episode_state(self, state: Any) -> bool:
         self._state, self._row, stream = unpack(state, self.device)
         restore_generator(self._generator, stream)
         return True
@@ -106,7 +105,7 @@ class Task(TeamEnv):
         state = {key: value[0].tolist() for key, value in self._state.items()}
         return self._draw(state).finish(f"step {state['steps']}")
 
-    def _compile_step(self) -> None:
+    def compile_step(self) -> None:
         name = f"task {type(self).__name__!r}"
         self._compiled = {f.__name__: Compiled(f, name) for f in (self._begin, self._play)}
 

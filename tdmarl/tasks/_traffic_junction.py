@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdmarl._errors import check_range
+from tdmarl.errors import check_range
 from tdmarl.tasks._canvas import Canvas
 from tdmarl.tasks._task import State, Task, View, check_count
 

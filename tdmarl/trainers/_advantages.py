@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl._compile import Compiled, Speed, put, written
-from tdmarl.collectors._joining import cut_off, padded
+from tdmarl.data import cut_off, padded
 from tdmarl.trainers._cohort import Cohort
 from tdmarl.trainers._gradients import Room
 

@@ -7,12 +7,10 @@ import torch
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torchrl.envs import EnvBase
 
-from tdmarl.collectors import Replay
 from tdmarl.comm_models import VDN, Critic, QCritic, QMix, SuperAgent
+from tdmarl.config import ON_POLICY, Q_LEARNING, Config, network_options
+from tdmarl.data import Replay
 from tdmarl.losses import DDPGLoss, MAPPOLoss, QLoss, SACLoss
-from tdmarl.trainers._build import network_options
-from tdmarl.trainers._config import Config
-from tdmarl.trainers._group_config import ON_POLICY, Q_LEARNING
 from tdmarl.trainers._learner import Learner
 from tdmarl.trainers._off_policy import ReplayLearner, ReplayStepper
 from tdmarl.trainers._on_policy import PPOStepper

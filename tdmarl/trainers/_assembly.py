@@ -13,11 +13,9 @@ from torchrl.envs import EnvBase
 from torchrl.record.loggers import Logger, get_logger
 from torchrl.trainers import Trainer
 
-from tdmarl.collectors import Collector, WorkerCollector
-from tdmarl.collectors._crew import WORKER_OPTIONS
-from tdmarl.trainers._build import env_count, worker_env
-from tdmarl.trainers._config import Config
-from tdmarl.trainers._run import RunFolder
+from tdmarl.collectors import WORKER_OPTIONS, Collector, WorkerCollector
+from tdmarl.config import Config, env_count, worker_env
+from tdmarl.runs import RunFolder
 from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
 from tdmarl.trainers._stepper import Stepper, is_ending
 from tdmarl.transforms import ClipReward, NormalizeReward, ShareReward
@@ -73,12 +71,12 @@ class _Rewards:
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        return {"each": [(t.state_dict(), t._episode_state()) for t in self._transforms]}
+        return {"each": [(t.state_dict(), t.episode_state()) for t in self._transforms]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for transform, (statistics, returns) in zip(self._transforms, state["each"], strict=True):
             transform.load_state_dict(statistics)
-            transform._load_episode_state(returns, self._device)
+            transform.load_episode_state(returns, self._device)
 
 
 def _add_schedule(trainer: Trainer, config: Config) -> None:

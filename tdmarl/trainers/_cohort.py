@@ -6,7 +6,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from tdmarl._errors import UsageError
+from tdmarl.errors import UsageError
 from tdmarl.trainers._learner import BaseLearner
 
 TIED = "are tied by shared parameters or a differentiable link, so they update together"

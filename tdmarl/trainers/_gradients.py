@@ -11,9 +11,8 @@ from torch.nn.utils import get_total_norm
 
 from tdmarl import keys
 from tdmarl._compile import Compiled, Speed, is_tracing
-from tdmarl._masks import blank
-from tdmarl.collectors._counts import mark_idle
-from tdmarl.collectors._minibatches import take
+from tdmarl.data import mark_idle, take
+from tdmarl.masks import blank
 from tdmarl.trainers._cohort import Cohort
 
 Terms = Mapping[str, TensorDictBase]  # each group's loss terms and figures

@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tdmarl.collectors._minibatches import even_length
-from tdmarl.collectors._split import even_sizes, minibatch_count
+from tdmarl.data import even_length, even_sizes, minibatch_count
 from tdmarl.trainers._cohort import Cohort
 from tdmarl.trainers._trial import Trial
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tdmarl._errors import check_choice, check_range
-from tdmarl.collectors._split import REMAINDERS
+from tdmarl.data import REMAINDERS
+from tdmarl.errors import check_choice, check_range
 from tdmarl.losses import MAPPOLoss
 
 # The share of the initial learning rate, by the share of the run that is over.

@@ -14,9 +14,9 @@ from torchrl.trainers import Trainer, TrainerHookBase
 from tqdm import tqdm
 
 from tdmarl import keys
-from tdmarl._masks import groups_in
 from tdmarl.collectors import EpisodeTracker
-from tdmarl.collectors._counts import count
+from tdmarl.data import count
+from tdmarl.masks import groups_in
 from tdmarl.trainers._stepper import Stepper, is_ending
 
 

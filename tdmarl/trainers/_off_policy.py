@@ -9,12 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tdmarl._compile import Speed
-from tdmarl._errors import UsageError, check_range
-from tdmarl.collectors import Replay
-from tdmarl.collectors._counts import count
-from tdmarl.collectors._replay import Draw
 from tdmarl.comm_models import burn_in
-from tdmarl.losses._td import TDLoss
+from tdmarl.data import Draw, Replay, count
+from tdmarl.errors import UsageError, check_range
+from tdmarl.losses import TDLoss
 from tdmarl.trainers._cohort import Cohort
 from tdmarl.trainers._gradients import Terms
 from tdmarl.trainers._learner import BaseLearner

@@ -10,13 +10,10 @@ from torchrl.trainers import Trainer
 
 from tdmarl import keys
 from tdmarl._compile import Speed
-from tdmarl._masks import acting, groups_in
-from tdmarl._saved import pack, unpack
-from tdmarl.collectors._counts import with_gaps
-from tdmarl.collectors._joining import join
-from tdmarl.collectors._minibatches import Deck, take
-from tdmarl.comm_models import Actor
-from tdmarl.comm_models._actor import distributions
+from tdmarl._utils import pack, unpack
+from tdmarl.comm_models import Actor, distributions
+from tdmarl.data import MinibatchSampler, join, take, with_gaps
+from tdmarl.masks import acting, groups_in
 from tdmarl.trainers._advantages import Advantages
 from tdmarl.trainers._cohort import Cohort
 from tdmarl.trainers._gradients import Terms
@@ -104,7 +101,7 @@ class PPOStepper(Stepper):
         may_grow, gradients = not is_ending(self._trainer), self._gradients[cohort]
         self._advantages[cohort](batch, may_grow)
         rows = _without_needless_entries(batch, keep_masks=self._speed.compile)
-        deck = Deck(rows, list(learners), cohort.sequence_length)
+        deck = MinibatchSampler(rows, list(learners), cohort.sequence_length)
         for _ in range(first.epochs):
             hands = deck.epoch(first.minibatch, first.unit, first.remainder)
             before = {group: len(each._figures.get("kl", ())) for group, each in learners.items()}

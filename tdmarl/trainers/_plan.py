@@ -3,15 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from tdmarl._errors import UsageError
-from tdmarl._ram import check_fits, readable
-from tdmarl.collectors._budget import Quota, quotas
-from tdmarl.collectors._workers import check_shares
-from tdmarl.envs._options import checked_device
+from tdmarl._utils import check_fits, readable
+from tdmarl.collectors import Quota, check_shares, quotas
+from tdmarl.config import ON_POLICY, Config, env_count
+from tdmarl.envs import checked_device
+from tdmarl.errors import UsageError
 from tdmarl.trainers._algorithms import replay_capacity
-from tdmarl.trainers._build import env_count
-from tdmarl.trainers._config import Config
-from tdmarl.trainers._group_config import ON_POLICY
 from tdmarl.trainers._group_plans import GroupPlan, plan_epochs, plan_replay
 from tdmarl.trainers._trial import Trial, run_trial
 

@@ -11,10 +11,10 @@ from tensordict import TensorDictBase
 from torchrl.trainers import Trainer, TrainerHookBase
 
 from tdmarl import keys
-from tdmarl._errors import check_range
-from tdmarl._masks import groups_in
 from tdmarl.collectors import EpisodeTracker
-from tdmarl.collectors._counts import count
+from tdmarl.data import count
+from tdmarl.errors import check_range
+from tdmarl.masks import groups_in
 from tdmarl.trainers._stepper import is_ending
 
 

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from torchrl.trainers import OptimizationStepper, Trainer
 
 from tdmarl._compile import Speed
-from tdmarl._errors import UsageError
-from tdmarl.collectors._budget import Quota
-from tdmarl.collectors._finite import check_finite
+from tdmarl.collectors import Quota, check_finite
+from tdmarl.errors import UsageError
 from tdmarl.trainers._cohort import TIED, Cohort, cohorts
 from tdmarl.trainers._gradients import Gradients, Terms
 

@@ -11,21 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from tdmarl._compile import check_compiler
-from tdmarl._errors import UsageError, check_choice
-from tdmarl._remote.ray_actor import check_ray
-from tdmarl._seeds import derived_seed, seed_everything
-from tdmarl.collectors import WorkerCollector
-from tdmarl.collectors._crew import WORKER_OPTIONS
-from tdmarl.envs._sources import absolute
+from tdmarl._remote import check_ray
+from tdmarl._utils import derived_seed, seed_everything
+from tdmarl.collectors import WORKER_OPTIONS, WorkerCollector
+from tdmarl.config import Config, build_env, build_policy
+from tdmarl.envs import absolute
+from tdmarl.errors import UsageError, check_choice
+from tdmarl.runs import RunFolder, load_policy, start_critics, start_from
 from tdmarl.trainers._algorithms import acting_policy, build_stepper
 from tdmarl.trainers._assembly import build_collector, build_logger, build_trainer, pause_on_signal
-from tdmarl.trainers._build import build_env, build_policy
-from tdmarl.trainers._config import Config
-from tdmarl.trainers._keeping import Evaluation, Keeper
-from tdmarl.trainers._loading import load_policy, start_critics, start_from
+from tdmarl.trainers._checkpointing import CheckpointHook, Evaluation
 from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._plan import plan
-from tdmarl.trainers._run import RunFolder
 
 _MAY_CHANGE = (
     *("frames", "stop", "eval", "checkpoint_seconds", "logger", "progress"),
@@ -148,14 +145,14 @@ def _run(
             start_critics(critics, stepper)
         collector = build_collector(config, env, acting_policy(policy, stepper), seed)
         stack.callback(collector.shutdown)
-        config = dataclasses.replace(config, num_envs=collector._envs)
+        config = dataclasses.replace(config, num_envs=collector.num_envs)
         trainer = build_trainer(config, collector, stepper)
         pause_on_signal(trainer, stack)
         metrics = Metrics(stepper, run.metrics, progress=config.progress)
         metrics.register(trainer)
         if isinstance(collector, WorkerCollector):
             metrics.sources.append(collector.metrics)
-        keeper = Keeper(run, config, trainer, stepper, policy, metrics)
+        keeper = CheckpointHook(run, config, trainer, stepper, policy, metrics)
         trainer.register_op("post_steps_log", keeper.after_iteration)
         if is_new:
             run.create(config)

@@ -9,17 +9,14 @@ import torch
 from tensordict import TensorDictBase
 
 from tdmarl import keys
-from tdmarl._masks import flag
-from tdmarl._ram import check_fits
+from tdmarl._utils import check_fits
 from tdmarl.collectors import Collector
-from tdmarl.collectors._counts import count
-from tdmarl.envs._host.adapter import SerialAdapter
-from tdmarl.envs._make import is_vectorised
-from tdmarl.envs._options import checked_device
+from tdmarl.config import Config, build_env, build_policy, env_count
+from tdmarl.data import count
+from tdmarl.envs import SerialAdapter, checked_device, is_vectorised
 from tdmarl.losses import MAPPOLoss
+from tdmarl.masks import flag
 from tdmarl.trainers._algorithms import acting_policy, build_stepper
-from tdmarl.trainers._build import build_env, build_policy, env_count
-from tdmarl.trainers._config import Config
 from tdmarl.trainers._stepper import Stepper
 
 _ENVS, _STRIDE = 16, 10

@@ -6,9 +6,12 @@ They work on tdmarl's envs and on TorchRL's own multi-agent envs.
 from tdmarl.transforms._index import AddAgentIndex
 from tdmarl.transforms._masks import BlankEmptySlots, DeriveMasks
 from tdmarl.transforms._normalize import NormalizeObservation, NormalizeReward
+from tdmarl.transforms._normalize import frozen_statistics as frozen_statistics
+from tdmarl.transforms._normalize import normalizers as normalizers
 from tdmarl.transforms._population import ActEvery, DropAgents
 from tdmarl.transforms._regroup import MergeGroups, Regroup, SplitGroup
 from tdmarl.transforms._rewards import ClipReward, EpisodeReturns, ShareReward
+from tdmarl.transforms._rewards import RewardTransform as RewardTransform
 from tdmarl.transforms._super_agent import AsSuperAgent
 
 __all__ = [

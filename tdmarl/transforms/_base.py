@@ -9,9 +9,9 @@ from torch import Tensor
 from torchrl.envs import Transform
 
 from tdmarl import keys
-from tdmarl._errors import UsageError, check_choice
-from tdmarl._masks import groups_in
-from tdmarl._saved import pack, unpack
+from tdmarl._utils import pack, unpack
+from tdmarl.errors import UsageError, check_choice
+from tdmarl.masks import groups_in
 
 GroupNames = str | Sequence[str] | None
 
@@ -28,10 +28,10 @@ class GroupTransform(Transform):
         super().__init__()
         self.groups = [groups] if isinstance(groups, str) else groups
 
-    def _episode_state(self) -> Any:
+    def episode_state(self) -> Any:
         return pack({name: getattr(self, name) for name in self._per_episode})
 
-    def _load_episode_state(self, state: Any, device: torch.device | None = None) -> bool:
+    def load_episode_state(self, state: Any, device: torch.device | None = None) -> bool:
         for name, value in unpack(state, device or self.parent.device).items():
             setattr(self, name, value)
         return True

@@ -8,8 +8,8 @@ from torch import Tensor
 from torchrl.data import Bounded, Composite
 
 from tdmarl import keys
-from tdmarl._errors import UsageError
-from tdmarl._masks import blank, present, took_part
+from tdmarl.errors import UsageError
+from tdmarl.masks import blank, present, took_part
 from tdmarl.transforms._base import GroupNames, GroupTransform
 from tdmarl.transforms._specs import between, extreme
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl.data import Bounded, Composite
 
 from tdmarl import keys
-from tdmarl._masks import acting, blank, flag, groups_in, living, present, took_part
+from tdmarl.masks import acting, blank, flag, groups_in, living, present, took_part
 from tdmarl.transforms._base import GroupNames, GroupTransform, restarted
 from tdmarl.transforms._specs import flag_spec
 

@@ -11,10 +11,9 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._by_env import env_ids, recall, remember
-from tdmarl._errors import check_range
-from tdmarl._masks import blank, flag, living, present, took_part
-from tdmarl._moments import Moments
+from tdmarl._utils import Moments, env_ids, recall, remember
+from tdmarl.errors import check_range
+from tdmarl.masks import blank, flag, living, present, took_part
 from tdmarl.transforms._base import GroupNames, GroupTransform, in_time, restarted
 from tdmarl.transforms._rewards import Rewards, RewardTransform
 
@@ -31,7 +30,7 @@ class _Normalizer(GroupTransform):
         check_range("clip", clip, 0)
         self.clip, self.frozen = clip, False
         self._moments: dict[Any, Moments] = {}
-        self._news: dict[Any, Moments] | None = None  # in a worker: what it has yet to report
+        self.unreported: dict[Any, Moments] | None = None  # in a worker: what it has yet to report
 
     def _moments_of(self, key: Any, values: Tensor, batch_dims: int) -> Moments:
         if key not in self._moments:
@@ -42,12 +41,12 @@ class _Normalizer(GroupTransform):
     def _add(self, key: Any, values: Tensor, batch_dims: int, there: Tensor | None) -> None:
         moments = self._moments_of(key, values, batch_dims)
         moments.update(values, there)
-        if self._news is not None:
-            if key not in self._news:
-                self._news[key] = Moments(tuple(moments.mean.shape))
-            self._news[key].update(values, there)
+        if self.unreported is not None:
+            if key not in self.unreported:
+                self.unreported[key] = Moments(tuple(moments.mean.shape))
+            self.unreported[key].update(values, there)
 
-    def _absorb(self, news: dict[Any, Moments]) -> None:
+    def merge_statistics(self, news: dict[Any, Moments]) -> None:
         for key, new in news.items():
             self._moments_of(key, new.mean, 0).merge(new.count, new.mean, new.variance)
 

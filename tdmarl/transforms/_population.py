@@ -9,10 +9,9 @@ from torch import Tensor
 from torchrl.data import Composite
 
 from tdmarl import keys
-from tdmarl._actions import choice_mask
-from tdmarl._errors import UsageError, check_range
-from tdmarl._masks import acting, groups_in, living
-from tdmarl._saved import restore_generator
+from tdmarl._utils import choice_mask, restore_generator
+from tdmarl.errors import UsageError, check_range
+from tdmarl.masks import acting, groups_in, living
 from tdmarl.transforms._base import GroupNames
 from tdmarl.transforms._masks import MaskTransform, admit_zeros, blank_group
 
@@ -149,15 +148,15 @@ class DropAgents(_ActsForAgents):
     def transform_observation_spec(self, spec: Composite) -> Composite:
         return admit_zeros(super().transform_observation_spec(spec), self._groups_in(spec))
 
-    def _episode_state(self) -> Any:
+    def episode_state(self) -> Any:
         stream = None if self._generator is None else self._generator.get_state()
-        return super()._episode_state(), stream
+        return super().episode_state(), stream
 
-    def _load_episode_state(self, state: Any, device: torch.device | None = None) -> bool:
+    def load_episode_state(self, state: Any, device: torch.device | None = None) -> bool:
         if state[1] is not None:
             self._generator = torch.Generator(self.parent.device or "cpu")
             restore_generator(self._generator, state[1])
-        return super()._load_episode_state(state[0], device)
+        return super().load_episode_state(state[0], device)
 
     def get_extra_state(self) -> dict[str, int]:
         return {"env_steps": self.env_steps}

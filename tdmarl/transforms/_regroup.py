@@ -9,9 +9,9 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 
 from tdmarl import keys
-from tdmarl._errors import UsageError, check_choice
-from tdmarl._masks import groups_in
-from tdmarl._names import Groups, check_group_name, checked_groups
+from tdmarl._utils import Groups, check_group_name, checked_groups
+from tdmarl.errors import UsageError, check_choice
+from tdmarl.masks import groups_in
 from tdmarl.transforms._reshape import Reshape
 
 # For each new group, the old group and slot of each of its agents.
@@ -29,7 +29,7 @@ class _Rearrange(Reshape):
             check_choice("group", group, sizes)
         self._plan = plan = self._make_plan(sizes)
         self._place = {
-            seat: (new, i) for new, seats in plan.items() for i, seat in enumerate(seats)
+            seat: (new, i) for new, table in plan.items() for i, seat in enumerate(table)
         }
         self._sources = {old for old, _ in self._place}
         for new in plan:
@@ -42,12 +42,12 @@ class _Rearrange(Reshape):
         plan = self._adopt({group: len(names) for group, names in group_map.items()})
         return {
             group: names for group, names in group_map.items() if group not in self._sources
-        } | {new: [group_map[old][slot] for old, slot in seats] for new, seats in plan.items()}
+        } | {new: [group_map[old][slot] for old, slot in table] for new, table in plan.items()}
 
     def _needs_action_mask(self, actions: Composite) -> list[str]:
         needy = []
-        for seats in (self._plan or {}).values():
-            olds = list(dict.fromkeys(old for old, _ in seats))
+        for table in (self._plan or {}).values():
+            olds = list(dict.fromkeys(old for old, _ in table))
             specs = [actions[old][(0,) * actions[old].ndim][keys.ACTION] for old in olds]
             masked = any(keys.ACTION_MASK in self.parent.observation_spec[old] for old in olds)
             if masked or any(spec != specs[0] for spec in specs):
@@ -57,27 +57,27 @@ class _Rearrange(Reshape):
     def _forward(self, data: TensorDictBase) -> TensorDictBase:
         plan = self._plan or self._adopt({g: data.get(g).shape[-1] for g in groups_in(data)})
         old = {group: data.pop(group) for group in self._sources if group in data}
-        for new, seats in plan.items():
-            if any(group in old for group, _ in seats):
-                data.set(new, _join(new, seats, old, data))
+        for new, table in plan.items():
+            if any(group in old for group, _ in table):
+                data.set(new, _join(new, table, old, data))
         return data
 
     def _backward(self, data: TensorDictBase, group: str, key: Any, shape: torch.Size) -> Any:
-        seats = [self._place[group, slot] for slot in range(shape[0])]
-        entries = {new: data.get(new).get(key, None) for new, _ in seats}
+        table = [self._place[group, slot] for slot in range(shape[0])]
+        entries = {new: data.get(new).get(key, None) for new, _ in table}
         if any(entry is None for entry in entries.values()):
             return None
         crop = (..., *map(slice, shape[1:]))
-        return torch.stack([entries[new].select(data.ndim, i)[crop] for new, i in seats], data.ndim)
+        return torch.stack([entries[new].select(data.ndim, i)[crop] for new, i in table], data.ndim)
 
 
 def _join(
-    name: str, seats: list[tuple[str, int]], old: Mapping[str, TensorDictBase], data: TensorDictBase
+    name: str, table: list[tuple[str, int]], old: Mapping[str, TensorDictBase], data: TensorDictBase
 ) -> TensorDictBase:
     """One group from the slots of others. Each entry is padded with zeros at its end."""
     dim = data.ndim
-    sources = {group: old[group] for group, _ in seats if group in old}
-    joined = data.empty(batch_size=(*data.shape, len(seats)))
+    sources = {group: old[group] for group, _ in table if group in old}
+    joined = data.empty(batch_size=(*data.shape, len(table)))
     paths = dict.fromkeys(key for agents in sources.values() for key in agents.keys(True, True))
     for key in paths:
         found = {g: agents.get(key) for g, agents in sources.items() if key in agents.keys(True)}
@@ -89,7 +89,7 @@ def _join(
             )
         shape = functools.reduce(_larger, (x.shape[dim + 1 :] for x in found.values()))
         entry = next(iter(found.values())).new_zeros((*joined.shape, *shape))
-        for i, (group, slot) in enumerate(seats):
+        for i, (group, slot) in enumerate(table):
             if group in found:
                 value = found[group].select(dim, slot)
                 entry.select(dim, i)[(..., *map(slice, value.shape[dim:]))] = value
@@ -129,9 +129,9 @@ class Regroup(_Rearrange):
     def _make_plan(self, sizes: Mapping[str, int]) -> Plan:
         if self._group_map is None:
             raise UsageError("data holds no names of agents; give Regroup the env's group_map")
-        seats = {n: (g, i) for g, names in self._group_map.items() for i, n in enumerate(names)}
-        wanted = checked_groups(self._wanted, seats)
-        return {group: [seats[name] for name in names] for group, names in wanted.items()}
+        table = {n: (g, i) for g, names in self._group_map.items() for i, n in enumerate(names)}
+        wanted = checked_groups(self._wanted, table)
+        return {group: [table[name] for name in names] for group, names in wanted.items()}
 
 
 class MergeGroups(_Rearrange):

@@ -10,9 +10,9 @@ from torch import Tensor
 from torchrl.data import Binary, Composite, TensorSpec
 
 from tdmarl import keys
-from tdmarl._actions import random_actions
-from tdmarl._errors import UsageError
-from tdmarl._masks import groups_in
+from tdmarl._utils import random_actions
+from tdmarl.errors import UsageError
+from tdmarl.masks import groups_in
 from tdmarl.transforms._base import GroupTransform
 from tdmarl.transforms._specs import choices, like_data
 

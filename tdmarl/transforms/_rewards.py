@@ -8,8 +8,8 @@ from torch import Tensor
 from torchrl.data import Composite, Unbounded
 
 from tdmarl import keys
-from tdmarl._errors import UsageError, check_choice, check_range
-from tdmarl._masks import blank, env_rewards, flag, living, took_part
+from tdmarl.errors import UsageError, check_choice, check_range
+from tdmarl.masks import blank, env_rewards, flag, living, took_part
 from tdmarl.transforms._base import GroupNames, GroupTransform, in_time, restarted
 
 # For each group, rewards `[*B, N]` with zeros in empty slots, and the slots that aren't empty.

@@ -17,7 +17,7 @@ from torchrl.data import (
     Unbounded,
 )
 
-from tdmarl._errors import UsageError
+from tdmarl.errors import UsageError
 
 
 def like_data(spec: Composite, change: Callable[[TensorDictBase], TensorDictBase]) -> Composite:

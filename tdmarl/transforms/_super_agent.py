@@ -8,8 +8,8 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 
 from tdmarl import keys
-from tdmarl._errors import check_choice
-from tdmarl._masks import acting, blank, flag, present
+from tdmarl.errors import check_choice
+from tdmarl.masks import acting, blank, flag, present
 from tdmarl.transforms._reshape import Reshape
 
 _SUMMED = (keys.REWARD, keys.ENV_REWARD, keys.EPISODE_RETURN, keys.LOG_PROB)

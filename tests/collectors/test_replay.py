@@ -9,8 +9,8 @@ from toy_envs import Recall, Scripted, Turns
 
 from tdmarl import make_env
 from tdmarl.collectors import Budget, Collector, Replay
-from tdmarl.collectors._priorities import SumTree
 from tdmarl.comm_models import QActor, burn_in
+from tdmarl.data._priorities import SumTree
 
 
 def numbered(start, steps, envs=2):

@@ -9,11 +9,11 @@ import pytest
 import torch
 from helpers import logged, weights
 
-from tdmarl._errors import UsageError
 from tdmarl.cli import main
 from tdmarl.collectors import Budget
+from tdmarl.errors import UsageError
+from tdmarl.runs._folder import RunFolder
 from tdmarl.trainers import Config, load_run, resume, train
-from tdmarl.trainers._run import RunFolder
 
 
 def config(frames):

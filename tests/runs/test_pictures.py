@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from tdmarl import make_env
+from tdmarl.analysis._curves import curves
+from tdmarl.analysis._plots import mean_attention
 from tdmarl.cli import main
-from tdmarl.tasks import _BY_NAME
+from tdmarl.envs._sources import TASKS
+from tdmarl.runs._folder import RunFolder
 from tdmarl.trainers import Config, load_run
-from tdmarl.trainers._curves import curves
-from tdmarl.trainers._plots import mean_attention
-from tdmarl.trainers._run import RunFolder
 
 QUICK = ["--frames", "8", "--batch.size", "8", "--num_envs", "2", "--epochs", "1"]
 needs_opengl = pytest.mark.skipif(
@@ -70,7 +70,7 @@ def test_a_video_shows_each_step_of_an_episode(source, limit, name, tmp_path, mo
     assert np.any(frames[0] != frames[-1])
 
 
-@pytest.mark.parametrize("task", _BY_NAME)
+@pytest.mark.parametrize("task", TASKS)
 def test_each_task_draws_itself(task):
     env = make_env(f"tdmarl/{task}", seed=0)
     row = env.reset()

@@ -9,9 +9,9 @@ from helpers import logged, weights
 from tdmarl import make_env
 from tdmarl.cli import main
 from tdmarl.collectors import Budget, Collector
+from tdmarl.runs._folder import RunFolder
 from tdmarl.trainers import Config, EvalConfig, ReplayConfig, resume, train
 from tdmarl.trainers._metrics import Metrics
-from tdmarl.trainers._run import RunFolder
 
 SMALL = {"hidden": [8], "num_envs": 4, "frames": 192, "minibatch": 16, "progress": False}
 NAVIGATION = {"env": "vmas/navigation", "env_kwargs": {"n_agents": 2, "max_steps": 7}}

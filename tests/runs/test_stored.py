@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from helpers import logged
 
+from tdmarl.runs._folder import FORMAT_VERSION
 from tdmarl.trainers import evaluate, load_run, resume
-from tdmarl.trainers._run import FORMAT_VERSION
 
 STORED = Path(__file__).parent / "stored"
 RETURNS = json.loads((STORED / "returns.json").read_text())

@@ -4,11 +4,11 @@ from helpers import collect
 from torchrl.envs import check_env_specs
 
 from tdmarl import make_env
-from tdmarl.tasks import _BY_NAME
+from tdmarl.envs._sources import TASKS
 from tdmarl.trainers import Config, evaluate, load_run, train
 
 
-@pytest.mark.parametrize("name", _BY_NAME)
+@pytest.mark.parametrize("name", TASKS)
 def test_a_task_meets_its_specs_and_repeats_by_seed(name):
     def play(seed):
         torch.manual_seed(0)

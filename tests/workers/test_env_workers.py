@@ -5,8 +5,8 @@ from torchrl.envs import check_env_specs
 from toy_envs import Fragile, Scripted
 
 from tdmarl import make_env
-from tdmarl._errors import UsageError
 from tdmarl.collectors import Budget, Collector, WorkerError
+from tdmarl.errors import UsageError
 
 BIRTHS = [("a_0", 0, 5, "truncated"), ("a_1", 1, 3, "terminated"), ("a_2", 2, 4, "terminated")]
 ENVS = {

@@ -8,15 +8,15 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from tdmarl import keys
-from tdmarl._errors import ContractError, UsageError
 from tdmarl.envs._base import Group
 from tdmarl.envs._host import arrays as convert
 from tdmarl.envs._host.base import ROOT_FLAGS, Actions, Arrays, HostEnv, LegalRandomActions
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
 from tdmarl.envs._host.layout import Layout, state_space
-from tdmarl.envs._host.seats import Seats
+from tdmarl.envs._host.slots import SlotTable
 from tdmarl.envs._options import Options
 from tdmarl.envs._spaces import assemble, leaves
+from tdmarl.errors import ContractError, UsageError
 
 
 class _Report(NamedTuple):
@@ -45,10 +45,10 @@ class SerialAdapter(HostEnv):
         state = state_space(drivers[0]) if options.with_state else None
         super().__init__(layout.groups, len(drivers), options.device, state=state)
         self.raw_envs = [driver.env for driver in drivers]
-        self._needs_render_mode = getattr(self.raw_envs[0], "render_mode", None) != "rgb_array"
+        self.needs_render_mode = getattr(self.raw_envs[0], "render_mode", None) != "rgb_array"
         self._drivers, self._layout, self._first = drivers, layout, first
         self._state_leaves = [] if state is None else list(leaves(state, "the state"))
-        self._seats = [Seats(layout, driver, i) for i, driver in enumerate(drivers, first)]
+        self._tables = [SlotTable(layout, driver, i) for i, driver in enumerate(drivers, first)]
         self._nothing = {name: _zeros(group) for name, group in layout.groups.items()}
         self._frames: list[Frame] = list(starts)
         self._unused_starts = dict(enumerate(starts))
@@ -58,7 +58,7 @@ class SerialAdapter(HostEnv):
     def agent_ids(self, env: int) -> dict[str, list[Agent | None]]:
         """Who is in each slot of env number `env`, in its latest row."""
         ids: dict[str, list[Any]] = {g: [None] * len(s) for g, s in self.group_map.items()}
-        for group, slots in self._seats[env].slots.items():
+        for group, slots in self._tables[env].slots.items():
             for agent, slot in slots.items():
                 ids[group][slot] = agent
         return ids
@@ -80,7 +80,7 @@ class SerialAdapter(HostEnv):
         for i in np.flatnonzero(envs).tolist():
             driver = self._drivers[i]
             frame = self._unused_starts.pop(i, None) or start(driver, self._seeds.pop(i, None))
-            self._seats[i] = Seats(self._layout, driver, self._first + i)
+            self._tables[i] = SlotTable(self._layout, driver, self._first + i)
             reports.append(self._report(i, frame))
         return self._merged(self._arrays(reports, with_reward=False), envs)
 
@@ -101,7 +101,7 @@ class SerialAdapter(HostEnv):
 
     def _actions(self, i: int, values: Actions) -> dict[Agent, Any]:
         by_agent: dict[Agent, Any] = {}
-        for group, slots in self._seats[i].slots.items():
+        for group, slots in self._tables[i].slots.items():
             parts = values[group]
             if () in parts:
                 row = list(parts[()][i]) if parts[()].ndim > 2 else _scalars(parts[()][i])
@@ -114,13 +114,13 @@ class SerialAdapter(HostEnv):
         return {a: by_agent[a] for a in (frame.living if frame.acting is None else frame.acting)}
 
     def _report(self, i: int, frame: Frame) -> _Report:
-        newcomers, leavers = self._seats[i].advance(frame.living)
+        newcomers, leavers = self._tables[i].advance(frame.living)
         if leavers or frame.acting is not None:
             # Whoever got no observation keeps its last one, or starts with zeros.
             seen, last = dict(frame.observations), self._frames[i].observations
             for agent in leavers if frame.acting is None else (*frame.living, *leavers):
                 if agent not in seen:
-                    nothing = self._nothing[self._seats[i].group_of(agent)]
+                    nothing = self._nothing[self._tables[i].group_of(agent)]
                     seen[agent] = nothing if agent in newcomers else last[agent]
             frame = frame._replace(observations=seen)
         self._frames[i] = frame
@@ -143,8 +143,8 @@ class SerialAdapter(HostEnv):
         """A group's entries, as if no agent had come, left or waited."""
         group = self._groups[name]
         shape = (len(self._drivers), len(group.agents))
-        seated = [(r.env, r.frame, self._seats[r.env].slots[name]) for r in reports]
-        places = [i * shape[1] + slot for i, _, slots in seated for slot in slots.values()]
+        occupied = [(r.env, r.frame, self._tables[r.env].slots[name]) for r in reports]
+        places = [i * shape[1] + slot for i, _, slots in occupied for slot in slots.values()]
         index = np.array(places, int)
 
         def put(key: tuple[str, ...], values: np.ndarray) -> None:
@@ -154,13 +154,13 @@ class SerialAdapter(HostEnv):
 
         def at(place: int) -> str:
             i, slot = divmod(place, shape[1])
-            agent, steps = self.agent_ids(i)[name][slot], self._seats[i].steps
+            agent, steps = self.agent_ids(i)[name][slot], self._tables[i].steps
             return f"{agent!r} at step {steps} of env {self._first + i}"
 
         def who(n: int) -> str:
             return at(places[n])
 
-        seen = [frame.observations.get(a) for _, frame, slots in seated for a in slots]
+        seen = [frame.observations.get(a) for _, frame, slots in occupied for a in slots]
         by_place = [self._nothing[name]] * (shape[0] * shape[1])  # so that images are copied once
         for place, observation in zip(places, seen, strict=True):
             by_place[place] = observation
@@ -172,24 +172,24 @@ class SerialAdapter(HostEnv):
         for key in (keys.IS_INIT, keys.TERMINATED, keys.TRUNCATED):
             arrays[name, key] = np.zeros((*shape, 1), bool)
         if with_reward:
-            rewards = [frame.rewards.get(a, 0.0) for _, frame, slots in seated for a in slots]
+            rewards = [frame.rewards.get(a, 0.0) for _, frame, slots in occupied for a in slots]
             put((keys.REWARD,), convert.rewards(rewards, who))
         if group.action_mask is not None or group.info:
-            infos = [frame.infos.get(a) for _, frame, slots in seated for a in slots]
+            infos = [frame.infos.get(a) for _, frame, slots in occupied for a in slots]
             for path, entry in group.info.items():
                 put((keys.INFO, *path), convert.info_entry(path, entry, infos, who))
         if group.action_mask is not None:
-            due = [set(f.living if f.acting is None else f.acting) for _, f, _ in seated]
-            acts = [a in now for now, (*_, slots) in zip(due, seated, strict=True) for a in slots]
+            due = [set(f.living if f.acting is None else f.acting) for _, f, _ in occupied]
+            acts = [a in now for now, (*_, slots) in zip(due, occupied, strict=True) for a in slots]
             put((keys.ACTION_MASK,), convert.action_masks(group, seen, infos, acts, who))
 
     def _record_events(self, arrays: Arrays, report: _Report) -> None:
         i, frame, newcomers, leavers = report
-        seats = self._seats[i]
+        table = self._tables[i]
 
         def mark(agent: Agent, key: str, value: bool) -> None:
-            group = seats.group_of(agent)
-            arrays[group, key][i, seats.slots[group][agent]] = value
+            group = table.group_of(agent)
+            arrays[group, key][i, table.slots[group][agent]] = value
 
         if frame.acting is not None:
             for group in self._groups:
@@ -217,7 +217,7 @@ class SerialAdapter(HostEnv):
             try:
                 states[report.env] = self._drivers[report.env].state()
             except Exception as error:  # some have none after a death, or once the episode is over
-                if self._seats[report.env].steps == 0:
+                if self._tables[report.env].steps == 0:
                     raise
                 if report.frame.living and not self._warned:
                     self._warned = True

@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium import spaces
 
 from tdmarl import keys
-from tdmarl._errors import ContractError, UsageError
 from tdmarl.envs._base import Group
 from tdmarl.envs._options import Options
 from tdmarl.envs._spaces import Leaf
+from tdmarl.errors import ContractError, UsageError
 
 # Names the owner of the n-th value, for errors.
 Who = Callable[[int], str]

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 
 from tdmarl import keys
-from tdmarl._actions import random_actions
+from tdmarl._utils import random_actions
 from tdmarl.envs._base import TeamEnv
 
 # Each array under its full key, a tuple that starts with the group's name unless it is a root key.

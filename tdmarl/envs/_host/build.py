@@ -10,7 +10,6 @@ from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 from torchrl.envs import EnvBase
 
-from tdmarl._errors import UsageError
 from tdmarl.envs._base import Group
 from tdmarl.envs._host import drivers
 from tdmarl.envs._host.adapter import MaskedSerialAdapter, SerialAdapter, started
@@ -19,6 +18,7 @@ from tdmarl.envs._host.layout import Layout
 from tdmarl.envs._host.parallel import in_workers
 from tdmarl.envs._host.vector import MaskedVectorAdapter, VectorAdapter, infos_of
 from tdmarl.envs._options import Options
+from tdmarl.errors import UsageError
 
 
 def adapt(first: Any, another: Callable[[], Any], options: Options) -> EnvBase:

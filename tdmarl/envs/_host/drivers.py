@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from tdmarl._errors import ContractError
+from tdmarl.errors import ContractError
 
 Agent = Any
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from tdmarl._errors import ContractError, UsageError, check_choice, unknown
-from tdmarl._names import check_group_name, name_of
+from tdmarl._utils import check_group_name, name_of
 from tdmarl.envs._base import Group
 from tdmarl.envs._groups import group_agents, kind_of
 from tdmarl.envs._host.arrays import described
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
 from tdmarl.envs._options import Options
+from tdmarl.errors import ContractError, UsageError, check_choice, unknown
 
 
 class NoRosterError(UsageError):

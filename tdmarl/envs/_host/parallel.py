@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 
 from tdmarl import keys
 from tdmarl._remote import Process
-from tdmarl._seeds import derived_seed, or_random, seed_everything
+from tdmarl._utils import derived_seed, or_random, seed_everything
 from tdmarl.envs._host.adapter import SerialAdapter, started
 from tdmarl.envs._host.base import Actions, Arrays, HostEnv, LegalRandomActions
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
@@ -27,7 +27,7 @@ class ParallelAdapter(HostEnv):
 
     def __init__(self, workers: dict[Process, slice], layout: Layout, options: Options) -> None:
         self._workers = workers
-        state, self._needs_render_mode = self._ask_all("adapt", lambda _: [layout])[0]
+        state, self.needs_render_mode = self._ask_all("adapt", lambda _: [layout])[0]
         super().__init__(layout.groups, options.num_envs, options.device, state=state)
         specs = self.full_observation_spec, self.full_reward_spec, self.full_done_spec
         shared = {
@@ -159,7 +159,7 @@ class _Worker:
         self.agent_ids, self.render = self._env.agent_ids, self._env.render
         self.set_seed, self.close = self._env._set_seed, self._env.close
         state = state_space(self._drivers[0]) if options.with_state else None
-        return state, self._env._needs_render_mode
+        return state, self._env.needs_render_mode
 
     def attach(self, shared: bytes) -> None:
         self._shared = {key: x.numpy()[self._own] for key, x in pickle.loads(shared).items()}

@@ -9,12 +9,12 @@ from gymnasium.vector.utils import iterate
 from tensordict import TensorDictBase
 
 from tdmarl import keys
-from tdmarl._errors import UsageError
 from tdmarl.envs._base import Group
 from tdmarl.envs._host import arrays as convert
 from tdmarl.envs._host.base import Arrays, HostEnv, LegalRandomActions
 from tdmarl.envs._options import Options
 from tdmarl.envs._spaces import assemble
+from tdmarl.errors import UsageError
 
 GROUP = "agents"
 
@@ -33,7 +33,7 @@ class VectorAdapter(HostEnv):
         idles = mode == AutoresetMode.NEXT_STEP and not takes_mask
         flags = (keys.IDLE,) if idles else ()
         super().__init__({GROUP: group}, env.num_envs, options.device, root_flags=flags)
-        self.raw_env, self._needs_render_mode = env, env.render_mode != "rgb_array"
+        self.raw_env, self.needs_render_mode = env, env.render_mode != "rgb_array"
         self._mode, self._takes_mask, self._idles = mode, takes_mask, idles
         self._start: Any = start  # the outputs of a reset that has happened already
         self._unused = np.ones(env.num_envs, bool)  # the envs that it holds for

@@ -13,8 +13,7 @@ from torch import Tensor
 from vmas.simulator.environment import Environment
 
 from tdmarl import keys
-from tdmarl._errors import UsageError, check_choice
-from tdmarl._saved import pack, unpack
+from tdmarl._utils import pack, unpack
 from tdmarl.envs._base import Entries, Group, TeamEnv
 from tdmarl.envs._groups import group_agents
 from tdmarl.envs._options import Options
@@ -23,6 +22,7 @@ from tdmarl.envs._vmas.compiled import CompiledStep
 from tdmarl.envs._vmas.probe import HIDDEN_STATE, random_step
 from tdmarl.envs._vmas.resets import Resetter
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
+from tdmarl.errors import UsageError, check_choice
 
 
 class VmasAdapter(TeamEnv):
@@ -69,14 +69,14 @@ class VmasAdapter(TeamEnv):
             self._stream.seed(seed)
             self._resetter.drop_pool()
 
-    def _episode_state(self) -> Any:
+    def episode_state(self) -> Any:
         if self._latest is None or self.reset_fallback == HIDDEN_STATE:
             return None
         parts = saving.dump(self.raw_env), self._resetter.state(), self._latest
         gave_up = None if self._compiled is None else self._compiled.obstacle
         return pack((*parts, self._stream.state(), gave_up))
 
-    def _load_episode_state(self, state: Any) -> bool:
+    def load_episode_state(self, state: Any) -> bool:
         world, resets, latest, stream, gave_up = unpack(state, self.device)
         if not saving.load(self.raw_env, world):
             # Many scenarios only add some of their attributes at their first step.
@@ -124,7 +124,7 @@ class VmasAdapter(TeamEnv):
             }
         return self._to_rows(entries)
 
-    def _compile_step(self) -> None:
+    def compile_step(self) -> None:
         name = type(self.raw_env.scenario).__name__
         self._compiled = CompiledStep(self.raw_env, self._simulate, self._stream, name)
         self._compiled.start(self._random_actions)

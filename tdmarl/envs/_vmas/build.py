@@ -13,13 +13,13 @@ import vmas
 from vmas.simulator.environment import Environment
 from vmas.simulator.scenario import BaseScenario
 
-from tdmarl._errors import UsageError, check_range, unknown
-from tdmarl._seeds import or_random
+from tdmarl._utils import or_random
 from tdmarl.envs._options import Options
 from tdmarl.envs._vmas.adapter import VmasAdapter
 from tdmarl.envs._vmas.probe import Findings, probe
 from tdmarl.envs._vmas.resets import Resetter
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
+from tdmarl.errors import UsageError, check_range, unknown
 
 SCENARIOS: list[str] = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
 

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from vmas.simulator.environment import Environment
 
-from tdmarl._compile import Program, Tracer, Untraceable, check_compiler
-from tdmarl._compile.function import fall_back
-from tdmarl._compile.tracer import storage_of
+from tdmarl._compile import Program, Tracer, Untraceable, check_compiler, fall_back, storage_of
 from tdmarl.envs._base import Entries
 from tdmarl.envs._vmas import checking
 from tdmarl.envs._vmas.contacts import VmasRewrites

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from vmas.simulator.core import Sphere, World
 
-from tdmarl._compile import Tracer
-from tdmarl._compile.rewrites import Rewrites
+from tdmarl._compile import Rewrites, Tracer
 
 _COLLIDES = World.collides.__code__
 _PHYSICS = World._apply_vectorized_enviornment_force.__code__

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from vmas.simulator.environment import Environment
 
-from tdmarl._saved import restore_generator
+from tdmarl._utils import restore_generator
 
 
 class RandomStream:

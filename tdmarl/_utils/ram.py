@@ -1,0 +1,22 @@
+"""Refusing what can't fit in memory."""
+
+import psutil
+import torch
+
+from tdmarl.errors import UsageError
+
+
+def readable(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+def check_fits(size: float, device: torch.device | None, what: str, way_out: str) -> None:
+    if device is not None and device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0]
+    else:
+        free = psutil.virtual_memory().available
+    if size > free:
+        raise UsageError(
+            f"{what} needs about {readable(size)} of memory, and {readable(free)} is free; "
+            + way_out
+        )

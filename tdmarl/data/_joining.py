@@ -1,0 +1,42 @@
+"""Making one batch of several."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+
+from tdmarl import keys
+from tdmarl._utils import env_ids
+from tdmarl.data._counts import mark_idle
+from tdmarl.masks import flag
+
+
+def join(batches: Sequence[TensorDictBase]) -> TensorDictBase:
+    """Batches of the same envs follow each other in time, and the others stand side by side."""
+    if len(batches) == 1:
+        return batches[0].copy()
+    by_envs: dict[tuple[int, ...], list[TensorDictBase]] = {}
+    for batch in batches:
+        ids = env_ids(batch)
+        by_envs.setdefault(() if ids is None else tuple(ids.tolist()), []).append(batch)
+    parts = [torch.cat(same, -1) for same in by_envs.values()]
+    if len({part.shape[1] for part in parts}) > 1:
+        longest = max(part.shape[1] for part in parts)
+        parts = [padded(cut_off(part), longest) for part in parts]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 0)
+
+
+def padded(batch: TensorDictBase, steps: int) -> TensorDictBase:
+    """`[envs, steps]`, with idle rows at the end."""
+    time = torch.arange(steps, device=flag(batch, keys.IDLE).device)
+    longer = batch[:, time.clamp(max=batch.shape[1] - 1)]
+    mark_idle(longer, (time >= batch.shape[1]).expand(longer.shape))
+    return longer
+
+
+def cut_off(batch: TensorDictBase) -> TensorDictBase:
+    """Truncate the episodes under way, so that their values are taken from their last rows."""
+    following = batch.get(keys.NEXT)[:, -1]
+    following.get(keys.TRUNCATED).logical_or_(~following.get(keys.DONE))
+    following.get(keys.DONE).fill_(True)
+    return batch

@@ -1,0 +1,138 @@
+"""Minibatches of whole rows, or of whole sequences of them."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from tdmarl.data._counts import tally
+from tdmarl.data._joining import padded
+from tdmarl.data._split import REMAINDERS, partition
+from tdmarl.errors import UsageError, check_choice, check_range
+from tdmarl.masks import groups_in
+
+
+def minibatches(
+    batch: TensorDictBase,
+    size: int,
+    epochs: int = 1,
+    *,
+    unit: str = "env_steps",
+    groups: Sequence[str] | None = None,
+    remainder: str = "spread",
+    sequence_length: int | None = None,
+) -> Iterator[TensorDictBase]:
+    """Shuffled minibatches of rows, each row with all its agents. An epoch visits each row once.
+
+    Args:
+        batch: rows. Idle ones are left out.
+        size: of a minibatch, in `unit`. Minibatches differ by at most one row or sequence.
+        epochs: passes over the batch.
+        unit: `"env_steps"`, or `"agent_steps"`: the valid ones of `groups`.
+        groups: all by default.
+        remainder: what is left over is `"spread"` evenly, or makes one small minibatch (`"keep"`),
+            or is skipped with a warning (`"drop"`), or is an error (`"refuse"`).
+        sequence_length: for memory. Cuts an `[envs, time]` batch into sequences of at most this
+            many steps, and gives `[sequences, time]`.
+
+    Examples:
+        >>> batch = TensorDict(x=torch.zeros(2, 5), batch_size=[2, 5])
+        >>> [len(minibatch) for minibatch in minibatches(batch, 3)]
+        [4, 3, 3]
+        >>> [len(minibatch) for minibatch in minibatches(batch, 3, remainder="keep")]
+        [3, 3, 3, 1]
+    """
+    check_range("epochs", epochs, 1)
+    deck = MinibatchSampler(batch, groups_in(batch) if groups is None else groups, sequence_length)
+    dealt = [deck.epoch(size, unit, remainder) for _ in range(epochs)]
+    if dropped := deck.env_steps - sum(hand.env_steps for hand in dealt[0]):
+        warnings.warn(f"an epoch drops {dropped} of {deck.env_steps} env steps", stacklevel=2)
+    return (take(deck.items, hand.items) for epoch in dealt for hand in epoch)
+
+
+class Minibatch(NamedTuple):
+    """A minibatch, as indices of a deck's items, and what it holds."""
+
+    items: Tensor
+    env_steps: int
+    acting: dict[str, int]
+    present: dict[str, int]
+
+
+class MinibatchSampler:
+    """A batch as `items`, rows or sequences, whose agents are counted in one read of the device."""
+
+    def __init__(
+        self, batch: TensorDictBase, groups: Sequence[str], sequence_length: int | None
+    ) -> None:
+        for group in groups:
+            check_choice("group", group, groups_in(batch))
+        items = batch.reshape(-1) if sequence_length is None else _cut(batch, sequence_length)
+        self.items, self._groups = items, list(groups)
+        table = tally(items, groups)
+        self._device = table.device
+        counts = table.view(len(items), -1, table.shape[-1]).sum(1).cpu().numpy()
+        (self._real,) = np.nonzero(counts[:, 0])
+        self._counts = counts[self._real]
+        whole = self._hand(torch.empty(0), self._counts)
+        self.env_steps, self.acting = whole.env_steps, whole.acting
+
+    def epoch(self, size: int, unit: str, remainder: str) -> list[Minibatch]:
+        check_range("minibatch size", size, 1)
+        check_choice("minibatch unit", unit, ("env_steps", "agent_steps"))
+        check_choice("remainder", remainder, REMAINDERS)
+        columns = slice(1) if unit == "env_steps" else slice(1, 1 + len(self._groups))
+        parts = partition(self._counts[:, columns].sum(-1), size, remainder, unit)
+        parts = list(map(np.sort, parts))  # rows are gathered faster in the order of their memory
+        order = torch.from_numpy(self._real[np.concatenate(parts)])
+        indices = order.to(self._device, non_blocking=True).split([len(part) for part in parts])
+        pairs = zip(indices, parts, strict=True)
+        return [self._hand(index, self._counts.take(part, 0)) for index, part in pairs if len(part)]
+
+    def _hand(self, index: Tensor, counts: np.ndarray) -> Minibatch:
+        steps, *rest = np.einsum("ij->j", counts).tolist()  # several times as fast as sum
+        halves = rest[: len(self._groups)], rest[len(self._groups) :]
+        return Minibatch(index, steps, *(dict(zip(self._groups, h, strict=True)) for h in halves))
+
+
+def even_length(steps: int, limit: int) -> int:
+    """The length of the fewest sequences of at most `limit` that cover `steps` most tightly."""
+    return -(-steps // -(-steps // limit))
+
+
+def _cut(batch: TensorDictBase, limit: int) -> TensorDictBase:
+    check_range("sequence_length", limit, 1)
+    if batch.ndim != 2:
+        raise UsageError(f"sequences need a batch of [envs, time], not {list(batch.shape)}")
+    steps = batch.shape[1]
+    length = even_length(steps, limit)
+    if missing := -steps % length:
+        batch = padded(batch, steps + missing)
+    sequences = batch.reshape(-1, length).copy()
+    sequences.names = None, "time"
+    return sequences
+
+
+def take(
+    rows: TensorDictBase, index: Tensor, shape: Sequence[int] | None = None, last: str | None = None
+) -> TensorDictBase:
+    """`rows[index]`, by the kernel that copies whole rows, which is several times faster.
+
+    With `shape`, the result has that shape in the place of the index's, and `last` names its end.
+    """
+
+    def select(entry: Any) -> Any:
+        if type(entry) is TensorDict:
+            entries = {key: select(value) for key, value in entry.items()}
+            return TensorDict(entries, [*(shape or index.shape), *entry.shape[1:]], entry.device)
+        chosen = entry.index_select(0, index) if isinstance(entry, Tensor) else entry[index]
+        return chosen if shape is None else chosen.unflatten(0, shape)
+
+    result = select(rows)
+    if last := last or (rows.names[-1] if rows.ndim > 1 else None):
+        result.names = [None] * (result.ndim - 1) + [last]
+    return result

@@ -1,0 +1,329 @@
+"""Replay of whole rows."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torchrl import logger
+from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
+
+from tdmarl import keys
+from tdmarl._utils import env_ids, pack, recall, remember, unpack
+from tdmarl.data._counts import tally, with_gaps
+from tdmarl.data._minibatches import take
+from tdmarl.data._priorities import SumTree
+from tdmarl.data._ring import Ring
+from tdmarl.errors import UsageError, check_choice, check_range
+from tdmarl.masks import acting, blank, flag, groups_in, living, would_act
+
+_UNUSED = keys.COMM, keys.NEXT_MEMORY, keys.LOG_PROB, keys.RAW_ACTION, keys.MESSAGE, keys.ATTENTION
+_LEAST_PRIORITY = 1e-4
+
+
+class Draw(NamedTuple):
+    """A sample, and the agents in its rows that have a weight."""
+
+    windows: TensorDictBase
+    acting: dict[str, int]
+    present: dict[str, int]
+
+
+class Replay:
+    """Keeps the latest rows of a collector in a TorchRL `ReplayBuffer`, each with all its agents.
+
+    Entries keep their dtype, so images stay bytes. Counts and priorities are kept on the host.
+
+    Args:
+        capacity: in env steps, rounded up to a whole step of all envs.
+        alpha: 0 draws uniformly. Otherwise a row's chance goes with its priority to this power.
+        beta: from 0 to 1, how far importance weights make up for that.
+        device: where the rows are kept; by default, where they come from. Samples go back there.
+        directory: keep the rows in memory-mapped files in this folder instead.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.collectors import Collector
+        >>> env, replay = make_env("tdmarl/goal_swap", num_envs=4), Replay(1000)
+        >>> for batch in Collector(env, frames_per_batch=8, total_frames=40):
+        ...     replay.extend(batch)
+        >>> len(replay), replay.sample(16, n_steps=3).shape
+        (40, torch.Size([16, 3]))
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        alpha: float = 0.0,
+        beta: float = 0.4,
+        device: torch.device | str | None = None,
+        directory: str | Path | None = None,
+    ) -> None:
+        check_range("replay capacity", capacity, 1)
+        check_range("alpha", alpha, 0)
+        check_range("beta", beta, 0, 1)
+        self.capacity, self.alpha, self.beta = int(capacity), alpha, beta
+        self._where, self._directory = device, directory
+        self.buffer: ReplayBuffer | None = None
+        self._trees: dict[tuple[str, ...], SumTree] = {}
+        self._highest: dict[tuple[str, ...], float] = {}
+        self._errors: list[tuple[tuple[str, ...], Tensor, Tensor]] = []
+        self._waits: dict[str, Tensor] = {}
+        self._longest_wait: dict[str, int] = {}
+        self._complete: list[str] = []  # the groups in which all have always been there and acted
+
+    def __len__(self) -> int:
+        return 0 if self.buffer is None else len(self._ring)
+
+    def _start(self, envs: int, groups: list[str], device: torch.device) -> None:
+        self._envs, self._groups, self._complete, self._device = envs, groups, groups, device
+        self.capacity = -(-self.capacity // envs) * envs
+        if self._directory is None:
+            storage = LazyTensorStorage(self.capacity, device=self._where or device)
+        else:
+            storage = LazyMemmapStorage(self.capacity, scratch_dir=self._directory)
+        self.buffer = ReplayBuffer(storage=storage)
+        self._ring = Ring(self.capacity, 1 + 2 * len(groups))
+
+    def extend(self, batch: TensorDictBase) -> None:
+        """Add an `[envs, time]` batch. It follows the last one, or as its `env_ids` say."""
+        ids = env_ids(batch) if batch.ndim == 2 else None
+        if batch.ndim != 2 or (ids is None and len(self) and len(batch) != self._envs):
+            raise UsageError(f"a batch of {list(batch.shape)} doesn't follow; give [envs, time]")
+        if self.buffer is None:
+            self._start(len(batch), groups_in(batch), flag(batch, keys.IDLE).device)
+        self._apply_priorities()
+        self._note_gaps(batch)
+        self._note_waits(batch)
+        steps = max(1, self.capacity // len(batch))
+        rows = stored_part(batch)[:, -steps:].transpose(0, 1).reshape(-1)
+        counts = tally(rows, self._groups).cpu().numpy()
+        self._write(rows.detach())
+        places = self._ring.add(list(range(len(batch))) if ids is None else ids.tolist(), counts)
+        for groups, tree in self._trees.items():
+            tree.set(places, self._highest[groups] * counts[:, 0])
+
+    def _write(self, rows: TensorDictBase) -> None:
+        assert self.buffer is not None
+        level = logger.level
+        logger.setLevel(max(level, logging.WARNING))  # TorchRL announces each new storage
+        try:
+            self.buffer.extend(rows)
+        finally:
+            logger.setLevel(level)
+        self._rows = self.buffer.storage[:]
+        self._lean_rows = self._rows.exclude(*_needless(self._complete))
+
+    def state_dict(self) -> dict[str, Any]:
+        """On the CPU, the rows in it are the replay's own, not a copy."""
+        if self.buffer is None:
+            return {}
+        self._apply_priorities()
+        weights = {groups: tree.weights[: len(self)] for groups, tree in self._trees.items()}
+        notes = self._complete, self._waits, self._longest_wait, self._highest
+        return {
+            "layout": (self._envs, self._groups, self.capacity),
+            "writer": self.buffer.writer.state_dict(),
+            "rows": pack(self._rows, copy=False),
+            "index": pack((self._ring.state(), weights, notes)),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], device: Any = "cpu") -> None:
+        """Fill a new replay. `device` is where its samples are to go."""
+        if not state_dict:
+            return
+        envs, groups, capacity = state_dict["layout"]
+        ring, weights, notes = unpack(state_dict["index"], device)
+        self.capacity = capacity if ring[0] > capacity else max(capacity, self.capacity)
+        self._start(envs, groups, torch.device(device))
+        self._complete, self._waits, self._longest_wait, highest = notes
+        self._ring.load(ring)
+        self._write(unpack(state_dict["rows"], None, copy=False))
+        if self.buffer is not None and self.capacity == capacity:
+            self.buffer.writer.load_state_dict(state_dict["writer"])
+        self._trees.clear()
+        for names, saved in weights.items():
+            self._tree(names).set(np.arange(len(saved)), saved)
+        self._highest = highest
+
+    def _note_gaps(self, batch: TensorDictBase) -> None:
+        following, masks = batch.get(keys.NEXT), []
+        over = flag(following, keys.TERMINATED)[..., None]  # then nothing of `following` counts
+        for group in self._complete:
+            ahead = would_act(following, group)
+            masks += [
+                (group, acting(batch.get(group))),
+                (group, ahead if ahead is None else ahead | over),
+            ]
+        gaps = with_gaps(masks)
+        self._complete = [group for group in self._complete if group not in gaps]
+
+    def _note_waits(self, batch: TensorDictBase) -> None:
+        """A window must reach an agent's next decision, however long it waits."""
+        for group in self._groups:
+            agents = batch.get((keys.NEXT, group))
+            if group in self._complete or (acts := acting(agents)) is None:
+                continue
+            waiting = living(agents) & ~acts & ~flag(batch[keys.NEXT], keys.DONE)[..., None]
+            time = torch.arange(1, batch.shape[1] + 1, device=acts.device)[:, None]
+            table, ids = self._waits.get(group), env_ids(batch)
+            before = time.new_zeros(()) if table is None else -recall(table, ids)
+            waits = time - torch.where(waiting, before, time).cummax(1).values
+            self._waits[group] = remember(table, ids, waits[:, -1:])
+            self._longest_wait[group] = max(self._longest_wait.get(group, 0), int(waits.max()))
+
+    def agents_per_row(self, groups: Sequence[str]) -> float:
+        """The mean valid agent steps of `groups` in a stored transition."""
+        return float(self._ring.totals[self._columns(groups)].sum() / max(1, self._ring.totals[0]))
+
+    def _columns(self, groups: Sequence[str]) -> list[int]:
+        return [1 + self._groups.index(group) for group in groups]
+
+    def sample(
+        self,
+        size: int,
+        groups: Sequence[str] | None = None,
+        *,
+        unit: str = "env_steps",
+        n_steps: int = 1,
+        sequence_length: int = 1,
+        burn_in: int = 0,
+        lean: bool = False,
+    ) -> TensorDictBase:
+        """`[windows, time]`: windows of consecutive rows, drawn with replacement.
+
+        Rows have an importance `weight`, at most 1. It is 0 for those that are only there for
+        burn-in and n-step returns.
+
+        Args:
+            size: the steps with a weight, in `unit`, rounded up to whole windows.
+            groups: whose agent steps, waits and priorities count. All by default.
+            unit: `"env_steps"` or `"agent_steps"`.
+            n_steps: as in the loss.
+            sequence_length: the rows with a weight in each window.
+            burn_in: the rows before them, for `tdmarl.comm_models.burn_in`.
+            lean: leave out flags that tell a loss nothing, such as the masks of a group that has
+                always been complete. The loss is the same, and faster.
+        """
+        return self._draw(size, groups, unit, n_steps, sequence_length, burn_in, lean).windows
+
+    def _draw(
+        self,
+        size: int,
+        groups: Sequence[str] | None,
+        unit: str,
+        n_steps: int,
+        length: int,
+        burn: int,
+        lean: bool,
+    ) -> Draw:
+        for name, value in {"size": size, "n_steps": n_steps, "sequence_length": length}.items():
+            check_range(name, value, 1)
+        check_choice("unit", unit, ("env_steps", "agent_steps"))
+        names = self._checked(groups)
+        columns = [0] if unit == "env_steps" else self._columns(names)
+        if not self._ring.totals[columns].any():
+            raise UsageError(f"the replay has no {unit} of {list(names)}; collect more first")
+        starts = self._starts(size, names, columns, length)
+        ahead = n_steps - 1 + max((self._longest_wait.get(g, 0) for g in names), default=0)
+        index, exists = self._ring.window(starts, -burn, length + ahead)
+        real = exists & (self._ring.counts[index, 0] > 0)
+        trained = real.copy()
+        trained[:, :burn] = trained[:, burn + length :] = False
+        weight = trained.astype(np.float32)
+        if self.alpha:
+            chances = self._tree(names).weights[starts]
+            weight *= (chances.min() / chances)[:, None] ** self.beta
+        places = torch.from_numpy(index.reshape(-1)).to(self._rows.device, non_blocking=True)
+        windows = take(self._lean_rows if lean else self._rows, places, index.shape, "time")
+        extra = {
+            keys.WEIGHT: weight[..., None],
+            keys.IDLE: ~real[..., None],
+            keys.REPLAY_INDEX: starts.repeat(index.shape[1]).reshape(index.shape),
+        }
+        for key, value in extra.items():
+            windows.set(key, torch.from_numpy(value))
+        counts = self._ring.counts[index[trained]].sum(0).tolist()
+        halves = counts[1 : 1 + len(self._groups)], counts[1 + len(self._groups) :]
+        by_group = (dict(zip(self._groups, half, strict=True)) for half in halves)
+        return Draw(
+            windows.to(self._device) if windows.device != self._device else windows, *by_group
+        )
+
+    def _checked(self, groups: Sequence[str] | None) -> tuple[str, ...]:
+        if self.buffer is None:
+            raise UsageError("the replay is empty; extend it first")
+        for group in groups or ():
+            check_choice("group", group, self._groups)
+        return tuple(sorted(groups or self._groups))
+
+    def _starts(self, size: int, groups: tuple[str, ...], columns: list[int], length: int) -> Any:
+        per_window = length * self._ring.totals[columns].sum() / len(self)
+        starts, weights = np.zeros(0, int), np.zeros(0, int)
+        while weights.sum() < size:
+            shares = torch.rand(
+                int(size / per_window) + 8, dtype=torch.float64, device="cpu"
+            ).numpy()
+            more = (
+                self._tree(groups).find(shares) if self.alpha else (shares * len(self)).astype(int)
+            )
+            index, exists = self._ring.window(more, 0, length)
+            counts = (self._ring.counts.take(index, 0) * exists[..., None]).sum(1)
+            held, real = counts[:, columns].sum(-1), counts[:, 0] > 0
+            starts, weights = np.append(starts, more[real]), np.append(weights, held[real])
+        return starts[: np.searchsorted(weights.cumsum(), size) + 1]
+
+    def _tree(self, groups: tuple[str, ...]) -> SumTree:
+        if groups not in self._trees:
+            self._trees[groups], self._highest[groups] = SumTree(self.capacity), 1.0
+            self._trees[groups].set(np.arange(len(self)), self._ring.counts[: len(self), 0])
+        return self._trees[groups]
+
+    def update_priority(self, windows: TensorDictBase, groups: Sequence[str] | None = None) -> None:
+        """Call this on a sample after the losses of `groups`, before the next `extend`.
+
+        A window's priority becomes the mean `td_error` of its valid agents. On a GPU, priorities
+        change at the next `extend`, so that no update waits for the device.
+        """
+        names = self._checked(groups)
+        if not self.alpha:
+            return
+        totals, counts = [], []
+        for agents in (windows.get(g) for g in names if keys.TD_ERROR in windows.get(g)):
+            mask, acts = (windows.get(keys.WEIGHT) > 0).expand(agents.shape), acting(agents)
+            mask = mask if acts is None else mask & acts
+            totals.append(blank(agents.get(keys.TD_ERROR).squeeze(-1), mask).sum((1, 2)))
+            counts.append(mask.sum((1, 2)))
+        if not totals:
+            raise UsageError("the sample has no td_error; call the loss on it first")
+        error = torch.stack(totals).sum(0) / torch.stack(counts).sum(0).clamp(min=1)
+        self._errors.append((names, windows.get(keys.REPLAY_INDEX)[:, 0], error))
+        if error.is_cpu:
+            self._apply_priorities()
+
+    def _apply_priorities(self) -> None:
+        for groups, index, error in self._errors:
+            weights = (
+                np.nan_to_num(error.cpu().double().numpy(), posinf=0) + _LEAST_PRIORITY
+            ) ** self.alpha
+            self._tree(groups).set(index.cpu().numpy(), weights)
+            self._highest[groups] = max(self._highest[groups], float(weights.max()))
+        self._errors.clear()
+
+
+def _needless(complete: Sequence[str]) -> list[NestedKey]:
+    ends, masks = (keys.DONE, keys.TERMINATED, keys.TRUNCATED), (keys.ALIVE, keys.MASK)
+    return [
+        *ends,
+        *((group, key) for group in complete for key in (*ends, *masks)),
+        *((keys.NEXT, group, key) for group in complete for key in masks),
+    ]
+
+
+def stored_part(batch: TensorDictBase) -> TensorDictBase:
+    return batch.exclude("collector", *((g, key) for g in groups_in(batch) for key in _UNUSED))

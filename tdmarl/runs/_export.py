@@ -1,0 +1,133 @@
+"""A policy as a `torch.export` program, on plain dicts of tensors."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torch.export import Dim
+from torch.utils._pytree import tree_map
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+
+from tdmarl import keys
+from tdmarl._utils import checked_output, replacing
+from tdmarl.comm_models import Actor, Concat, Graph, SuperAgent
+from tdmarl.errors import UsageError
+from tdmarl.runs._loading import load_run
+from tdmarl.transforms import EpisodeReturns, NormalizeObservation, RewardTransform
+
+_FLAGS = keys.ALIVE, keys.MASK, keys.IS_INIT, keys.ACTION_MASK, keys.CAN_SPEAK, keys.CAN_HEAR
+_ENVS = 2  # torch would fix a size of 1
+
+
+class _Program(nn.Module):
+    """All that a group remembers travels in one tensor, `memory`, which starts as zeros."""
+
+    def __init__(self, policy: SuperAgent, normalizers: list[Any], row: TensorDictBase) -> None:
+        super().__init__()
+        self.policy, self._normalizers = policy, normalizers
+        self.statistics = nn.ModuleList(m for each in normalizers for m in each._moments.values())
+        after = policy(row.copy())
+        self._states: dict[str, dict[Any, int]] = {}
+        self.example: dict[str, dict[str, Any]] = {}
+        for group, actor in policy.actors.items():
+            agents, states = row.get(group), after.get((group, keys.NEXT_MEMORY), None)
+            leaves = () if states is None else states.items(True, True)
+            self._states[group] = sizes = {key: value.shape[-1] for key, value in leaves}
+            graphs = (link.channel for link in _links(policy, actor))
+            places = [tuple(c.entry.split(".")) for c in graphs if isinstance(c, Graph)]
+            wanted = agents.select(keys.OBSERVATION, *_FLAGS, *places, strict=False)
+            self.example[group] = wanted.apply(lambda x: x.contiguous().clone()).to_dict()
+            if sizes:
+                self.example[group][keys.MEMORY] = torch.zeros(*agents.shape, sum(sizes.values()))
+
+    def forward(self, inputs: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        groups = {}
+        for group, sizes in self._states.items():
+            entries = dict(inputs[group])
+            memory = entries.pop(keys.MEMORY, None)
+            groups[group] = agents = TensorDict(entries, entries[keys.ALIVE].shape)
+            parts = () if memory is None else memory.split(list(sizes.values()), -1)
+            for key, part in zip(sizes, parts, strict=True):
+                agents.set((keys.MEMORY, key), part)
+        row = TensorDict(groups, agents.shape[:1])
+        for normalizer in self._normalizers:
+            row = normalizer.forward(row)
+        row, outputs = self.policy(row), {}
+        for group, sizes in self._states.items():
+            outputs[group] = row.get(group).select(keys.ACTION).to_dict()
+            if sizes:
+                states = [row.get((group, keys.NEXT_MEMORY, key)) for key in sizes]
+                outputs[group][keys.MEMORY] = torch.cat(states, -1)
+        return outputs
+
+
+def export_run(path: str | Path, out: str | Path) -> dict[str, str]:
+    """Write a run's policy to the `.pt2` file `out`. Returns its inputs' dtypes and shapes.
+
+    The program takes the likeliest actions, for any number of envs. `docs/runs.md` has an example.
+    """
+    file = checked_output(out, (".pt2",))
+    env, policy = load_run(path, num_envs=_ENVS)
+    with contextlib.closing(env), torch.no_grad():
+        normalizers = _normalizers(env)
+        row = env.reset()[[0] * _ENVS]
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            module = _Program(policy.requires_grad_(False), normalizers, row)
+            envs, shapes = Dim("envs"), {}
+            for number, (group, actor) in enumerate(policy.actors.items()):
+                sizes = {0: envs} | (
+                    {1: Dim(f"slots_{number}")} if _any_size(policy, actor) else {}
+                )
+                shapes[group] = tree_map(lambda _, sizes=sizes: sizes, module.example[group])
+            program = torch.export.export(module, (module.example,), dynamic_shapes=(shapes,))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds the user's paths
+    with replacing(file) as draft:
+        torch.export.save(program, draft)
+    return {
+        ".".join((group, *([key] if isinstance(key, str) else key))): _describe(
+            value, _any_size(policy, actor)
+        )
+        for group, actor in policy.actors.items()
+        for key, value in TensorDict(module.example[group]).items(True, True)
+    }
+
+
+def _describe(value: Tensor, any_size: bool) -> str:
+    sizes = ["envs", "slots" if any_size else value.shape[1], *value.shape[2:]]
+    return f"{str(value.dtype).removeprefix('torch.')} [{', '.join(map(str, sizes))}]"
+
+
+def _links(policy: SuperAgent, actor: Actor) -> list[Any]:
+    links = (link for each in policy.actors.values() for link in each.links)
+    return [link for link in links if actor.group in (link.sender, link.receiver)]
+
+
+def _any_size(policy: SuperAgent, actor: Actor) -> bool:
+    fixing = (
+        (isinstance(link.channel, Concat) and link.sender == actor.group)
+        or (isinstance(link.channel, Graph) and not link.channel.dimensions)
+        for link in _links(policy, actor)
+    )
+    by_slot = actor.agent_index or actor.net.slots or actor.head.differs_by_slot
+    return actor.slots > 1 and not by_slot and not any(fixing)
+
+
+def _normalizers(env: EnvBase) -> list[NormalizeObservation]:
+    """The env's last transforms, if they normalise. The program takes what goes into them."""
+    chain = getattr(env, "transform", None)
+    parts = [] if chain is None else getattr(chain, "transforms", [chain])
+    found = []
+    for part in parts:
+        if isinstance(part, NormalizeObservation):
+            part.frozen = True
+            found.append(part)
+        elif found and not isinstance(part, RewardTransform | EpisodeReturns):
+            raise UsageError(
+                f"{type(part).__name__} follows NormalizeObservation in the env, so the program "
+                "can't hold the statistics; normalise last, or with --normalize_observation true"
+            )
+    return found

@@ -1,0 +1,177 @@
+"""The run folder."""
+
+import contextlib
+import errno
+import json
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+import tdmarl
+from tdmarl.config import Config, dump_config, read_config
+from tdmarl.errors import UsageError
+from tdmarl.runs._checkpoints import Checkpoints
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    """`docs/runs.md` lists its entries.
+
+    Attributes:
+        chosen: the checkpoint that the user named, if any.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.metrics = self.path / "metrics.jsonl"
+        self.logs = self.path / "logs"
+        self.scratch = self.path / "scratch"  # only there while the run goes on
+        self.config = self.path / "config.yaml"
+        self.checkpoints = Checkpoints(self.path / "checkpoints", keep=2)
+        self.best = Checkpoints(self.path / "best", keep=2)
+        self.chosen: Path | None = None
+        self._stamp = self.path / "run.json"
+
+    @classmethod
+    def holding(cls, path: str | Path) -> "RunFolder":
+        """The run that `path` is; or whose `best` folder or checkpoint it is."""
+        run = cls(path)
+        given = Path(os.path.abspath(run.path))
+        if run._stamp.exists():
+            return run
+        if given.name == "best" and (outer := cls(given.parent))._stamp.exists():
+            if not (kept := outer.best.all()):
+                raise UsageError(f"{outer.path} has no best policy yet; give the run folder")
+            outer.chosen = kept[-1]
+            return outer
+        outer = cls(given.parent.parent)
+        if given in (*outer.checkpoints.all(), *outer.best.all()):
+            outer.chosen = given
+            return outer
+        return run
+
+    def seeds(self) -> list["RunFolder"]:
+        """The runs in a folder of several seeds; or else this one."""
+        stamps = sorted(self.path.glob("seed_*/run.json"), key=lambda p: (len(str(p)), p))
+        return (
+            [self] if self._stamp.exists() or not stamps else [RunFolder(p.parent) for p in stamps]
+        )
+
+    def check_free(self) -> None:
+        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+            raise self._taken()
+
+    def _taken(self) -> UsageError:
+        return UsageError(
+            f"{str(self.path)!r} already exists, and a run never overwrites anything; "
+            "choose a new folder, or continue its run with --resume"
+        )
+
+    def create(self, config: Config) -> None:
+        dump_config(config)
+        self.check_free()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            # Of two runs that start at once, only one can create this file.
+            with self._stamp.open("x", encoding="utf-8") as file:
+                json.dump({"format_version": FORMAT_VERSION, "tdmarl": tdmarl.__version__}, file)
+            self.write_config(config)
+        except FileExistsError as error:
+            raise self._taken() from error
+        except OSError as error:
+            raise UsageError(f"can't create the run ({error}); choose another folder") from error
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process ends, however that happens."""
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout as error:
+            raise UsageError(
+                f"another process is training in {str(self.path)!r}; stop it, or wait for it"
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextlib.contextmanager
+    def writing(self, *, only_if_full: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if only_if_full and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise UsageError(
+                f"can't write to the run folder ({error}); make room, and go on with: "
+                f"tdmarl train --resume {shlex.quote(str(self.path))}"
+            ) from error
+
+    def write_config(self, config: Config) -> None:
+        draft = self.path / ".config.yaml"
+        draft.write_text(dump_config(config), encoding="utf-8")
+        draft.replace(self.config)
+
+    def read_config(self) -> Config:
+        try:
+            version = int(json.loads(self._stamp.read_bytes())["format_version"])
+        except (FileNotFoundError, NotADirectoryError) as error:
+            seeds = self.seeds()
+            way_out = "a folder that tdmarl train wrote"
+            way_out = way_out if seeds[0] is self else f"one of its seeds, such as {seeds[0].path}"
+            raise UsageError(f"{str(self.path)!r} has no run.json; give {way_out}") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{self._stamp} is damaged; restore it from a copy") from error
+        if version > FORMAT_VERSION:
+            raise UsageError(
+                f"{str(self.path)!r} has format version {version}, and this tdmarl reads up to "
+                f"{FORMAT_VERSION}; upgrade tdmarl"
+            )
+        try:
+            return read_config(self.config)
+        except UsageError as error:
+            raise UsageError(f"{self.config}: {error}") from error
+
+    def checkpoint(self) -> Path | None:
+        """The chosen one, or the latest."""
+        return self.chosen or max(self.checkpoints.all(), default=None)
+
+    def read(self, *parts: str) -> dict[str, Any]:
+        if (path := self.checkpoint()) is None:
+            raise UsageError(
+                f"{str(self.path)!r} has no checkpoint; let the run finish an iteration"
+            )
+        return self.checkpoints.read(path, *parts)
+
+    def lines(self) -> Iterator[tuple[dict[str, Any], int]]:
+        """The metrics of each iteration, and where its line ends. A torn last line is left out."""
+        *whole, _ = (self.metrics.read_bytes() if self.metrics.exists() else b"").split(b"\n")
+        end = 0
+        for number, line in enumerate(whole, 1):
+            end += len(line) + 1
+            try:
+                figures = json.loads(line)
+                int(figures["env_steps"])
+            except (ValueError, KeyError, TypeError) as error:
+                raise UsageError(
+                    f"line {number} of {self.metrics} is damaged; remove it"
+                ) from error
+            yield figures, end
+
+    def go_back_to(self, env_steps: int) -> None:
+        """Drop what was logged after a checkpoint, as it will be done again."""
+        size = 0
+        for figures, end in self.lines():
+            size = end if figures["env_steps"] <= env_steps else size
+            if figures["env_steps"] >= env_steps:
+                break
+        if self.metrics.exists():
+            os.truncate(self.metrics, size)
+        self.checkpoints.go_back_to(env_steps)
+        self.best.go_back_to(env_steps)
