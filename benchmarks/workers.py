@@ -23,8 +23,7 @@ from tdmarl import make_env
 from tdmarl.collectors import Collector, WorkerCollector
 from tdmarl.config._build import build_policy
 from tdmarl.trainers import Config
-from tdmarl.trainers._algorithms import build_stepper
-from tdmarl.trainers._assembly import build_trainer
+from tdmarl.trainers._assembly import build_stepper, build_trainer
 
 SPREAD, PURSUIT = "mpe2.simple_spread_v4:parallel_env", "pettingzoo/sisl/pursuit-v6"
 ENVS = 16
@@ -81,13 +80,13 @@ class Replaying(list):
 def saturation() -> None:
     torch.set_num_threads(1)
     env = make_env(SPREAD, ENVS, seed=0)
-    config = Config(env=SPREAD)._settled()
+    config = Config(env=SPREAD).settled()
     policy = build_policy(env, config)
     batches = iter(Collector(env, policy, budget=config.batch))
     size = (batch := next(batches)).numel()
     actor = size / statistics.median(seconds(batches.__next__) for _ in range(3))
     message = pickle.dumps(batch.clone())
-    stepper, given = build_stepper(env, policy, config, None), Replaying()
+    stepper, given = build_stepper(env, policy, config), Replaying()
     given.env = env
     trainer = build_trainer(config, given, stepper)
 

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import signal
 import time
 
 import psutil
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from tdmarl.collectors import Collector
 from tdmarl.runs._folder import RunFolder
+from tdmarl.trainers import Metrics
 
 
 def collect(env, policy, steps):
@@ -80,6 +82,18 @@ def logged(run):
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     varying = ("seconds", "steps_per_second", "stop_reason")
     return [{key: value for key, value in line.items() if key not in varying} for line in lines]
+
+
+def interrupt_at(env_steps, monkeypatch, number=signal.SIGINT):
+    count = Metrics._count
+
+    def counting(self, batch):
+        means = count(self, batch)
+        if self._totals["env_steps"] == env_steps:
+            signal.raise_signal(number)  # so the next iteration is the last
+        return means
+
+    monkeypatch.setattr(Metrics, "_count", counting)
 
 
 def have_ended(processes, seconds=20):

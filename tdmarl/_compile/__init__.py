@@ -5,6 +5,7 @@ real tensors while `Tracer` records its operators. Python is out of the loop fro
 caller must know when a trace still holds.
 """
 
+from tdmarl._compile.attributes import is_off
 from tdmarl._compile.function import Compiled, fall_back, put, written
 from tdmarl._compile.program import Program, check_compiler
 from tdmarl._compile.rewrites import Rewrites
@@ -20,6 +21,7 @@ __all__ = [
     "Untraceable",
     "check_compiler",
     "fall_back",
+    "is_off",
     "is_tracing",
     "put",
     "require",

@@ -1,5 +1,8 @@
 """Running statistics of the agents that are there."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -42,3 +45,37 @@ class Moments(nn.Module):
 
     def standardize(self, values: Tensor, clip: float = 10.0) -> Tensor:
         return ((values - self.mean) / self.std).clamp(-clip, clip)
+
+
+class Standardizer(nn.ModuleDict):
+    """`Moments` for each of some entries. The models and the transforms both normalise with this.
+
+    Entries are `[*batch, *shape]` tensors by key. One that isn't known yet is added.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_key: dict[Any, Moments] = {}
+
+    def track(self, key: Any, shape: Sequence[int], name: str | None = None) -> None:
+        """`name` is the entry's in the `state_dict`."""
+        self[name or str(len(self))] = self.by_key[key] = Moments(tuple(shape))
+
+    def of(self, key: Any, values: Tensor, batch_dims: int) -> Moments:
+        if key not in self.by_key:
+            self.track(key, values.shape[batch_dims:])
+        moments = self.by_key[key]
+        return moments if moments.mean.device == values.device else moments.to(values.device)
+
+    def learn(self, entries: Mapping[Any, Tensor], batch_dims: int, mask: Tensor | None) -> None:
+        for key, values in entries.items():
+            self.of(key, values, batch_dims).update(values.float(), mask)
+
+    def merge(self, other: "Standardizer") -> None:
+        for key, new in other.by_key.items():
+            self.of(key, new.mean, 0).merge(new.count, new.mean, new.variance)
+
+    def forward(
+        self, entries: Mapping[Any, Tensor], batch_dims: int, clip: float = 10.0
+    ) -> dict[Any, Tensor]:
+        return {k: self.of(k, x, batch_dims).standardize(x, clip) for k, x in entries.items()}

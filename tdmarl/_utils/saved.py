@@ -1,12 +1,15 @@
 """State as plain data, which `torch.load(weights_only=True)` accepts and any device can take."""
 
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torchrl.envs import TransformedEnv
 
 _KIND = "tdmarl_kind"
 
@@ -81,6 +84,31 @@ def restore_generator(generator: torch.Generator, state: Tensor) -> None:
         generator.set_state(state.cpu().clone())
     else:
         generator.manual_seed(zlib.crc32(state.cpu().numpy().tobytes()))
+
+
+def env_state(env: Any) -> dict[str, Any]:
+    """An env's `state_dict` as plain data. A lazy buffer that isn't there yet is empty."""
+    state = _state_dict(env).items()
+    return pack({key: torch.empty(0) if is_lazy(value) else value for key, value in state})
+
+
+def load_env_state(env: Any, saved: Mapping[str, Any], *, episodes: bool) -> None:
+    """Without `episodes`, what stock transforms keep for each env, such as frames, is left out."""
+    state = _state_dict(env)
+    for key, value in unpack(saved, env.device).items():
+        own = state.get(key)
+        if isinstance(own, Tensor) and is_lazy(own):
+            if not (episodes and value.numel()):
+                del state[key]
+                continue
+            own.materialize(value.shape, value.device, value.dtype)
+        if not isinstance(own, Tensor) or own.shape[:1] == value.shape[:1]:
+            state[key] = value
+    env.load_state_dict(state, **{"strict": False} if isinstance(env, TransformedEnv) else {})
+
+
+def _state_dict(env: Any) -> dict[str, Any]:
+    return env.state_dict(keep_vars=True) if isinstance(env, TransformedEnv) else env.state_dict()
 
 
 def save_episodes(env: Any) -> list[Any] | None:

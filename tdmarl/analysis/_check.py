@@ -24,7 +24,7 @@ _STEPS_TO_COMPARE = 50
 
 @dataclass
 class Population:
-    """One group's figures. The lists have an entry for each step."""
+    """One group's counts. The lists have an entry for each step."""
 
     slots: int
     observation: str
@@ -158,7 +158,7 @@ def _compare(env: EnvBase, opening: list[TensorDictBase], findings: Findings, wh
 
 def _layouts(env: EnvBase) -> Mapping[str, Any]:
     """The raw env's spaces, unless transforms stand between."""
-    return vars(env).get("_groups", {})
+    return vars(env).get("layouts", {})
 
 
 def _spaces(env: EnvBase, group: str) -> tuple[str, str]:

@@ -40,9 +40,10 @@ def evaluate(
 
     Returns:
         `episodes`; the means `length` and `return` (summed over all agents); `return_std`; the
-        mean `GROUP/return` (summed over the group's agents); and the share of `success`, if the
-        env reports it. Returns are of the env's own rewards. Each return and `success` has a 95%
-        bootstrap interval over the episodes, from `NAME_low` to `NAME_high`.
+        mean `GROUP/return` (summed over the group's agents); the share of `success`, if the
+        env reports it; and the mean `info/NAME` for each of its `info_metrics`. Returns are of the
+        env's own rewards. Each of these but `length` has a 95% bootstrap interval over the
+        episodes, from `NAME_low` to `NAME_high`.
 
     Examples:
         >>> from tdmarl import make_env
@@ -67,6 +68,8 @@ def evaluate(
         result |= _with_interval(f"{group}/return", table["group_return", group])
     if keys.SUCCESS in table:
         result |= _with_interval(keys.SUCCESS, table[keys.SUCCESS].double())
+    for name in getattr(env, "info_metrics", ()):
+        result |= _with_interval(f"{keys.INFO}/{name}", table[keys.INFO, name])
     return result
 
 
@@ -79,7 +82,7 @@ def _with_interval(name: str, values: Tensor) -> dict[str, float]:
 
 def _play(collector: Collector, episodes: int, max_steps: int) -> TensorDictBase:
     envs = collector.env.batch_size.numel()
-    track = EpisodeTracker(collector.env.group_map)
+    track = EpisodeTracker(collector.env.group_map, getattr(collector.env, "info_metrics", ()))
     owed = [len(range(i, episodes, envs)) for i in range(envs)]
     started = [0] * envs
     played = []

@@ -52,6 +52,8 @@ def run(arguments: list[str]) -> int:
         print(f"  {group}: {total}, or {each:.3f} for each of {len(agents)} slots")
     if "success" in result:
         print(f"success {_interval(result, 'success', '.1%')}")
+    for name in (f"info/{name}" for name in getattr(env, "info_metrics", ())):
+        print(f"{name} {_interval(result, name)}")
     return 0
 
 

@@ -1,7 +1,9 @@
 """Choosing the subcommand, and reporting bad input."""
 
+import contextlib
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 import tdmarl
 from tdmarl.cli import _check, _eval, _export, _plan, _plot, _train
@@ -17,6 +19,16 @@ _COMMANDS = {
 }
 
 
+@contextlib.contextmanager
+def _one_line_warnings() -> Iterator[None]:
+    usual = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"tdmarl: warning: {message}\n"
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. Returns the exit status: 2 for bad input, 130 if interrupted."""
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
@@ -30,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     try:
         check_choice("command", command, _COMMANDS)
-        return _COMMANDS[command].run(arguments)
+        with _one_line_warnings():
+            return _COMMANDS[command].run(arguments)
     except UsageError as error:
         print("tdmarl: error:", *str(error).splitlines(), file=sys.stderr)
         return 2

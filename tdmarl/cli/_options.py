@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from tdmarl.config import Config, Parser, add_options, to_config
+from tdmarl.config import DECLARED, Config, Parser, add_options, to_config
 from tdmarl.envs import SOURCES
 from tdmarl.errors import UsageError
 
@@ -14,6 +14,9 @@ def parse_run(parser: Parser, arguments: list[str], own: list[str]) -> tuple[Con
     parser.add_argument("--config", action="config", help="A YAML or JSON file of options.")
     options = add_options(parser).parse_args(arguments).as_dict()
     options.pop("config")
+    given = parser.parse_args(arguments, defaults=False)
+    # An algorithm of the user's may have defaults of its own.
+    options = {name: x for name, x in options.items() if name not in DECLARED or name in given}
     values = [options.pop(name) for name in own]
     if not options.get("env"):
         raise UsageError(f"no env given; name one, as in: {parser.prog} vmas/navigation")

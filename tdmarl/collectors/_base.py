@@ -1,8 +1,7 @@
 """What collectors share: filling a budget, and saying which env and episode a row is from."""
 
 import abc
-import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._utils import ENV_IDS, pack, unpack
+from tdmarl._utils import ENV_IDS, env_state, load_env_state, pack, unpack
 from tdmarl.collectors._budget import Budget, Quota, quotas
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import groups_in
@@ -33,6 +32,16 @@ def one_budget(frames_per_batch: int | None, budget: Budget | None) -> Budget:
         raise UsageError("a collector needs one size; give either frames_per_batch or budget")
     check_range("frames_per_batch", frames_per_batch, 1)
     return budget or Budget(size=frames_per_batch)
+
+
+def env_parameters(env: EnvBase) -> dict[str, Any]:
+    """What `TeamEnv.set_parameters` has changed."""
+    return dict(getattr(env, "changed_parameters", {}))
+
+
+def set_env_parameters(env: Any, values: Mapping[str, Any]) -> None:
+    if values:
+        env.set_parameters(**values)
 
 
 class BudgetCollector(BaseCollector):
@@ -125,7 +134,8 @@ class BudgetCollector(BaseCollector):
             "frames": self._frames,
             "labels": pack((self._ids, self._episodes, self._next_id)),
             "quotas": [quota.state_dict() for quota in self.quotas],
-            "env": copy.deepcopy(self.env.state_dict()),
+            "env": env_state(self.env),
+            "env_parameters": pack(env_parameters(self.env)),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -135,7 +145,8 @@ class BudgetCollector(BaseCollector):
             self._ids, self._episodes = ids, episodes
         for quota, state in zip(self.quotas, state_dict["quotas"], strict=True):
             quota.load_state_dict(state)
-        self.env.load_state_dict(state_dict["env"])
+        load_env_state(self.env, state_dict["env"], episodes=True)
+        set_env_parameters(self.env, unpack(state_dict.get("env_parameters", {}), self.env.device))
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True) -> None:
         if close_env and not self.env.is_closed:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tdmarl._utils import Count
+from tdmarl._utils import Count, check_types
 from tdmarl.errors import UsageError, check_choice, check_range
 
 _DEFAULT_SIZE = 4096
@@ -48,9 +48,9 @@ class Budget:
     max_env_steps: Count | None = None
 
     def __post_init__(self) -> None:
+        check_types(self, "batch.")
         check_range("batch.size", self.size, 1)
         check_range("batch.max_env_steps", self.max_env_steps, 1)
-        check_choice("batch.unit", self.unit, ("env_steps", "agent_steps", "episodes"))
         given = self.min_per_group
         for minimum in given.values() if isinstance(given, dict) else [given]:
             check_range("batch.min_per_group", minimum, 1)

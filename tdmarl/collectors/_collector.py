@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdmarl import keys
@@ -39,7 +39,7 @@ class Collector(BudgetCollector):
             last batch may be shorter. -1 never stops.
         exploration_type: how the policy chooses its actions.
         compile: run the policy's step as one compiled graph. The policy may then depend on no
-            Python value that changes, and its tensors may only change in place.
+            Python value that changes, other than its modules' attributes.
         precision: `"fp32"`, or `"bf16"` for the policy's matrix products.
 
     Attributes:
@@ -74,7 +74,10 @@ class Collector(BudgetCollector):
         self.requested_frames_per_batch = frames_per_batch or self.frames_per_batch
         self.policy = functools.partial(random_actions, env) if policy is None else policy
         self.exploration_type, self._speed = exploration_type, Speed(compile, precision)
-        self._compiled = Compiled(self._written_by_policy, "the policy") if compile else None
+        modules = policy.modules if isinstance(policy, nn.Module) else tuple
+        self._compiled = (
+            Compiled(self._written_by_policy, "the policy", watched=modules) if compile else None
+        )
         self._filled = 0
         self._current: TensorDictBase | None = None
         self._storage: Storage | None = None

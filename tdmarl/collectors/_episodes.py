@@ -1,5 +1,6 @@
 """Returns and lengths of episodes that span batches."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl._utils import env_ids, pack, recall, remember
-from tdmarl.masks import blank, env_rewards, flag, groups_in
+from tdmarl.masks import blank, env_rewards, flag, groups_in, present
 
 
 class EpisodeTracker:
@@ -18,7 +19,8 @@ class EpisodeTracker:
     The result has one row per episode, in the order of their ends: its `env`, its `length` in env
     steps, its `return` (the env's own rewards, summed over all agents), each group's share in
     `("group_return", group)`, and its `success` if the env reports one. `groups` are all by
-    default.
+    default. For each of `info_metrics`, `("info", name)` is the mean of that info over the agents
+    that have it at the last step, and 0 if none has.
 
     Examples:
         >>> from tdmarl import make_env
@@ -30,7 +32,8 @@ class EpisodeTracker:
         [[], [5, 5]]
     """
 
-    def __init__(self, groups: Iterable[str] = ()) -> None:
+    def __init__(self, groups: Iterable[str] = (), info_metrics: Iterable[str] = ()) -> None:
+        self.info_metrics, self._checked = list(info_metrics), False
         self._groups = list(groups)
         self._open: Tensor | None = None  # [envs, 1, groups + 1]: returns, then length, so far
 
@@ -70,4 +73,23 @@ class EpisodeTracker:
         )
         if keys.SUCCESS in following:
             episodes.set(keys.SUCCESS, flag(following, keys.SUCCESS)[env, step])
+        if self.info_metrics:
+            self._add_infos(episodes, following[env, step])
         return episodes
+
+    def _add_infos(self, episodes: TensorDictBase, last: TensorDictBase) -> None:
+        for name in self.info_metrics:
+            columns = []
+            for agents in map(last.get, self._groups):
+                if (values := agents.get((keys.INFO, *name.split(".")), None)) is not None:
+                    values, there = values.reshape(agents.shape).double(), present(agents)
+                    columns.append(values if there is None else values.where(there, torch.nan))
+            means = torch.cat(columns, -1).nanmean(-1)
+            if not self._checked and len(means) and means.isnan().all():
+                warnings.warn(
+                    f"no episode so far has ended with the info {name!r}, which counts as 0; "
+                    "check its name in info_metrics",
+                    stacklevel=1,
+                )
+            episodes.set((keys.INFO, name), blank(means, ~means.isnan()))
+        self._checked |= len(last) > 0

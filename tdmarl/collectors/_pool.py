@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 
 from tdmarl._remote import Lost, Process, RayActor, Remote, WorkerError, connected
-from tdmarl._utils import Count
-from tdmarl.errors import UsageError, check_choice, check_range
+from tdmarl._utils import Count, check_types
+from tdmarl.errors import UsageError, check_range
 
 _START_SECONDS = 1800  # at least, as a worker may have to compile
 
@@ -43,10 +43,10 @@ class Workers:
     worker_restarts: Count = 3
 
     def __post_init__(self) -> None:
+        check_types(self)
         for name in ("workers", "max_lag", "worker_restarts"):
             check_range(name, getattr(self, name), 0)
         check_range("worker_timeout", self.worker_timeout, 0.001)
-        check_choice("backend", self.backend, ("process", "ray"))
         if self.ray_address is not None and self.backend != "ray":
             raise UsageError("ray_address is for the ray backend; set backend to ray")
 

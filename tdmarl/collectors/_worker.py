@@ -8,8 +8,8 @@ from tensordict import TensorDictBase
 from torchrl.checkpoint import GlobalRNGState
 from torchrl.envs import EnvBase
 
-from tdmarl._utils import derived_seed, seed_everything
-from tdmarl.collectors._base import Round
+from tdmarl._utils import derived_seed, env_state, seed_everything, unpack
+from tdmarl.collectors._base import Round, set_env_parameters
 from tdmarl.collectors._budget import Budget
 from tdmarl.collectors._collector import Collector
 from tdmarl.transforms import normalizers
@@ -21,6 +21,7 @@ class Fragment(NamedTuple):
     rows: TensorDictBase
     counts: Round
     statistics: list[Any]
+    env_state: dict[str, Any]
 
 
 def layout(env: EnvBase) -> set[tuple[str, tuple[int, ...]]]:
@@ -53,19 +54,20 @@ class Worker:
 
     def _start(self, weights: bytes | None) -> Collector:
         if weights is not None:
-            policy, statistics = pickle.loads(weights)
+            policy, statistics, parameters = pickle.loads(weights)
+            set_env_parameters(self._env, unpack(parameters, None))
             if policy:
                 self._collector.policy.load_state_dict(policy)  # type: ignore[attr-defined]
             for normalizer, state in zip(normalizers(self._env), statistics, strict=True):
                 normalizer.set_extra_state(state)
         for normalizer in normalizers(self._env):
-            normalizer.unreported = {}
+            normalizer.start_report()
         self._collector._filled = 0
         return self._collector
 
     def _fragment(self, counts: Round) -> Fragment:
         news = [normalizer.unreported for normalizer in normalizers(self._env)]
-        return Fragment(self._collector._rows(0).clone(), counts, news)
+        return Fragment(self._collector._rows(0).clone(), counts, news, env_state(self._env))
 
     def set_seed(self, seed: int) -> None:
         seed_everything(derived_seed(seed, "policy"))

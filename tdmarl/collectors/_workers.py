@@ -15,8 +15,8 @@ from torchrl.envs import EnvBase, ExplorationType
 
 from tdmarl import keys
 from tdmarl._compile import Speed
-from tdmarl._utils import derived_seed, or_random, pack
-from tdmarl.collectors._base import ALL, BudgetCollector, Round, one_budget
+from tdmarl._utils import derived_seed, load_env_state, or_random, pack
+from tdmarl.collectors._base import ALL, BudgetCollector, Round, env_parameters, one_budget
 from tdmarl.collectors._budget import Budget
 from tdmarl.collectors._pool import WorkerPool, Workers
 from tdmarl.collectors._worker import Fragment, Worker, layout
@@ -134,7 +134,7 @@ class WorkerCollector(BudgetCollector):
     def _read_weights(self) -> None:
         weights = self.policy.state_dict() if isinstance(self.policy, nn.Module) else {}
         statistics = [normalizer.get_extra_state() for normalizer in normalizers(self.env)]
-        self._weights = pickle.dumps(pack((weights, statistics)))
+        self._weights = pickle.dumps(pack((weights, statistics, env_parameters(self.env))))
 
     def _ask(self, number: int, method: str, *arguments: Any) -> None:
         weights = None if self._has.get(number) == self.version else self._weights
@@ -237,7 +237,12 @@ class WorkerCollector(BudgetCollector):
 
     def _receive(self, fragment: Fragment) -> TensorDictBase:
         for normalizer, news in zip(normalizers(self.env), fragment.statistics, strict=True):
-            normalizer.merge_statistics(news)
+            normalizer.moments.merge(news)
+        own = [normalizer.get_extra_state() for normalizer in normalizers(self.env)]
+        if fragment.env_state:  # so that checkpoints and evaluations have stock statistics too
+            load_env_state(self.env, fragment.env_state, episodes=False)
+            for normalizer, state in zip(normalizers(self.env), own, strict=True):
+                normalizer.set_extra_state(state)
         return fragment.rows.to(self._ids.device)
 
     def _stamp(self, batch: TensorDictBase, envs: slice, version: int) -> TensorDictBase:

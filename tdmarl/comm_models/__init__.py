@@ -1,8 +1,8 @@
 """Actors, channels and critics that run once per row for a whole team."""
 
-from tdmarl.comm_models._actor import Actor
-from tdmarl.comm_models._actor import distributions as distributions
+from tdmarl.comm_models._actor import Actor, distributions
 from tdmarl.comm_models._attention import Attention, Graph
+from tdmarl.comm_models._channel import Channel, Inbox
 from tdmarl.comm_models._channels import DIAL, CommNet, Concat, IC3Net
 from tdmarl.comm_models._critic import Critic
 from tdmarl.comm_models._explorers import DeterministicActor, QActor
@@ -21,15 +21,18 @@ __all__ = [
     "VDN",
     "Actor",
     "Attention",
+    "Channel",
     "CommNet",
     "Concat",
     "Critic",
     "DeterministicActor",
     "Graph",
     "IC3Net",
+    "Inbox",
     "QActor",
     "QCritic",
     "QMix",
     "SuperAgent",
     "burn_in",
+    "distributions",
 ]

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
@@ -13,15 +12,16 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase, ExplorationType, exploration_type
 
 from tdmarl import keys
-from tdmarl.comm_models._channels import Channel, OwnChannel
-from tdmarl.comm_models._features import Features, OwnEncoder, group_spec
+from tdmarl.comm_models._channel import Channel, ModuleChannel
+from tdmarl.comm_models._features import Encoder, group_spec, observation_features
 from tdmarl.comm_models._heads import ContinuousHead, make_head
 from tdmarl.comm_models._link import Link
 from tdmarl.comm_models._memory import Memory
 from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
 from tdmarl.comm_models._pass import Pass
 from tdmarl.errors import UsageError, check_choice, check_range
-from tdmarl.masks import present
+from tdmarl.masks import blank, present
+from tdmarl.transforms import with_index
 
 
 class Actor(TensorDictModuleBase):
@@ -41,7 +41,8 @@ class Actor(TensorDictModuleBase):
         normalize_observation: standardise float observations, by the batches given to
             `update_normalization`. The statistics are part of the `state_dict`.
         encoder: a module from observations `[n, ...]` to vectors `[n, any width]`, before the
-            hidden layers. By default images pass through a CNN, and indices become one-hot.
+            hidden layers; or a function that builds one from an agent's observation spec. By
+            default images pass through a CNN, and indices become one-hot.
         agent_index: tell each agent its slot, one-hot. This fixes the team's size.
         memory: `"none"`, `"gru"` or `"lstm"`.
         channel: for messages within the group. See `listen_to`, also for `rounds`, `delay` and
@@ -74,7 +75,7 @@ class Actor(TensorDictModuleBase):
         activation: str = "tanh",
         share_params: bool = True,
         normalize_observation: bool = False,
-        encoder: nn.Module | None = None,
+        encoder: Encoder = None,
         agent_index: bool = False,
         memory: str = "none",
         channel: nn.Module | None = None,
@@ -88,11 +89,7 @@ class Actor(TensorDictModuleBase):
         spec, actions = group_spec(env, group), env.full_action_spec[group, keys.ACTION]
         self.group, self.slots, self.agent_index = group, spec.shape[-1], agent_index
         self.record, self.message_action = record or message_action is not None, message_action
-        self.features = (
-            Features(spec, keys.OBSERVATION, normalize=normalize_observation)
-            if encoder is None
-            else OwnEncoder(spec, encoder)
-        )
+        self.features = observation_features(env, group, encoder, normalize=normalize_observation)
         self.voice: Any = None
         if message_action is not None:
             entries = list(actions.keys()) if isinstance(actions, Composite) else []
@@ -146,27 +143,28 @@ class Actor(TensorDictModuleBase):
 
         Args:
             sender: another group's actor, or this one.
-            channel: a new built-in channel. Within a group, also any module from features
-                `[rows, N, width]` and a mask `[rows, N]` to what each hears, `[rows, N, any]`.
+            channel: a new `Channel`; or any module from features `[rows, N, width]` and a mask
+                `[rows, N]` to what each hears, `[rows, N, any]`.
             differentiable: this group's loss trains the sender too. Otherwise the sender's
                 features are like observations.
             rounds: of exchange in each step, each with a copy of the channel.
             delay: messages arrive at the next step, where they feed the memory.
-            message_loss: the chance that an agent's message reaches nobody, at execution too.
+            message_loss: the probability that an agent's message reaches nobody, at execution too.
         """
         check_range("rounds", rounds, 1)
         if delay and rounds > 1:
             raise UsageError("delayed messages have one round a step; set rounds to 1")
         if sender.group in self.senders:
             raise UsageError(f"group {self.group!r} hears {sender.group!r} already; link them once")
-        if hasattr(channel, "packet_size"):
+        if isinstance(channel, Channel) and vars(channel).get("_linked"):
             raise UsageError("the channel is in use on another link; give each link a new one")
         width, device = self.net.width, next(self.net.parameters()).device
         for number, part in enumerate(
             [channel, *(copy.deepcopy(channel) for _ in range(1, rounds))]
         ):
-            built = part if isinstance(part, Channel) else OwnChannel(part)
+            built = part if isinstance(part, Channel) else ModuleChannel(part)
             built.build(sender.slots, sender.net.width, width, sender is self)
+            vars(built)["_linked"] = True
             options = {"round": -1 if delay else number, "differentiable": differentiable}
             link = Link(built, sender.group, self.group, width, loss=message_loss, **options)  # type: ignore[arg-type]
             self.links.append(link)
@@ -174,6 +172,10 @@ class Actor(TensorDictModuleBase):
                 self.mixers[str(link.round)] = nn.Linear(width, width)
         self.senders[sender.group] = sender
         self.to(device)
+
+    @property
+    def hidden_width(self) -> int:
+        return self.net.width
 
     @property
     def recurrent(self) -> bool:
@@ -191,11 +193,8 @@ class Actor(TensorDictModuleBase):
             self.features.update(batch.get(self.group), present(batch.get(self.group)))
 
     def observe(self, agents: TensorDictBase) -> Tensor:
-        features = self.features(agents, present(agents))
-        if not self.agent_index:
-            return features
-        index = torch.eye(self.slots, device=features.device)
-        return torch.cat([features, index.expand(*features.shape[:-1], -1)], -1)
+        features = self.features(agents, there := present(agents))
+        return with_index(features, there) if self.agent_index else features
 
     def mix(self, round: int, features: Tensor, heard: list[Tensor]) -> Tensor:
         mixed = sum(heard, self.mixers[str(round)](features))
@@ -210,6 +209,15 @@ class Actor(TensorDictModuleBase):
         If the last batch dimension is named "time", memory runs along it.
         """
         return distributions([self], tensordict)[self.group]
+
+    def hidden_features(self, tensordict: TensorDictBase) -> Tensor:
+        """`[*B, N, hidden_width]`: what the last layer reads, after memory and messages.
+
+        This is a pass of its own over stored rows, with gradients, as an auxiliary loss needs.
+        Empty slots hold zeros.
+        """
+        hidden = Pass([self], tensordict, writes=False).hidden()[self.group]
+        return blank(hidden.float(), present(tensordict.get(self.group)))
 
     def choose(self, outputs: Tensor, agents: TensorDictBase, explore: bool) -> None:
         dist = self.distribution(outputs, agents)
@@ -238,7 +246,7 @@ def act(actors: Sequence[Actor], tensordict: TensorDictBase) -> TensorDictBase:
 
 
 def distributions(actors: Iterable[Actor], tensordict: TensorDictBase) -> dict[str, Distribution]:
-    """Each actor's `get_dist`, from one pass."""
+    """By group, each actor's `get_dist`, from one pass."""
     by_group = {actor.group: actor for actor in actors}
     outputs = Pass(by_group.values(), tensordict, writes=False).outputs()
     return {g: by_group[g].distribution(x, tensordict.get(g)) for g, x in outputs.items()}

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdmarl import keys
-from tdmarl._compile import is_tracing
-from tdmarl.comm_models._channels import Channel, Inbox
+from tdmarl.comm_models._channel import Channel, Inbox
 from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.masks import blank
 
@@ -32,6 +31,8 @@ class Attention(Channel):
 
     Das et al., "TarMAC: Targeted Multi-Agent Communication", 2019.
     """
+
+    any_size = True
 
     def __init__(self, size: int = 32, heads: int = 2) -> None:
         super().__init__(size)
@@ -105,6 +106,7 @@ class Graph(Attention):
             raise UsageError("a graph channel needs radius or neighbours, or else adjacency")
         self.aggregate, self.radius, self.neighbours = aggregate, radius, neighbours
         self.entry, self.dimensions = adjacency or position, 0 if adjacency else dimensions
+        self.entries, self.any_size = [tuple(self.entry.split("."))], not adjacency
 
     def build(self, senders: int, sender_width: int, receiver_width: int, same_group: bool) -> None:
         build = Channel.build if self.aggregate == "mean" else Attention.build
@@ -112,7 +114,7 @@ class Graph(Attention):
         self.packet_size += self.dimensions
 
     def place(self, agents: TensorDictBase) -> Tensor:
-        entry = agents.get(tuple(self.entry.split(".")), None)
+        entry = agents.get(self.entries[0], None)
         if (
             not isinstance(entry, Tensor)
             or entry.ndim != agents.ndim + 1
@@ -158,7 +160,7 @@ class Graph(Attention):
 
     def receive(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
         allowed = self._allowed(features, place, inbox)
-        if not (torch.compiler.is_compiling() or is_tracing()) and allowed.shape[-1] > _DENSE_UP_TO:
+        if not self.needs_fixed_shapes() and allowed.shape[-1] > _DENSE_UP_TO:
             return self._along_edges(features, inbox, allowed)
         if self.aggregate == "mean":
             return _shares(allowed) @ inbox.messages[..., : self.size]
@@ -172,13 +174,15 @@ class Graph(Attention):
         def at(x: Tensor, index: Tensor) -> Tensor:  # [edges, heads, size of a head]
             return x.flatten(0, -2).index_select(0, index).unflatten(-1, (self.heads, -1))
 
-        value = at(inbox.messages[..., : self.size], source)
+        # In fp32: under autocast, a GPU's sums are, and the scatters need one dtype.
+        value = at(inbox.messages[..., : self.size], source).float()
         zeros = value.new_zeros(allowed.shape[:-1].numel(), self.heads, 1)
         if self.aggregate == "mean":
             weight = value.new_ones(len(value), 1, 1)
         else:
             query, key, _ = self._parts(features, inbox)
-            score = (at(query, target) * at(key, source)).sum(-1, True) / value.shape[-1] ** 0.5
+            score = (at(query, target) * at(key, source)).sum(-1, True).float()
+            score = score / value.shape[-1] ** 0.5
             index = target.view(-1, 1, 1).expand_as(score)
             top = zeros.scatter_reduce(0, index, score.detach(), "amax", include_self=False)
             weight = (score - top.index_select(0, target)).exp()

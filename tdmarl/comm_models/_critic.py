@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase
 from torchrl.modules import PopArtValueNorm
 
 from tdmarl import keys
+from tdmarl.comm_models._features import Encoder
 from tdmarl.comm_models._memory import Memory, Timeline
 from tdmarl.comm_models._mlp import MLP, Layer
 from tdmarl.comm_models._overview import POOLS, Overview
@@ -37,6 +38,8 @@ class Critic(TensorDictModuleBase):
         normalize: the network learns standardised values. `MAPPOLoss` keeps the statistics,
             `value_norm`, up to date.
         normalize_observation: as for `Actor`.
+        encoder: as for `Actor`. A module encodes this group's observations, and a function builds
+            one for each group in view; a dict gives either by group. The global state takes none.
         memory: as for `Actor`, with a state of its own. A critic with memory must see each step as
             it is collected: give the collector `TensorDictSequential(actor, critic)`.
         team: estimate the team's value instead, for credit after exit. It is written to every
@@ -62,11 +65,12 @@ class Critic(TensorDictModuleBase):
         share_params: bool = True,
         normalize: bool = True,
         normalize_observation: bool = False,
+        encoder: Encoder = None,
         memory: str = "none",
         team: bool = False,
     ) -> None:
         super().__init__()
-        self.view = view = Overview(env, group, inputs, normalize_observation)
+        self.view = view = Overview(env, group, inputs, normalize_observation, encoder)
         if inputs == "local" and team:
             raise UsageError("a team's value needs a central critic; use the critic input 'auto'")
         self.group, self._key = group, keys.TEAM_VALUE if team else keys.VALUE
@@ -80,6 +84,7 @@ class Critic(TensorDictModuleBase):
             self.net = MLP(self.pool.width, 1, hidden[1:] or hidden, activation)
         else:
             self.net = MLP(view.width, 1 if team else slots, hidden, activation)
+        self.net.fp32_bias = True  # values may be far from 0, and bf16 has three digits
         self.memory = None if memory == "none" else Memory(memory, self.net.width)
         self.recurrent = self.memory is not None
         if self.recurrent and team:
@@ -126,14 +131,6 @@ class _PopArt(PopArtValueNorm):
     def __init__(self, head: nn.Module) -> None:
         super().__init__(beta=0.9)  # updated once per batch, so it remembers about ten
         self._head = (head,)  # in a tuple: the layer belongs to the network, not to this module
-
-    @torch.no_grad()
-    def start_at(self, level: Tensor, wanted: Tensor) -> None:
-        """If it has seen no targets yet, and it is `wanted`, the values begin at `level`."""
-        (head,) = self._head
-        assert isinstance(head, Layer)
-        wanted = wanted & (self.debiasing_term == 0)
-        head.bias.copy_(self.normalize(level.view(1)).where(wanted, head.bias))
 
     @torch.no_grad()
     def update(self, value_target: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Actors for off-policy learning that explore by added chance."""
+"""Actors for off-policy learning that explore by added noise."""
 
 from typing import Any
 
@@ -31,8 +31,8 @@ class QActor(_Explorer):
 
     Args:
         dueling: learn each agent's state value apart from its actions' advantages.
-        exploration: the chance of a random legal action, while TorchRL's exploration type allows
-            it. It is kept as a buffer of that name, for schedules to fill.
+        exploration: the probability of a random legal action, while TorchRL's exploration type
+            allows it. It is kept as a buffer of that name, for schedules to fill.
         **options: as for `Actor`; the activation is relu by default.
 
     Examples:

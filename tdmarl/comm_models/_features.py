@@ -1,22 +1,39 @@
 """Observations of any layout as flat float vectors."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.data import Binary, Categorical, Composite, MultiCategorical, TensorSpec
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._utils import Moments
+from tdmarl._utils import Standardizer, described, tried
 from tdmarl.comm_models._cnn import CNN, is_image
-from tdmarl.errors import check_choice
+from tdmarl.errors import UsageError, check_choice
 from tdmarl.masks import blank
 
+# A module; or a function that builds one from an agent's observation spec; or those by group.
+Encoder = nn.Module | Callable[[TensorSpec], nn.Module] | Mapping[str, Any] | None
 
-class Features(nn.Module):
+_TRIAL_ROWS = 3
+
+
+class _Normalizing(nn.Module):
+    moments: Standardizer
+    width: int
+
+    def _tracked(self, data: TensorDictBase) -> dict[NestedKey, Tensor]:
+        return {path: data.get(path).float() for path in self.moments.by_key}
+
+    def update(self, data: TensorDictBase, present: Tensor | None) -> None:
+        self.moments.learn(self._tracked(data), data.ndim, present)
+
+
+class Features(_Normalizing):
     """Joins the entries under `key`: indices one-hot, bytes scaled to [0, 1], images by a CNN.
 
     Args:
@@ -30,28 +47,26 @@ class Features(nn.Module):
         paths = Composite({key: spec[key]}).keys(include_nested=True, leaves_only=True)
         self.paths: list[NestedKey] = sorted(paths, key=str)
         self._sizes = [_categories(spec[path], spec.ndim) for path in self.paths]
-        self.images, self.moments, self.width = nn.ModuleDict(), nn.ModuleDict(), 0
+        self.images, self.moments, self.width = nn.ModuleDict(), Standardizer(), 0
         for i, (path, sizes) in enumerate(zip(self.paths, self._sizes, strict=True)):
-            shape, dtype = spec[path].shape[spec.ndim :], spec[path].dtype
-            if not sizes and is_image(shape, dtype):
+            shape = spec[path].shape[spec.ndim :]
+            if not sizes and is_image(shape, spec[path].dtype):
                 self.images[str(i)] = cnn = CNN(shape)
                 self.width += cnn.width
                 continue
             self.width += sum(sizes) or shape.numel()
-            if normalize and not sizes and dtype not in (torch.uint8, torch.bool):
-                self.moments[str(i)] = Moments(tuple(shape))
+            if normalize and not sizes and spec[path].dtype not in (torch.uint8, torch.bool):
+                self.moments.track(path, shape, str(i))
 
     def forward(self, data: TensorDictBase, present: Tensor | None) -> Tensor:
         """`[*data.shape, width]`, with zeros where `present` doesn't hold."""
-        parts = []
+        parts, standardised = [], self.moments(self._tracked(data), data.ndim)
         for i, (path, sizes) in enumerate(zip(self.paths, self._sizes, strict=True)):
-            value = data.get(path)
+            value = standardised[path] if path in standardised else data.get(path)
             if not sizes:
                 value = value / 255 if value.dtype == torch.uint8 else value.float()
             if str(i) in self.images:
                 value = self.images[str(i)](blank(value, present))
-            elif str(i) in self.moments:
-                value = self.moments[str(i)].standardize(value)  # type: ignore[operator]
             value = value.reshape(*data.shape, math.prod(value.shape[data.ndim :]))
             if sizes:
                 # Compared, not scattered: `one_hot` reads its input back to check the range.
@@ -61,26 +76,56 @@ class Features(nn.Module):
                 parts.append(value)
         return blank(parts[0] if len(parts) == 1 else torch.cat(parts, -1), present)
 
-    def update(self, data: TensorDictBase, present: Tensor | None) -> None:
-        for i, moments in self.moments.items():
-            moments.update(data.get(self.paths[int(i)]).float(), present)  # type: ignore[operator]
 
+class EncoderFeatures(_Normalizing):
+    """A user's encoder in the place of `Features`. It gets all slots' observations at once."""
 
-class OwnEncoder(nn.Module):
-    """A user's module in the place of `Features`. It gets all slots' observations at once."""
-
-    def __init__(self, spec: Composite, module: nn.Module) -> None:
+    def __init__(self, spec: Composite, encoder: Any, *, normalize: bool) -> None:
         super().__init__()
-        self.module = module.to(spec.device)
-        with torch.no_grad():
-            self.width = self(spec.zero(), None).shape[-1]
+        own = spec[keys.OBSERVATION][(0,) * spec.ndim]
+        module = encoder if isinstance(encoder, nn.Module) else encoder(own.clone())
+        self.module, self.moments = module.to(spec.device), Standardizer()
+        leaves = Composite({keys.OBSERVATION: spec[keys.OBSERVATION]}).items(True, True)
+        for path, leaf in sorted(leaves, key=lambda pair: str(pair[0])) if normalize else ():
+            if leaf.dtype.is_floating_point:
+                self.moments.track(path, leaf.shape[spec.ndim :])
+        encoded = tried(self.module, "encoder", own.zero((_TRIAL_ROWS,)))
+        if not isinstance(encoded, Tensor) or encoded.ndim != 2 or len(encoded) != _TRIAL_ROWS:
+            raise UsageError(
+                f"the encoder {type(module).__name__} gave {described(encoded)} for {_TRIAL_ROWS} "
+                "observations; return [rows, any width]"
+            )
+        self.width = encoded.shape[-1]
 
     def forward(self, data: TensorDictBase, present: Tensor | None) -> Tensor:
-        seen = data.select(keys.OBSERVATION).apply(lambda x: blank(x, present)).reshape(-1)
-        return blank(self.module(seen.get(keys.OBSERVATION)).reshape(*data.shape, -1), present)
+        seen = data.select(keys.OBSERVATION).copy()
+        for path, value in self.moments(self._tracked(data), data.ndim).items():
+            seen.set(path, value)
+        rows = _as_rows(seen.get(keys.OBSERVATION), data.ndim, present)
+        return blank(self.module(rows).reshape(*data.shape, self.width), present)
 
-    def update(self, data: TensorDictBase, present: Tensor | None) -> None:
-        pass
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """Format 1 has no statistics for an encoder's inputs."""
+        for name, value in self.moments.state_dict(prefix=f"{prefix}moments.").items():
+            state_dict.setdefault(name, value)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _as_rows(seen: Any, batch_dims: int, present: Tensor | None) -> Any:
+    if isinstance(seen, Tensor):
+        return blank(seen, present).flatten(0, batch_dims - 1)
+    entries = {key: _as_rows(value, batch_dims, present) for key, value in seen.items()}
+    return TensorDict(entries, [math.prod(seen.shape[:batch_dims])], seen.device)
+
+
+def observation_features(
+    env: EnvBase, group: str, encoder: Encoder, *, normalize: bool
+) -> Features | EncoderFeatures:
+    spec = group_spec(env, group)
+    own = encoder.get(group) if isinstance(encoder, Mapping) else encoder
+    if own is None:
+        return Features(spec, keys.OBSERVATION, normalize=normalize)
+    return EncoderFeatures(spec, own, normalize=normalize)
 
 
 def _categories(spec: TensorSpec, batch_dims: int) -> list[int]:

@@ -1,14 +1,15 @@
 """One round of messages from one group to another, or to itself."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from tdmarl import keys
-from tdmarl.comm_models._channels import Channel, Inbox
-from tdmarl.errors import check_range
+from tdmarl._utils import described
+from tdmarl.comm_models._channel import Channel, Inbox
+from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import blank, flag, present
 
 
@@ -51,7 +52,7 @@ class Link(nn.Module):
         return keys.COMM, what, self.to_name
 
     def speakers(self, agents: TensorDictBase, *, draw: bool, explore: bool) -> End:
-        """With `draw`, chance is drawn anew and stored. Otherwise it is as stored, if it is."""
+        """With `draw`, the noise is drawn anew and stored. Otherwise it is as stored, if it is."""
         mask, noise = _allowed(agents, keys.CAN_SPEAK), None
         if count := self.channel.noise_size + (self.loss > 0):
             noise = None if draw else agents.get(self.key("noise"), None)
@@ -77,7 +78,8 @@ class Link(nn.Module):
     def send(self, features: Tensor, end: End) -> tuple[Tensor, Tensor]:
         """The messages, and who sent one."""
         features = blank(features if self.differentiable else features.detach(), end.mask)
-        messages = blank(self.channel.send(features, end.place, end.noise), end.mask)
+        messages = self.channel.send(features, end.place, end.noise)
+        messages = blank(self._checked(messages, "send", features, "packet_size"), end.mask)
         everyone = features.new_ones(features.shape[:-1], dtype=torch.bool)
         return messages, everyone if end.mask is None else end.mask
 
@@ -88,7 +90,17 @@ class Link(nn.Module):
         return Inbox(messages, sent, torch.arange(sent.shape[-1], device=sent.device))
 
     def hear(self, features: Tensor, end: End, inbox: Inbox) -> Tensor:
-        return self.merge(blank(self.channel.receive(features, end.place, inbox), end.mask))
+        heard = self.channel.receive(features, end.place, inbox)
+        return self.merge(blank(self._checked(heard, "receive", features, "width"), end.mask))
+
+    def _checked(self, result: Any, method: str, features: Tensor, size: str) -> Tensor:
+        wanted = (*features.shape[:-1], getattr(self.channel, size))
+        if not isinstance(result, Tensor) or result.shape != wanted:
+            raise UsageError(
+                f"{type(self.channel).__name__}.{method} gave {described(result)}, not "
+                f"{list(wanted)}; give a vector for each agent, and set {size} to its length"
+            )
+        return result
 
 
 def _allowed(agents: TensorDictBase, key: str) -> Tensor | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl.comm_models._actor import Actor
-from tdmarl.comm_models._channels import Inbox
+from tdmarl.comm_models._channel import Inbox
 from tdmarl.comm_models._link import Link
 from tdmarl.errors import UsageError
 from tdmarl.masks import acting

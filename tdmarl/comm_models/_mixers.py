@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from torchrl.envs import EnvBase
 from torchrl.modules import QMixer
 
+from tdmarl.comm_models._features import Encoder
 from tdmarl.comm_models._overview import Overview
 from tdmarl.errors import check_choice
 
@@ -28,6 +29,7 @@ class QMix(nn.Module):
         inputs: `"state"`, `"team"` or `"auto"`, as for `Critic`.
         width: of the mixing layer.
         normalize_observation: as for `Actor`.
+        encoder: as for `Critic`.
     """
 
     def __init__(
@@ -38,10 +40,11 @@ class QMix(nn.Module):
         inputs: str = "auto",
         width: int = 32,
         normalize_observation: bool = False,
+        encoder: Encoder = None,
     ) -> None:
         super().__init__()
         check_choice("mixer input", inputs, ("auto", "state", "team"))
-        self.view = Overview(env, group, inputs, normalize_observation)
+        self.view = Overview(env, group, inputs, normalize_observation, encoder)
         self.net = QMixer((self.view.width,), width, self.view.slots[group], env.device)
         self.to(env.device)
 

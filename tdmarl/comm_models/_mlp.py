@@ -34,6 +34,8 @@ class Layer(nn.Module):
 class MLP(nn.Module):
     """`[..., inputs]` to `[..., outputs]`. With `slots`, dimension -2 picks the weights."""
 
+    fp32_bias = False  # under autocast too, in the last layer
+
     def __init__(
         self,
         inputs: int,
@@ -86,7 +88,9 @@ class MLP(nn.Module):
                 weight, bias = 2 * weight, bias - weight.sum(-1)
             if fold and depth < last:
                 weight, bias = 2 * weight, 2 * bias
-            if self.slots is None:
+            if depth == last and self.fp32_bias and torch.is_autocast_enabled(x.device.type):
+                x = (x @ weight.mT).float() + bias.unsqueeze(-2)
+            elif self.slots is None:
                 x = F.linear(x, weight, bias)
             else:
                 x = torch.baddbmm(bias.unsqueeze(-2), x, weight.mT)

@@ -1,12 +1,20 @@
 """What central critics and mixers see."""
 
+from typing import Any
+
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl.comm_models._features import Features, group_names, group_spec
+from tdmarl.comm_models._features import (
+    Encoder,
+    Features,
+    group_names,
+    group_spec,
+    observation_features,
+)
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.masks import present
 
@@ -23,7 +31,9 @@ class Overview(nn.Module):
         width: of `row`.
     """
 
-    def __init__(self, env: EnvBase, group: str, inputs: str, normalize: bool) -> None:
+    def __init__(
+        self, env: EnvBase, group: str, inputs: str, normalize: bool, encoder: Encoder
+    ) -> None:
         super().__init__()
         check_choice("critic input", inputs, ("auto", "state", "team", *POOLS, "local"))
         check_choice("group", group, group_names(env))
@@ -34,11 +44,14 @@ class Overview(nn.Module):
         names = [group] if inputs == "local" else group_names(env)
         self.slots = {name: group_spec(env, name).shape[-1] for name in names}
         self.in_keys: list[NestedKey] = [(name, keys.OBSERVATION) for name in names]
-        sources = [(group_spec(env, name), keys.OBSERVATION) for name in names]
         copies = list(self.slots.values())
+        features: list[Any]
         if self.inputs == "state":
-            self.in_keys, sources, copies = [keys.STATE], [(env.observation_spec, keys.STATE)], [1]
-        features = [Features(spec, key, normalize=normalize) for spec, key in sources]
+            self.in_keys, copies = [keys.STATE], [1]
+            features = [Features(env.observation_spec, keys.STATE, normalize=normalize)]
+        else:
+            encoder = {group: encoder} if isinstance(encoder, nn.Module) else encoder
+            features = [observation_features(env, g, encoder, normalize=normalize) for g in names]
         self.features, self.widths = nn.ModuleList(features), [part.width for part in features]
         self.width = sum(self.slots.values()) + sum(map(int.__mul__, self.widths, copies))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl.comm_models._attention import Attention
-from tdmarl.comm_models._channels import Inbox
+from tdmarl.comm_models._channel import Inbox
 from tdmarl.comm_models._link import End, Link
 from tdmarl.comm_models._memory import Timeline
 from tdmarl.masks import acting, blank
@@ -21,8 +21,8 @@ class Pass:
     """Runs `actors`, and those that they must hear, on `data`.
 
     Args:
-        writes: this is the rows' own step, which draws chance and stores all that a repetition
-            needs: that chance, the states, and the features that go over detached links.
+        writes: this is the rows' own step, which draws noise and stores all that a repetition
+            needs: that noise, the states, and the features that go over detached links.
         explore: channels behave as in training, rather than at execution.
         traces: write the states that each step of a sequence ends with.
     """
@@ -50,6 +50,24 @@ class Pass:
 
     def outputs(self) -> dict[str, Tensor]:
         """The last layer's outputs, by group."""
+        features, hidden = self._run()
+        return {
+            g: actor.net.output(hidden[g]) if g in hidden else actor.net(features[g])
+            for actor in self._wanted
+            for g in [actor.group]
+        }
+
+    def hidden(self) -> dict[str, Tensor]:
+        """The last layer's inputs, by group."""
+        features, hidden = self._run()
+        return {
+            g: hidden[g] if g in hidden else actor.net.hidden(features[g])
+            for actor in self._wanted
+            for g in [actor.group]
+        }
+
+    def _run(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The encoded observations; and the hidden features of groups with a link or memory."""
         features = {g: actor.observe(self._data.get(g)) for g, actor in self._actors.items()}
         busy = {g for link in self._links for g in (link.sender, link.receiver)}
         hidden = {
@@ -65,11 +83,7 @@ class Pass:
                 if link.round == number:
                     heard.setdefault(link.receiver, []).append(self._exchange(link, hidden))
             hidden |= {g: self._actors[g].mix(number, hidden[g], h) for g, h in heard.items()}
-        return {
-            g: actor.net.output(hidden[g]) if g in hidden else actor.net(features[g])
-            for actor in self._wanted
-            for g in [actor.group]
-        }
+        return features, hidden
 
     def _stored(self, link: Link) -> Tensor | None:
         """A detached sender's features as they were, whatever it has learned since."""

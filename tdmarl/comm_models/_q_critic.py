@@ -9,7 +9,7 @@ from torchrl.envs import EnvBase
 
 from tdmarl import keys
 from tdmarl.comm_models._attention import attend
-from tdmarl.comm_models._features import Features, group_spec
+from tdmarl.comm_models._features import Encoder, Features, group_spec, observation_features
 from tdmarl.comm_models._heads import ContinuousHead, plain_head
 from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
 from tdmarl.comm_models._overview import POOLS, Overview
@@ -33,6 +33,7 @@ class QCritic(nn.Module):
         activation: `"tanh"`, `"relu"`, `"elu"`, `"gelu"` or `"silu"`.
         share_params: one set of later layers for all agents, or one for each slot.
         normalize_observation: as for `Actor`.
+        encoder: as for `Critic`.
 
     Examples:
         >>> from tdmarl import make_env
@@ -52,13 +53,17 @@ class QCritic(nn.Module):
         activation: str = "relu",
         share_params: bool = True,
         normalize_observation: bool = False,
+        encoder: Encoder = None,
     ) -> None:
         super().__init__()
-        self.group, self.view = group, Overview(env, group, inputs, normalize_observation)
+        in_view = None if inputs == "local" else encoder
+        self.group, self.view = group, Overview(env, group, inputs, normalize_observation, in_view)
         spec, width = group_spec(env, group), [*hidden, 64][0]
         head = plain_head(env.full_action_spec[group, keys.ACTION], spec.ndim, group)
         continuous, slots = isinstance(head, ContinuousHead), spec.shape[-1]
-        self.own_features = Features(spec, keys.OBSERVATION, normalize=normalize_observation)
+        self.own_features = observation_features(
+            env, group, encoder, normalize=normalize_observation
+        )
         self.own = nn.Linear(self.own_features.width, width)
         self.own_action = nn.Linear(head.event.numel(), width, bias=False) if continuous else None
         separate = None if share_params else slots
@@ -83,6 +88,10 @@ class QCritic(nn.Module):
             )
             self.slot_bias = nn.Parameter(0.1 * torch.randn(slots, width))
         self.to(env.device)
+
+    @property
+    def groups_in_view(self) -> set[str]:
+        return set(self.view.slots)
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         """Call this on each collected batch."""

@@ -1,6 +1,7 @@
 """Running actors on replayed windows, `[windows, time]`, with their present weights."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -12,11 +13,13 @@ from tdmarl.comm_models._pass import Pass
 from tdmarl.masks import groups_in
 
 
-def with_senders(actors: Iterable[Actor]) -> list[Actor]:
+def with_senders(actors: Iterable[Any]) -> list[Any]:
     """`actors`, and all that they hear, however indirectly."""
     found = list(dict.fromkeys(actors))
     for actor in found:
-        found += [sender for sender in actor.senders.values() if sender not in found]
+        found += [
+            sender for sender in getattr(actor, "senders", {}).values() if sender not in found
+        ]
     return found
 
 

@@ -1,33 +1,24 @@
-"""From a config to the env and the policy that it describes."""
+"""From a config to the env, the policy and the algorithms that it describes."""
 
+import copy
 import dataclasses
-import inspect
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, Transform
 
-from tdmarl.comm_models import (
-    DIAL,
-    Actor,
-    Attention,
-    CommNet,
-    Concat,
-    DeterministicActor,
-    Graph,
-    IC3Net,
-    QActor,
-    SuperAgent,
-)
+from tdmarl._utils import check_arguments, construct, described, load_plugin
+from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm
+from tdmarl.comm_models import Actor, Graph, SuperAgent
+from tdmarl.config._algorithm_options import DECLARED, algorithm_class
 from tdmarl.config._config import Config
-from tdmarl.config._group_config import Q_LEARNING, GroupConfig
-from tdmarl.envs import Options, build, checked_device, is_vectorised, portable
+from tdmarl.config._group_config import CHANNELS, GroupConfig
+from tdmarl.data import Replay
+from tdmarl.envs import EnvOptions, checked_device, env_from, is_vectorised, resolve
 from tdmarl.errors import UsageError, check_choice
-
-_CHANNELS: dict[str, Any] = {
-    kind.__name__.lower(): kind for kind in (Concat, CommNet, IC3Net, Attention, Graph, DIAL)
-}
 
 
 def env_count(config: Config) -> int:
@@ -36,64 +27,153 @@ def env_count(config: Config) -> int:
     return config.num_envs or max(min(usual, config.batch.size or usual), config.workers)
 
 
-def build_env(
-    config: Config, seed: int, at_most: int | None = None, source: Any = None, exact: bool = True
-) -> EnvBase:
+def build_env(config: Config, seed: int, at_most: int | None = None) -> EnvBase:
     """`at_most` lowers the number of envs, unless the source fixes it, and leaves them eager."""
     num_envs = env_count(config)
-    env_kwargs = dict(config.env_kwargs)
-    options = Options(
+    return _env_builder(config)(
         num_envs=min(num_envs, at_most or num_envs),
-        exact=exact and config.num_envs is not None and at_most is None,
+        exact=config.num_envs is not None and at_most is None,
         seed=seed,
         device=checked_device(config.device),
+        compile=config.compile and at_most is None,
+    )
+
+
+def build_eval_env(
+    config: Config, seed: int, at_most: int | None, env_kwargs: Mapping[str, Any] | None = None
+) -> EnvBase:
+    """With the evaluation's env options, and then `env_kwargs`."""
+    options = {**config.env_kwargs, **config.eval.env_kwargs, **(env_kwargs or {})}
+    return build_env(dataclasses.replace(config, env_kwargs=options), seed, at_most)
+
+
+def worker_env(config: Config) -> Callable[..., EnvBase]:
+    """A function that builds one worker's share of the envs, without the user's files."""
+    # Without num_envs, a source that fixes its batch size keeps it in every worker.
+    exact = config.num_envs is not None
+    return functools.partial(_env_builder(config), exact=exact, compile=config.compile)
+
+
+def _env_builder(config: Config) -> Callable[..., EnvBase]:
+    """It holds the code of the plug-ins, and takes the rest of `EnvOptions`."""
+    env_kwargs = dict(config.env_kwargs)
+    return functools.partial(
+        _env,
+        resolve(config.env) if ".py:" in config.env else config.env,
+        env_kwargs,
+        [entry_factory(entry, "transform", Transform) for entry in config.transforms],
+        list(config.per_group),
         max_agents=config.max_agents,
         groups=config.groups,
-        compile=config.compile and at_most is None,
         info_keys=env_kwargs.pop("info_keys", ()),
+        info_metrics=config.info_metrics,
         with_state=env_kwargs.pop("with_state", _needs_state(config)),
     )
-    env = build(source or config.env, env_kwargs, options)
-    for group in config.per_group:
+
+
+def _env(
+    source: Any,
+    env_kwargs: Mapping[str, Any],
+    transforms: Sequence[Callable[[], Transform]],
+    named_groups: Sequence[str],
+    **options: Any,
+) -> EnvBase:
+    env = env_from(source, env_kwargs, EnvOptions(**options))
+    for transform in transforms:
+        env = env.append_transform(transform())
+    for group in named_groups:
         check_choice("group", group, list(env.group_map))
     return env
 
 
-def worker_env(config: Config) -> Callable[..., EnvBase]:
-    """A function that builds one worker's share of the envs."""
-    source = portable(config.env)
-
-    def create(num_envs: int, seed: int) -> EnvBase:
-        # Without num_envs, a source that fixes its batch size keeps it in every worker.
-        own = dataclasses.replace(config, num_envs=num_envs, device="cpu")
-        return build_env(own, seed, source=source, exact=config.num_envs is not None)
-
-    return create
+def entry_factory(entry: Mapping[str, Any], role: str, base: type) -> Callable[[], Any]:
+    """Builds an entry of `transforms` or `hooks`. Its class and keywords are checked at once."""
+    kind, arguments = load_plugin(entry["class_path"], role, base), dict(entry["init_args"])
+    for name, value in arguments.items():  # JSON has no tuples, and TorchRL's nested keys are such
+        if isinstance(value, list) and "keys" in name.split("_"):
+            arguments[name] = [tuple(key) if isinstance(key, list) else key for key in value]
+        elif isinstance(value, list) and "key" in name.split("_"):
+            arguments[name] = tuple(value)
+    check_arguments(kind, "init_args", arguments)
+    return functools.partial(construct, kind, "init_args", arguments)
 
 
 def _needs_state(config: Config) -> bool:
     return any(
-        options.critic_input in ("auto", "state")
-        and (options.algo not in ("ippo", "iql", "vdn") or config.credit_after_exit)
-        for options in (config, *map(config._for_group, config.per_group))
+        options.algo_kwargs.get("critic_input", options.critic_input) in ("auto", "state")
+        and (algorithm_class(options.algo).central or config.credit_after_exit)
+        for options in map(config.for_group, (None, *config.per_group))
     )
 
 
 def build_policy(env: EnvBase, config: Config) -> SuperAgent:
-    options = {group: config._for_group(group) for group in env.group_map}
-    actors = {group: _actor(env, group, own) for group, own in options.items()}
+    options = {group: config.for_group(group) for group in env.group_map}
+    actors, encoders = {}, _encoders(options)
+    for group, own in options.items():
+        kind, given = algorithm_class(own.algo), _algorithm_options(config, own)
+        declared = {name: value for name, value in given.items() if name in kind.options()}
+        actors[group] = kind.actor_for(env, group, encoders=encoders, **declared)
+        if not isinstance(actors[group], Actor):
+            raise UsageError(
+                f"{kind.__name__}.build_actor gave {described(actors[group])}; return an Actor"
+            )
     for group, own in options.items():
         _link(actors[group], actors, own)
         actors[group].requires_grad_(not own.frozen)
     return SuperAgent(actors.values())
 
 
-def _actor(env: EnvBase, group: str, options: GroupConfig) -> Actor:
-    model = network_options(options)
-    model.update(agent_index=options.agent_index, memory=options.memory)
-    if options.algo in Q_LEARNING:
-        return QActor(env, group, dueling=options.dueling, **model)
-    return (DeterministicActor if options.algo == "maddpg" else Actor)(env, group, **model)
+def build_algorithms(
+    env: EnvBase, policy: SuperAgent, config: Config, scratch: Path | None = None
+) -> list[Algorithm]:
+    """One for each group. `scratch` is the folder for a memory-mapped replay."""
+    options = {group: config.for_group(group) for group in policy.actors}
+    replay = Replay(
+        replay_capacity(config),
+        alpha=config.replay.alpha,
+        beta=config.replay.beta,
+        device="cpu" if config.replay.storage == "cpu" else None,
+        directory=scratch if config.replay.storage == "memmap" else None,
+    )
+    algorithms = []
+    for group, own in options.items():
+        kind = algorithm_class(own.algo)
+        parts = {"policy": policy, "encoders": _encoders(options)}
+        if issubclass(kind, OffPolicyAlgorithm):
+            parts |= {"replay": replay, "warmup": config.replay.warmup}
+        given = _algorithm_options(config, own)
+        check_arguments(kind, "algo_kwargs", parts | given, 2)
+        algorithms.append(kind(env, group, **parts, **copy.deepcopy(given)))  # type: ignore[arg-type]
+    return algorithms
+
+
+def replay_capacity(config: Config) -> int:
+    """Batches of episodes hold idle rows too, so they may fill more than the run's env steps."""
+    size = config.replay.size
+    return size if config.batch.unit == "episodes" else min(size, config.frames)
+
+
+def _algorithm_options(config: Config, own: GroupConfig) -> dict[str, Any]:
+    given = {name: getattr(own, name) for name in DECLARED} | {
+        "unit": "agent_steps" if config.batch.unit == "agent_steps" else "env_steps",
+        "credit_after_exit": config.credit_after_exit,
+        "team": config.team,
+    }
+    declared = algorithm_class(own.algo).options()
+    return {name: value for name, value in given.items() if name in declared} | own.algo_kwargs
+
+
+def _encoders(options: Mapping[str, GroupConfig]) -> dict[str, Any]:
+    return {
+        group: functools.partial(
+            construct,
+            load_plugin(own.encoder, "encoder", nn.Module),
+            "encoder_kwargs",
+            own.encoder_kwargs,
+        )
+        for group, own in options.items()
+        if own.encoder is not None
+    }
 
 
 def _link(actor: Actor, actors: Mapping[str, Actor], options: GroupConfig) -> None:
@@ -101,7 +181,7 @@ def _link(actor: Actor, actors: Mapping[str, Actor], options: GroupConfig) -> No
         check_choice("group", group, actors)
     if options.comm == "none":
         return
-    delay = options.comm == "dial" and options.memory != "none"
+    delay = options.comm == "dial" and actor.memory is not None
     for group in sorted(actors) if options.hears is None else options.hears:
         if not (options.comm == "concat" and group == actor.group and actor.slots == 1):
             actor.listen_to(
@@ -115,23 +195,10 @@ def _link(actor: Actor, actors: Mapping[str, Actor], options: GroupConfig) -> No
 
 
 def _channel(options: GroupConfig) -> nn.Module:
-    kind, given = _CHANNELS[options.comm], dict(options.comm_kwargs)
-    for name in given:
-        check_choice(f"option of {options.comm}:", name, inspect.signature(kind).parameters)
+    kind = CHANNELS.get(options.comm) or load_plugin(options.comm, "comm", nn.Module)
+    given = dict(options.comm_kwargs)
     if kind is Graph and given.keys().isdisjoint(("radius", "neighbours", "adjacency")):
         given["neighbours"] = 3
     if options.message_size is not None:
         given["size"] = options.message_size
-    try:
-        return kind(**given)
-    except TypeError as error:
-        raise UsageError(f"comm_kwargs {given} don't fit {options.comm}; give numbers") from error
-
-
-def network_options(options: GroupConfig) -> dict[str, Any]:
-    return {
-        "hidden": options.hidden,
-        "activation": options.activation,
-        "share_params": options.share_params,
-        "normalize_observation": options.normalize_observation,
-    }
+    return construct(kind, "comm_kwargs", given)

@@ -1,12 +1,32 @@
 """The options of a run. Flags, config files and `--help` all come from these classes."""
 
 import dataclasses
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tdmarl._utils import JSON, Count
+from tdmarl._utils import (
+    JSON,
+    Count,
+    JSONList,
+    absolute,
+    check_types,
+    checked_type,
+    is_plugin,
+    plugin_name,
+)
+from tdmarl.algorithms import OffPolicyAlgorithm
 from tdmarl.collectors import Budget, Workers
-from tdmarl.config._group_config import AMOUNTS, GROUP_OPTIONS, ON_POLICY, GroupConfig
+from tdmarl.config._algorithm_options import (
+    AMOUNTS,
+    DECLARED,
+    OPEN,
+    NotGiven,
+    algorithm_class,
+    own_defaults,
+)
+from tdmarl.config._group_config import GROUP_OPTIONS, PLUGINS, GroupConfig, named_plugins
 from tdmarl.envs import MAX_SEED
 from tdmarl.errors import UsageError, check_choice, check_range
 
@@ -36,6 +56,7 @@ class StopConfig:
     window: Count = 100
 
     def __post_init__(self) -> None:
+        check_types(self, "stop.")
         for name in ("agent_steps", "episodes", "seconds", "cutoff"):
             check_range(f"stop.{name}", getattr(self, name), 0)
         check_range("stop.window", self.window, 1 if self.cutoff is None else 2)
@@ -60,6 +81,7 @@ class ReplayConfig:
     storage: Literal["device", "cpu", "memmap"] = "device"
 
     def __post_init__(self) -> None:
+        check_types(self, "replay.")
         check_range("replay.size", self.size, 1)
         check_range("replay.warmup", self.warmup, 0)
         check_range("replay.alpha", self.alpha, 0)
@@ -74,13 +96,16 @@ class EvalConfig:
         every: Evaluate after every so many env steps, and at the end. By default never.
         episodes: How many to play each time.
         sample: Draw actions, instead of taking the likeliest.
+        env_kwargs: Env options that differ from training's, as JSON. They hold for tdmarl eval too.
     """
 
     every: Count | None = None
     episodes: Count = 64
     sample: bool = False
+    env_kwargs: JSON = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        check_types(self, "eval.")
         check_range("eval.every", self.every, 1)
         check_range("eval.episodes", self.episodes, 1)
 
@@ -89,12 +114,19 @@ class EvalConfig:
 class Config(Workers, GroupConfig):
     """A training run.
 
+    It also takes the options of `GroupConfig`, of `Workers` and of each built-in algorithm, which
+    `tdmarl train --help` lists. Wherever it takes a plug-in's name, an importable class will do.
+
     Attributes:
         env: Where the env comes from, such as vmas/navigation or FILE.py:CALLABLE.
         env_kwargs: The env's own options, as JSON.
         num_envs: Envs in all, which workers share. By default 256 for VMAS and tasks, and else 16.
         groups: The agents of each group, as JSON. By default they follow names and spaces.
         max_agents: The slots of each group, or as JSON by group, for agents that come and go.
+        transforms: TorchRL transforms for the env, as a JSON list of entries such as
+            {"class_path": "torchrl.envs:StepCounter", "init_args": {"max_steps": 50}}.
+        info_metrics: Numbers in the env's infos, such as [won], whose value at an episode's last
+            step is averaged like the return, as info/NAME.
         shared_reward: Give each agent the sum or the mean of its team's rewards.
         team: The team, for shared rewards and credit after exit: all agents, or each group.
         credit_after_exit: An agent that has left still gets the team's later rewards.
@@ -104,6 +136,10 @@ class Config(Workers, GroupConfig):
             {"speaker": {"lr": 0.001}}.
         frames: Env steps to train for, unless a rule in stop ends the run sooner.
         train_every: Train after every so many batches, on all of them.
+        hooks: Hooks for TorchRL's Trainer, as entries like those of transforms.
+        best_metric: The metric of episodes that the best folder follows, such as info/won or
+            eval_success. By default eval_return, or without evaluation, return.
+        best_mode: Whether its highest or its lowest value is the best.
         checkpoint_seconds: The time between checkpoints; 0 writes one after every iteration.
         init_from: Start from the weights of this run folder or checkpoint.
         seed: Seeds the envs, the weights and the exploration.
@@ -119,6 +155,8 @@ class Config(Workers, GroupConfig):
     num_envs: Count | None = None
     groups: JSON | None = None
     max_agents: Count | dict[str, Count] | None = None
+    transforms: JSONList = field(default_factory=list)
+    info_metrics: list[str] = field(default_factory=list)
     shared_reward: Literal["none", "sum", "mean"] = "none"
     team: Literal["all", "group"] = "all"
     credit_after_exit: bool = False
@@ -131,6 +169,9 @@ class Config(Workers, GroupConfig):
     train_every: Count = 1
     stop: StopConfig = field(default_factory=StopConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    hooks: JSONList = field(default_factory=list)
+    best_metric: str | None = None
+    best_mode: Literal["max", "min"] = "max"
     checkpoint_seconds: float = 300.0
     init_from: str | None = None
     seed: int = 0
@@ -141,8 +182,15 @@ class Config(Workers, GroupConfig):
     progress: bool = True
 
     def __post_init__(self) -> None:
+        own: Any = vars(self)  # it is frozen
+        left = [name for name in DECLARED if isinstance(own[name], NotGiven)]
+        own["env"] = plugin_name(self.env, "env")
+        own["init_from"] = self.init_from and os.fspath(self.init_from)
+        own["device"] = str(self.device)
         GroupConfig.__post_init__(self)
         Workers.__post_init__(self)
+        for name in ("transforms", "hooks"):
+            own[name] = [_entry(name, entry) for entry in own[name]]
         check_range("frames", self.frames, 1)
         check_range("train_every", self.train_every, 1)
         check_range("num_envs", self.num_envs, 1)
@@ -150,30 +198,79 @@ class Config(Workers, GroupConfig):
         check_range("checkpoint_seconds", self.checkpoint_seconds, 0)
         check_range("clip_reward", self.clip_reward, 0)
         for name in _ENV_OPTIONS:
-            if name in self.env_kwargs:
+            if name in self.env_kwargs or name in self.eval.env_kwargs:
                 raise UsageError(f"{name} can't be set in env_kwargs; use its own option")
-        for group, options in self.per_group.items():
-            for name in options:
-                check_choice(f"option of group {group!r}:", name, GROUP_OPTIONS)
-            if (self._for_group(group).algo in ON_POLICY) != (self.algo in ON_POLICY):
-                raise UsageError(
-                    f"a run is on-policy or off-policy as a whole; give group {group!r} an algo "
-                    f"of the same kind as {self.algo}"
-                )
+        own["per_group"] = {
+            g: self._completed(g, given, left) for g, given in self.per_group.items()
+        }
+        for group in self.per_group:
+            self.for_group(group, settle=False)
 
-    def _for_group(self, group: str | None) -> Any:
-        """The group's `GroupConfig`, with no option left open."""
+    def _completed(self, group: str, given: Any, left: Sequence[str]) -> dict[str, Any]:
+        """A group's options, with its own algorithm's defaults for those `left` out everywhere."""
+        for name in checked_type(f"per_group.{group}", given, JSON):
+            check_choice(f"option of group {group!r}:", name, GROUP_OPTIONS)
+        given = named_plugins(given)
+        if given.get("algo", self.algo) == self.algo:
+            return given
+        defaults = own_defaults(GroupConfig(algo=given["algo"]).algo, left) if left else {}
+        return {name: x for name, x in defaults.items() if x != getattr(self, name)} | given
+
+    def for_group(self, group: str | None, *, settle: bool = True) -> GroupConfig:
+        """The options of a group; with `settle`, none of its algorithm's is left open."""
         own = self.per_group.get(group, {}) if group is not None else {}
         common = {name: getattr(self, name) for name in GROUP_OPTIONS}
         if not own.keys().isdisjoint(AMOUNTS):
             common |= dict.fromkeys(AMOUNTS)
+        for name in ("algo", "encoder"):
+            if own.get(name, common[name]) != common[name]:
+                common[f"{name}_kwargs"] = {}
         options = GroupConfig(**common | own)
-        return dataclasses.replace(options, **options._defaults())
+        return dataclasses.replace(options, **options.open_options()) if settle else options
 
-    def _settled(self) -> "Config":
-        """With the defaults that depend on the algorithm filled in."""
-        batch = self.batch
+    def settled(self) -> "Config":
+        """With the defaults that depend on an algorithm filled in, and paths that hold anywhere."""
+        common, per_group = self.open_options(), {}
+        for group, own in self.per_group.items():
+            options, inherited = self.for_group(group), vars(self) | common
+            differ = {n: getattr(options, n) for n in OPEN if options.algo != self.algo}
+            differ = {n: x for n, x in differ.items() if x not in (None, inherited[n])}
+            per_group[group] = _absolute(_without_second_amount(own, differ) | own)
+        batch, algos = self.batch, [self.for_group(g).algo for g in (None, *self.per_group)]
         is_open = batch.size is batch.min_per_group is None and batch.unit != "episodes"
-        if is_open and self.algo not in ON_POLICY:
+        if is_open and all(issubclass(algorithm_class(a), OffPolicyAlgorithm) for a in algos):
             batch = dataclasses.replace(batch, size=_OFF_POLICY_BATCH)
-        return dataclasses.replace(self, batch=batch, **self._defaults())
+        start = self.init_from and os.path.abspath(os.path.expanduser(self.init_from))
+        paths = _absolute({name: getattr(self, name) for name in ("env", *PLUGINS)})
+        for name in ("transforms", "hooks"):
+            paths[name] = list(map(_absolute, getattr(self, name)))
+        return dataclasses.replace(
+            self, batch=batch, per_group=per_group, init_from=start, **common, **paths
+        )
+
+
+def _without_second_amount(own: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+    has_amount = not own.keys().isdisjoint(AMOUNTS)
+    return {name: value for name, value in more.items() if not (has_amount and name in AMOUNTS)}
+
+
+def _absolute(options: Mapping[str, Any]) -> dict[str, Any]:
+    paths = (name for name in ("env", "class_path", *PLUGINS) if options.get(name))
+    return {**options, **{name: absolute(options[name]) for name in paths}}
+
+
+def _entry(option: str, entry: Any) -> dict[str, Any]:
+    """An entry of `transforms` or `hooks` in its full form. A class or its name alone will do."""
+    entry = entry if isinstance(entry, Mapping) else {"class_path": entry}
+    for key in entry:
+        check_choice(f"key in {option}:", key, ("class_path", "init_args"))
+    if not isinstance(path := entry.get("class_path"), str | type):
+        raise UsageError(
+            f"an entry of {option} has {path!r} for its class; give the class or its name as "
+            "class_path, and its arguments as init_args"
+        )
+    name = plugin_name(path, f"an entry of {option},")
+    if not is_plugin(name) and not name.endswith(".py"):  # jsonargparse's MODULE.NAME
+        name = ":".join(filter(None, name.rpartition(".")[::2]))
+    arguments = checked_type(f"init_args in {option}", entry.get("init_args") or {}, JSON)
+    return {"class_path": name, "init_args": arguments}

@@ -1,6 +1,7 @@
 """Reading a `Config` from flags and files, with one-line errors."""
 
 import contextlib
+import copy
 import dataclasses
 import json
 import re
@@ -13,8 +14,10 @@ import yaml
 from jsonargparse import ArgumentParser
 from jsonargparse.typing import register_type
 
-from tdmarl._utils import JSON, Count
+from tdmarl._utils import JSON, Count, JSONList, expected
+from tdmarl.algorithms import BUILT_IN
 from tdmarl.collectors import Budget
+from tdmarl.config._algorithm_options import DECLARED, OPEN, first_declared, flat_default, flat_type
 from tdmarl.config._config import Config, EvalConfig, ReplayConfig, StopConfig
 from tdmarl.config._group_config import GROUP_OPTIONS, GroupConfig
 from tdmarl.errors import UsageError, check_choice, unknown
@@ -35,6 +38,15 @@ def _mapping(value: Any) -> dict[str, Any]:
     raise ValueError(value)
 
 
+def _entries(value: Any) -> list[Any]:
+    with contextlib.suppress(json.JSONDecodeError):
+        entries = json.loads(value) if isinstance(value, str) else value
+        if isinstance(entries, list):
+            return entries
+    raise ValueError(value)
+
+
+register_type(JSONList, list, _entries, type_check=lambda value, _: type(value) is list)
 register_type(Count, int, _count, type_check=lambda value, _: type(value) is int)
 register_type(JSON, dict, _mapping, type_check=lambda value, _: type(value) is dict)
 
@@ -48,16 +60,6 @@ _TYPES = typing.get_type_hints(Config) | {
     f"{section}.{name}": kind
     for section, options in _SECTIONS.items()
     for name, kind in typing.get_type_hints(options).items()
-}
-_EXPECTED = {
-    int: "a whole number",
-    Count: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    JSON: """a JSON object, such as '{"name": 3}'""",
-    list[Count]: "a list of whole numbers, such as [64,64]",
-    list[str]: "a list of groups, such as [cars,lights]",
-    list[list[str]]: "a list of lists of groups, such as [[cars,lights]]",
 }
 
 
@@ -114,18 +116,35 @@ class Parser(ArgumentParser):
         if match is None or match[1] not in _TYPES:
             return UsageError(message)
         name, value, kind = match[1], match[2], _TYPES[match[1]]
-        for option in (kind, *typing.get_args(kind)):
-            if typing.get_origin(option) is Literal:
-                return unknown(name, value, typing.get_args(option))
-            if option in _EXPECTED:
-                return UsageError(f"{name} must be {_EXPECTED[option]}, not {value!r}")
-        return UsageError(message)
+        if type(None) in typing.get_args(kind):
+            kind = typing.get_args(kind)[0]
+        if typing.get_origin(kind) is Literal:
+            return unknown(name, value, typing.get_args(kind))
+        return UsageError(f"{name} must be {expected(kind)}, not {value!r}")
 
 
-def add_options(parser: Parser) -> Parser:
-    """Add every option of `Config` but `env`, which is positional on the command line."""
-    parser.add_class_arguments(Config, skip={"env"})
+def add_options(parser: Parser, options: type = Config) -> Parser:
+    """Add every option but `env`, which is positional on the command line."""
+    parser.add_class_arguments(options, skip={"env", *DECLARED})
+    groups: dict[str, Any] = {}
+    for name, by_algo in sorted(DECLARED.items(), key=lambda pair: -len(pair[1])):
+        title = "every algorithm" if len(by_algo) == len(BUILT_IN) else ", ".join(by_algo)
+        if title not in groups:
+            groups[title] = parser.add_argument_group(f"Options of {title}")
+        default = copy.copy(flat_default(name))
+        groups[title].add_argument(
+            f"--{name}", type=flat_type(name), default=default, help=_help(name)
+        )
     return parser
+
+
+def _help(name: str) -> str:
+    by_default: dict[Any, list[str]] = {}
+    for algo, declared in DECLARED[name].items() if name in OPEN else ():
+        if declared.default is not None:
+            by_default.setdefault(declared.default, []).append(algo)
+    defaults = "; ".join(f"{value} for {', '.join(algos)}" for value, algos in by_default.items())
+    return first_declared(name).help + (defaults and f" By default {defaults}.")
 
 
 def _refuse_empty(options: Mapping[str, Any], prefix: str = "") -> None:
@@ -149,8 +168,7 @@ def to_config(options: Mapping[str, Any]) -> Config:
         for name in given:
             check_choice(f"option for group {group!r}:", name, GROUP_OPTIONS)
         _refuse_empty(given)
-        parser = Parser()
-        parser.add_class_arguments(GroupConfig)
+        parser = add_options(Parser(), GroupConfig)
         per_group[group] = parser.parse_object(given, defaults=False).as_dict()
     sections = {name: section(**options[name]) for name, section in _SECTIONS.items()}
     return Config(**{**options, **sections, "per_group": per_group})

@@ -1,19 +1,17 @@
 """Serving collected rows for training: minibatches and replay."""
 
+from tdmarl.data._counts import AgentCounts
 from tdmarl.data._counts import count as count
 from tdmarl.data._counts import mark_idle as mark_idle
-from tdmarl.data._counts import with_gaps as with_gaps
 from tdmarl.data._joining import cut_off as cut_off
 from tdmarl.data._joining import join as join
 from tdmarl.data._joining import padded as padded
 from tdmarl.data._minibatches import MinibatchSampler as MinibatchSampler
 from tdmarl.data._minibatches import even_length as even_length
-from tdmarl.data._minibatches import minibatches
+from tdmarl.data._minibatches import lean_rows, minibatches
 from tdmarl.data._minibatches import take as take
-from tdmarl.data._replay import Draw as Draw
 from tdmarl.data._replay import Replay
-from tdmarl.data._split import REMAINDERS as REMAINDERS
 from tdmarl.data._split import even_sizes as even_sizes
 from tdmarl.data._split import minibatch_count as minibatch_count
 
-__all__ = ["Replay", "minibatches"]
+__all__ = ["AgentCounts", "MinibatchSampler", "Replay", "lean_rows", "minibatches"]

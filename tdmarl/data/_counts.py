@@ -1,6 +1,7 @@
 """Counting what is real in rows, and marking what isn't."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
 
 import torch
 from tensordict import TensorDictBase
@@ -8,6 +9,25 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl.masks import acting, blank, flag, groups_in, present
+
+
+class AgentCounts(NamedTuple):
+    """By group, the agent steps in some rows: of agents that act, and of those that are there."""
+
+    acting: dict[str, int]
+    present: dict[str, int]
+
+    @classmethod
+    def of(cls, rows: TensorDictBase, groups: Sequence[str]) -> Self:
+        """In one read of the device."""
+        return cls.from_tally(
+            tally(rows, groups).reshape(-1, 1 + 2 * len(groups)).sum(0).tolist(), groups
+        )
+
+    @classmethod
+    def from_tally(cls, totals: Sequence[int], groups: Sequence[str]) -> Self:
+        halves = totals[1 : 1 + len(groups)], totals[1 + len(groups) :]
+        return cls(*(dict(zip(groups, half, strict=True)) for half in halves))
 
 
 def env_steps(batch: TensorDictBase) -> int:

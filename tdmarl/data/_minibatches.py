@@ -9,11 +9,12 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from tdmarl.data._counts import tally
+from tdmarl import keys
+from tdmarl.data._counts import AgentCounts, tally, with_gaps
 from tdmarl.data._joining import padded
 from tdmarl.data._split import REMAINDERS, partition
 from tdmarl.errors import UsageError, check_choice, check_range
-from tdmarl.masks import groups_in
+from tdmarl.masks import acting, groups_in
 
 
 def minibatches(
@@ -47,41 +48,55 @@ def minibatches(
         [3, 3, 3, 1]
     """
     check_range("epochs", epochs, 1)
-    deck = MinibatchSampler(batch, groups_in(batch) if groups is None else groups, sequence_length)
-    dealt = [deck.epoch(size, unit, remainder) for _ in range(epochs)]
-    if dropped := deck.env_steps - sum(hand.env_steps for hand in dealt[0]):
-        warnings.warn(f"an epoch drops {dropped} of {deck.env_steps} env steps", stacklevel=2)
-    return (take(deck.items, hand.items) for epoch in dealt for hand in epoch)
+    sampler = MinibatchSampler(batch, groups, sequence_length)
+    drawn = [sampler.epoch(size, unit, remainder) for _ in range(epochs)]
+    if dropped := sampler.env_steps - sum(minibatch.env_steps for minibatch in drawn[0]):
+        warnings.warn(f"an epoch drops {dropped} of {sampler.env_steps} env steps", stacklevel=2)
+    return (sampler.take(minibatch) for epoch in drawn for minibatch in epoch)
 
 
 class Minibatch(NamedTuple):
-    """A minibatch, as indices of a deck's items, and what it holds."""
+    """Which of a sampler's items make a minibatch, and what they hold."""
 
-    items: Tensor
+    indices: Tensor
     env_steps: int
-    acting: dict[str, int]
-    present: dict[str, int]
+    agents: AgentCounts
 
 
 class MinibatchSampler:
-    """A batch as `items`, rows or sequences, whose agents are counted in one read of the device."""
+    """What `minibatches` is made of, for code that needs to know the agents in each minibatch.
+
+    It counts the agents of all rows in one read of the device, and needs no other.
+
+    Args:
+        batch, groups, sequence_length: as for `minibatches`.
+
+    Attributes:
+        items: the batch as rows, or as sequences.
+        env_steps, agents: in the whole batch.
+    """
 
     def __init__(
-        self, batch: TensorDictBase, groups: Sequence[str], sequence_length: int | None
+        self,
+        batch: TensorDictBase,
+        groups: Sequence[str] | None = None,
+        sequence_length: int | None = None,
     ) -> None:
-        for group in groups:
+        self._groups = groups_in(batch) if groups is None else list(groups)
+        for group in self._groups:
             check_choice("group", group, groups_in(batch))
-        items = batch.reshape(-1) if sequence_length is None else _cut(batch, sequence_length)
-        self.items, self._groups = items, list(groups)
-        table = tally(items, groups)
+        self.items = batch.reshape(-1) if sequence_length is None else _cut(batch, sequence_length)
+        table = tally(self.items, self._groups)
         self._device = table.device
-        counts = table.view(len(items), -1, table.shape[-1]).sum(1).cpu().numpy()
+        counts = table.view(len(self.items), -1, table.shape[-1]).sum(1).cpu().numpy()
         (self._real,) = np.nonzero(counts[:, 0])
         self._counts = counts[self._real]
-        whole = self._hand(torch.empty(0), self._counts)
-        self.env_steps, self.acting = whole.env_steps, whole.acting
+        _, self.env_steps, self.agents = self._minibatch(torch.empty(0), self._counts)
 
-    def epoch(self, size: int, unit: str, remainder: str) -> list[Minibatch]:
+    def epoch(
+        self, size: int, unit: str = "env_steps", remainder: str = "spread"
+    ) -> list[Minibatch]:
+        """One shuffled pass. The arguments are those of `minibatches`."""
         check_range("minibatch size", size, 1)
         check_choice("minibatch unit", unit, ("env_steps", "agent_steps"))
         check_choice("remainder", remainder, REMAINDERS)
@@ -91,12 +106,27 @@ class MinibatchSampler:
         order = torch.from_numpy(self._real[np.concatenate(parts)])
         indices = order.to(self._device, non_blocking=True).split([len(part) for part in parts])
         pairs = zip(indices, parts, strict=True)
-        return [self._hand(index, self._counts.take(part, 0)) for index, part in pairs if len(part)]
+        return [self._minibatch(i, self._counts.take(part, 0)) for i, part in pairs if len(part)]
 
-    def _hand(self, index: Tensor, counts: np.ndarray) -> Minibatch:
-        steps, *rest = np.einsum("ij->j", counts).tolist()  # several times as fast as sum
-        halves = rest[: len(self._groups)], rest[len(self._groups) :]
-        return Minibatch(index, steps, *(dict(zip(self._groups, h, strict=True)) for h in halves))
+    def take(self, minibatch: Minibatch) -> TensorDictBase:
+        return take(self.items, minibatch.indices)
+
+    def _minibatch(self, indices: Tensor, counts: np.ndarray) -> Minibatch:
+        totals = np.einsum("ij->j", counts).tolist()  # several times as fast as sum
+        return Minibatch(indices, totals[0], AgentCounts.from_tally(totals, self._groups))
+
+
+def lean_rows(batch: TensorDictBase, *, keep_masks: bool = False) -> TensorDictBase:
+    """`batch` without what follows each step, and without the masks of complete groups.
+
+    A loss that reads neither is the same on it, and faster.
+    """
+    groups = groups_in(batch)
+    gaps = groups if keep_masks else with_gaps((g, acting(batch.get(g))) for g in groups)
+    needless = [(g, key) for g in groups if g not in gaps for key in (keys.ALIVE, keys.MASK)]
+    return batch.exclude(
+        keys.NEXT, "collector", *needless, *((g, keys.NEXT_MEMORY) for g in groups)
+    )
 
 
 def even_length(steps: int, limit: int) -> int:

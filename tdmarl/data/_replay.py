@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 
 from tdmarl import keys
 from tdmarl._utils import env_ids, pack, recall, remember, unpack
-from tdmarl.data._counts import tally, with_gaps
+from tdmarl.data._counts import AgentCounts, tally, with_gaps
 from tdmarl.data._minibatches import take
 from tdmarl.data._priorities import SumTree
 from tdmarl.data._ring import Ring
@@ -25,14 +25,6 @@ _UNUSED = keys.COMM, keys.NEXT_MEMORY, keys.LOG_PROB, keys.RAW_ACTION, keys.MESS
 _LEAST_PRIORITY = 1e-4
 
 
-class Draw(NamedTuple):
-    """A sample, and the agents in its rows that have a weight."""
-
-    windows: TensorDictBase
-    acting: dict[str, int]
-    present: dict[str, int]
-
-
 class Replay:
     """Keeps the latest rows of a collector in a TorchRL `ReplayBuffer`, each with all its agents.
 
@@ -40,7 +32,8 @@ class Replay:
 
     Args:
         capacity: in env steps, rounded up to a whole step of all envs.
-        alpha: 0 draws uniformly. Otherwise a row's chance goes with its priority to this power.
+        alpha: 0 draws uniformly. Otherwise a row's probability goes with its priority to this
+            power.
         beta: from 0 to 1, how far importance weights make up for that.
         device: where the rows are kept; by default, where they come from. Samples go back there.
         directory: keep the rows in memory-mapped files in this folder instead.
@@ -210,18 +203,22 @@ class Replay:
             lean: leave out flags that tell a loss nothing, such as the masks of a group that has
                 always been complete. The loss is the same, and faster.
         """
-        return self._draw(size, groups, unit, n_steps, sequence_length, burn_in, lean).windows
+        sizes: Any = {"n_steps": n_steps, "sequence_length": sequence_length, "burn_in": burn_in}
+        return self.sample_and_count(size, groups, unit=unit, lean=lean, **sizes)[0]
 
-    def _draw(
+    def sample_and_count(
         self,
         size: int,
-        groups: Sequence[str] | None,
-        unit: str,
-        n_steps: int,
-        length: int,
-        burn: int,
-        lean: bool,
-    ) -> Draw:
+        groups: Sequence[str] | None = None,
+        *,
+        unit: str = "env_steps",
+        n_steps: int = 1,
+        sequence_length: int = 1,
+        burn_in: int = 0,
+        lean: bool = False,
+    ) -> tuple[TensorDictBase, AgentCounts]:
+        """`sample`, and the agents in its rows that have a weight, without a read of the device."""
+        length, burn = sequence_length, burn_in
         for name, value in {"size": size, "n_steps": n_steps, "sequence_length": length}.items():
             check_range(name, value, 1)
         check_choice("unit", unit, ("env_steps", "agent_steps"))
@@ -237,8 +234,8 @@ class Replay:
         trained[:, :burn] = trained[:, burn + length :] = False
         weight = trained.astype(np.float32)
         if self.alpha:
-            chances = self._tree(names).weights[starts]
-            weight *= (chances.min() / chances)[:, None] ** self.beta
+            priorities = self._tree(names).weights[starts]
+            weight *= (priorities.min() / priorities)[:, None] ** self.beta
         places = torch.from_numpy(index.reshape(-1)).to(self._rows.device, non_blocking=True)
         windows = take(self._lean_rows if lean else self._rows, places, index.shape, "time")
         extra = {
@@ -249,11 +246,8 @@ class Replay:
         for key, value in extra.items():
             windows.set(key, torch.from_numpy(value))
         counts = self._ring.counts[index[trained]].sum(0).tolist()
-        halves = counts[1 : 1 + len(self._groups)], counts[1 + len(self._groups) :]
-        by_group = (dict(zip(self._groups, half, strict=True)) for half in halves)
-        return Draw(
-            windows.to(self._device) if windows.device != self._device else windows, *by_group
-        )
+        windows = windows.to(self._device) if windows.device != self._device else windows
+        return windows, AgentCounts.from_tally(counts, self._groups)
 
     def _checked(self, groups: Sequence[str] | None) -> tuple[str, ...]:
         if self.buffer is None:

@@ -1,4 +1,4 @@
-"""Dealing items of unequal weight into minibatches of equal weight. This runs on the host."""
+"""Splitting items of unequal weight into minibatches of equal weight. This runs on the host."""
 
 import math
 

@@ -1,7 +1,7 @@
 """What the adapters share: specs in the common layout, and resets of some envs of a batch."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,8 @@ from torchrl.envs import EnvBase
 from tdmarl import keys
 from tdmarl._compile import fall_back
 from tdmarl.envs._spaces import leaves
+from tdmarl.envs._transformed import ending_lives
+from tdmarl.errors import unknown
 
 Entries = dict[tuple[str, ...], torch.Tensor]  # one row per env, by full key
 
@@ -28,6 +30,7 @@ class Group:
         action_mask: the shape of one agent's mask, if it has one.
         info: the shapes of the chosen info entries, by their path.
         flags: more entries like `alive`.
+        optional_info: the paths of `info` that are NaN, not 0, where the env gives none.
     """
 
     agents: list[str]
@@ -36,6 +39,7 @@ class Group:
     action_mask: tuple[int, ...] | None = None
     info: dict[tuple[str, ...], tuple[int, ...]] = field(default_factory=dict)
     flags: tuple[str, ...] = ()
+    optional_info: Collection[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         owner = f"agent {self.agents[0]!r}"
@@ -44,9 +48,28 @@ class Group:
 
 
 class TeamEnv(EnvBase):
-    """A batch of multi-agent envs in the layout of `tdmarl.keys`."""
+    """A batch of multi-agent envs in the layout of `tdmarl.keys`: the base of every adapter.
+
+    For an env of tensor code, subclass `Task` instead, which does most of the work. A subclass of
+    this writes `_restart`, and TorchRL's `_step` and `_set_seed`; `nest` builds their rows. With
+    `episode_state()` and `load_episode_state(state) -> bool`, its runs resume exactly.
+
+    Args:
+        groups: the slots and spaces of each group.
+        num_envs: how many envs step together.
+        device: where the rows live.
+        state: the space of the global state, if there is one.
+        root_flags: more entries like `done`, such as `"success"`.
+
+    Attributes:
+        group_map: the slots' names by group.
+        layouts: `groups`.
+        info_metrics: the entries of the infos that metrics and evaluations report.
+        changed_parameters: all that `set_parameters` has been given.
+    """
 
     _eager_because = "compile is false"
+    info_metrics: Sequence[str] = ()
 
     def __init__(
         self,
@@ -59,8 +82,9 @@ class TeamEnv(EnvBase):
     ) -> None:
         super().__init__(device=device, batch_size=[num_envs])
         self.group_map = {name: list(group.agents) for name, group in groups.items()}
-        self._groups = groups
+        self.layouts = groups
         self.is_closed = False
+        self.changed_parameters: dict[str, Any] = {}
 
         def flag(*shape: int) -> Categorical:
             return Categorical(2, shape, dtype=torch.bool)
@@ -102,8 +126,24 @@ class TeamEnv(EnvBase):
         """Why the step runs eagerly, or `None` if it is compiled."""
         return self._eager_because
 
+    def set_parameters(self, **values: Any) -> None:
+        """Change attributes of the task, the VMAS scenario or each raw env, as a curriculum does.
+
+        In a run, the change reaches the workers and is kept in checkpoints. Evaluation has its own
+        env, and doesn't see it.
+        """
+        for name, value in values.items():
+            self._set_parameter(name, value)
+            self.changed_parameters[name] = value
+
+    def _set_parameter(self, name: str, value: Any) -> None:
+        set_attribute([self], name, value)
+
+    def append_transform(self, transform: Any) -> EnvBase:
+        return ending_lives(super().append_transform(transform))
+
     def compile_step(self) -> None:
-        self._eager_because = "only VMAS scenarios and tdmarl's tasks have a step of tensor code"
+        self._eager_because = "only VMAS scenarios and tasks have a step of tensor code"
         fall_back("the env", self._eager_because)
 
     @abc.abstractmethod
@@ -126,7 +166,8 @@ class TeamEnv(EnvBase):
     def _ended(self, tensordict: TensorDictBase) -> np.ndarray:
         return tensordict.get(keys.DONE).reshape(-1).cpu().numpy()
 
-    def _nest(self, entries: Entries) -> TensorDictBase:
+    def nest(self, entries: Entries) -> TensorDictBase:
+        """A row from tensors by full key, such as `("agents", "observation")` or `("done",)`."""
         root: dict[Any, Any] = {}
         groups: dict[str, dict[Any, Any]] = {name: {} for name in self.group_map}
         for key, value in entries.items():
@@ -135,3 +176,12 @@ class TeamEnv(EnvBase):
         for name, own in groups.items():
             root[name] = TensorDict(own, [*self.batch_size, len(self.group_map[name])], self.device)
         return TensorDict(root, self.batch_size, self.device)
+
+
+def set_attribute(owners: Sequence[Any], name: str, value: Any) -> None:
+    """In all of `owners` that have it."""
+    if not (found := [owner for owner in owners if hasattr(owner, name)]):
+        names = {key for owner in owners for key in vars(owner) if key[0] != "_"}
+        raise unknown("env parameter", name, sorted(names))
+    for owner in found:
+        setattr(owner, name, value)

@@ -1,17 +1,19 @@
 """`make_env`: one door to every backend."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 
+from tdmarl import keys
 from tdmarl._compile import fall_back
-from tdmarl._utils import Groups, name_of
+from tdmarl._utils import Groups, name_of, takes
 from tdmarl.envs import _host, _sources
-from tdmarl.envs._options import InfoKeys, Options, checked_device
-from tdmarl.errors import UsageError
+from tdmarl.envs._options import EnvOptions, InfoKeys, checked_device
+from tdmarl.envs._transformed import ending_lives
+from tdmarl.errors import UsageError, check_choice
 from tdmarl.transforms import Regroup
 
 
@@ -26,6 +28,7 @@ def make_env(
     compile: bool = False,
     *,
     info_keys: InfoKeys = (),
+    info_metrics: Sequence[str] = (),
     with_state: bool = True,
     **env_kwargs: Any,
 ) -> EnvBase:
@@ -52,6 +55,8 @@ def make_env(
             done, a warning says why, and `env.compile_fallback` holds the reason.
         info_keys: entries of the agents' infos to keep under `(group, "info")`, as floats;
             `"a.b"` is nested. Give `{key: shape}` for arrays that are absent after a reset.
+        info_metrics: numbers in the infos, such as a win flag, whose value at each episode's last
+            step `Metrics` and `evaluate` report as `info/NAME`.
         with_state: read a PettingZoo env's global state at each step, if it has one.
         **env_kwargs: options of the env or scenario. VMAS also takes `max_steps` (100),
             `continuous_actions`, `multidiscrete_actions`, `clamp_actions` and `grad_enabled`.
@@ -63,7 +68,7 @@ def make_env(
         >>> env.rollout(5)["next", "agents", "reward"].shape
         torch.Size([8, 5, 3, 1])
     """
-    options = Options(
+    options = EnvOptions(
         num_envs=num_envs,
         exact=num_envs != 1,
         seed=seed,
@@ -71,15 +76,18 @@ def make_env(
         max_agents=max_agents,
         groups=groups,
         info_keys=info_keys,
+        info_metrics=info_metrics,
         with_state=with_state,
         compile=compile,
         workers=workers,
     )
-    return build(source, env_kwargs, options)
+    return env_from(source, env_kwargs, options)
 
 
-def build(source: Any, env_kwargs: Mapping[str, Any], options: Options) -> EnvBase:
+def env_from(source: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> EnvBase:
     env = _adapt(_factory(source), env_kwargs, options)
+    if options.info_metrics:
+        _report_infos(env, options.info_metrics)
     if options.compile and hasattr(env, "compile_step"):
         env.compile_step()
     elif options.compile:
@@ -90,19 +98,35 @@ def build(source: Any, env_kwargs: Mapping[str, Any], options: Options) -> EnvBa
     return env if env.group_map == wanted else env.append_transform(Regroup(wanted))
 
 
+def _report_infos(env: Any, names: Sequence[str]) -> None:
+    spec = env.observation_spec
+    sizes = {
+        ".".join(key[2:]): leaf.shape[spec.ndim + 1 :].numel()
+        for key, leaf in spec.items(True, True)
+        if key[1:2] == (keys.INFO,)
+    }
+    for name in names:
+        check_choice("info metric", name, sizes)
+        if sizes[name] != 1:
+            raise UsageError(f"the info {name!r} has {sizes[name]} numbers; give a metric of one")
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    env.info_metrics = list(names)
+
+
 def is_vectorised(source: Any) -> bool:
     """Whether `source` builds whole batches, where more envs cost little more time."""
     factory = _factory(source)
-    return _is_scenario(factory) or _sources.takes(factory, "num_envs")
+    return _is_scenario(factory) or takes(factory, "num_envs")
 
 
-def _adapt(factory: Any, env_kwargs: Mapping[str, Any], options: Options) -> EnvBase:
+def _adapt(factory: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> EnvBase:
     if _is_scenario(factory):
         from tdmarl.envs._vmas import from_scenario
 
         return from_scenario(factory, env_kwargs, options)
-    offered = ("num_envs", "seed", "device") if _sources.takes(factory, "num_envs") else ()
-    given = {name: getattr(options, name) for name in offered if _sources.takes(factory, name)}
+    offered = ("num_envs", "seed", "device") if takes(factory, "num_envs") else ()
+    given = {name: getattr(options, name) for name in offered if takes(factory, name)}
     first = _sources.call(factory, {**env_kwargs, **given})
     if isinstance(first, EnvBase):
         return _as_it_is(first, options, seeded="seed" in given)
@@ -113,7 +137,7 @@ def _adapt(factory: Any, env_kwargs: Mapping[str, Any], options: Options) -> Env
     return _host.adapt(first, lambda: factory(**env_kwargs, **given), options)
 
 
-def _as_it_is(env: EnvBase, options: Options, *, seeded: bool) -> EnvBase:
+def _as_it_is(env: EnvBase, options: EnvOptions, *, seeded: bool) -> EnvBase:
     if len(env.batch_size) != 1 or not hasattr(env, "group_map"):
         raise UsageError(
             "the source returned a TorchRL env without a group_map or without one batch "
@@ -125,7 +149,7 @@ def _as_it_is(env: EnvBase, options: Options, *, seeded: bool) -> EnvBase:
         raise UsageError("a task or TorchRL env fixes its own entries; leave info_keys out")
     if options.seed is not None and not seeded:
         env.set_seed(options.seed)
-    return env
+    return ending_lives(env)
 
 
 def _factory(source: Any) -> Any:

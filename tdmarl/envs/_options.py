@@ -14,7 +14,7 @@ InfoKeys = Sequence[str] | Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class EnvOptions:
     """See `make_env`. Without `exact`, a source that fixes its own batch size may keep it."""
 
     num_envs: int
@@ -24,6 +24,7 @@ class Options:
     max_agents: int | Mapping[str, int] | None = None
     groups: Groups | None = None
     info_keys: InfoKeys = ()
+    info_metrics: Sequence[str] = ()
     with_state: bool = True
     compile: bool = False
     workers: int = 0
@@ -37,17 +38,23 @@ class Options:
             if not isinstance(slots, int | None):
                 raise UsageError(f"max_agents must be a whole number of slots, not {slots!r}")
             check_range("max_agents", slots, 1)
-        if isinstance(self.info_keys, str):
-            raise UsageError(f"info_keys must be a list; write [{self.info_keys!r}]")
+        for name in ("info_keys", "info_metrics"):
+            if isinstance(given := getattr(self, name), str):
+                raise UsageError(f"{name} must be a list; write [{given!r}]")
 
     @property
     def info(self) -> dict[tuple[str, ...], tuple[int, ...] | None]:
         """The path of each chosen info entry, and its shape if the user gave one."""
         chosen = self.info_keys
-        return {
+        return dict.fromkeys(self.optional_info) | {
             tuple(name.split(".")): tuple(chosen[name]) if isinstance(chosen, Mapping) else None
             for name in chosen
         }
+
+    @property
+    def optional_info(self) -> list[tuple[str, ...]]:
+        """The entries that only metrics ask for. Some agents may not have them."""
+        return [tuple(name.split(".")) for name in self.info_metrics if name not in self.info_keys]
 
     def check_batch(self, num_envs: int, device: torch.device | None = None) -> None:
         """Check the size and device of a batch that the source built by itself."""

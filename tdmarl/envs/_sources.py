@@ -1,21 +1,14 @@
 """From the name of an env to a function that builds it."""
 
 import contextlib
-import functools
-import importlib
-import importlib.util
 import inspect
-import pkgutil
 import re
-import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import cloudpickle
 import gymnasium
 
+from tdmarl._utils import import_module, is_plugin, load_plugin
 from tdmarl.errors import UsageError, check_choice, unknown
 
 TASKS = "goal_swap", "levers", "lifeboat", "switch_riddle", "traffic_junction", "two_step"
@@ -39,36 +32,10 @@ def resolve(source: str) -> Callable[..., Any]:
     if source.startswith("tdmarl/") and ":" not in source:
         check_choice("env", source, _task_names())
         return resolve(f"tdmarl.tasks:{source.removeprefix('tdmarl/').title().replace('_', '')}")
-    where, colon, name = source.rpartition(":")
-    if not colon or not where:
-        raise unknown(
-            "env",
-            source,
-            [*_vmas_names(), *_pettingzoo_names(), *_gymnasium_names(), *_task_names()],
-        )
-    module = _load_file(Path(where).expanduser()) if where.endswith(".py") else _import(where)
-    factory = getattr(module, name, None)
-    if not callable(factory):
-        choices = [key for key, item in vars(module).items() if callable(item) and key[0] != "_"]
-        raise unknown(f"callable in {where}:", name, choices)
-    return factory
-
-
-def absolute(source: str) -> str:
-    """`source` in a form that names the same env from any working directory."""
-    where, _, name = source.rpartition(":")
-    return f"{Path(where).expanduser().resolve()}:{name}" if where.endswith(".py") else source
-
-
-def portable(source: str) -> Any:
-    """`source` in a form that a worker can use without the user's files."""
-    return resolve(source) if source.rpartition(":")[0].endswith(".py") else source
-
-
-def takes(factory: Callable[..., Any], name: str) -> bool:
-    """Whether `factory` has a parameter of this name. A class's own `__init__` counts."""
-    function = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
-    return name in inspect.signature(function).parameters
+    if not is_plugin(source):
+        known = [*_vmas_names(), *_pettingzoo_names(), *_gymnasium_names(), *_task_names()]
+        raise unknown("env", source, known)
+    return load_plugin(source, "env")
 
 
 def call(factory: Callable[..., Any], options: Mapping[str, Any]) -> Any:
@@ -125,7 +92,7 @@ def _task_names() -> list[str]:
 def _gymnasium_factory(source: str) -> Callable[..., Any]:
     module, colon, name = source.removeprefix("gym/").rpartition(":")
     if module:
-        _import(module)  # which registers its envs
+        import_module(module, "env")  # which registers its envs
     check_choice("env", source, _gymnasium_names(module + colon))
 
     def make(**options: Any) -> Any:
@@ -160,48 +127,3 @@ def _pettingzoo_factory(source: str) -> Callable[..., Any]:
             ) from error
 
     return make
-
-
-def _import(name: str) -> ModuleType:
-    if not all(part.isidentifier() for part in name.split(".")):
-        raise UsageError(f"{name!r} is neither a module nor a .py file; use MODULE:CALLABLE")
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        missing = error.name or ""
-        if not f"{name}.".startswith(f"{missing}."):
-            raise  # the module is there, and one of its own imports failed
-        parent = missing.rpartition(".")[0]
-        if parent:
-            found = pkgutil.iter_modules(getattr(sys.modules[parent], "__path__", []), f"{parent}.")
-            raise unknown("env module", name, [module.name for module in found]) from error
-        raise UsageError(
-            f"no module named {missing!r}; install it, or name your file as FILE.py:CALLABLE"
-        ) from error
-
-
-def _load_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        siblings = [str(sibling) for sibling in path.parent.glob("*.py")]
-        if siblings:
-            raise unknown("env file", str(path), siblings)
-        raise UsageError(f"env file {str(path)!r} doesn't exist; check the path")
-    return _run_file(path.resolve(), path.stat().st_mtime_ns)
-
-
-@functools.cache
-def _run_file(path: Path, modified: int) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_tdmarl_env_{abs(hash(path))}", path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # like a script, it may import the files beside it
-    known = set(sys.modules)
-    spec.loader.exec_module(module)
-    # Workers, on other machines too, get the code itself: of the file, and of those beside it.
-    for name in {spec.name, *(name for name in sys.modules.keys() - known if "." not in name)}:
-        file = Path(getattr(sys.modules[name], "__file__", None) or "")
-        if path.parent == (file.parent if file.name == "__init__.py" else file).parent:
-            cloudpickle.register_pickle_by_value(sys.modules[name])
-    return module

@@ -4,6 +4,6 @@ from tdmarl.losses._actor_critic import DDPGLoss, SACLoss
 from tdmarl.losses._gae import gae
 from tdmarl.losses._mappo import MAPPOLoss
 from tdmarl.losses._q import QLoss
-from tdmarl.losses._td import TDLoss as TDLoss
+from tdmarl.losses._td import TDLoss, Windows
 
-__all__ = ["DDPGLoss", "MAPPOLoss", "QLoss", "SACLoss", "gae"]
+__all__ = ["DDPGLoss", "MAPPOLoss", "QLoss", "SACLoss", "TDLoss", "Windows", "gae"]

@@ -9,46 +9,48 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from tdmarl import keys
-from tdmarl.comm_models import (
-    Actor,
-    ContinuousHead,
-    DeterministicActor,
-    QCritic,
-    next_outputs,
-    outputs,
-    with_senders,
-)
+from tdmarl._compile import is_off
+from tdmarl.comm_models import Actor, ContinuousHead, DeterministicActor, with_senders
 from tdmarl.errors import UsageError, check_range
+from tdmarl.losses._stock import as_actor, as_critic, group_of, policy_outputs
 from tdmarl.losses._td import TDLoss, Windows, chosen
 from tdmarl.masks import blank, masked_mean
 
-_Seen = tuple[QCritic, Tensor]  # a critic, and what it makes of some rows' observations
-
-
-def _observing(critics: Sequence[QCritic], rows: TensorDictBase) -> list[_Seen]:
-    return [(critic, critic.observe(rows)) for critic in critics]
+_Seen = tuple[Any, Tensor]  # a critic, and what it makes of some rows' observations
 
 
 class _ActorCriticLoss(TDLoss):
-    def _adopt(self, critics: Sequence[QCritic], others: Sequence[Actor]) -> None:
-        if not critics or any(critic.group != self.group for critic in critics):
+    def _adopt(self, critics: Sequence[nn.Module] | nn.Module, others: Sequence[nn.Module]) -> None:
+        is_one = isinstance(critics, nn.Module) and not isinstance(critics, nn.ModuleList)
+        self.critic_networks: Any = nn.ModuleList([critics] if is_one else critics)  # type: ignore[arg-type, list-item]
+        own = [as_critic(critic, self.group, self.tensor_keys) for critic in self.critic_networks]
+        if not own or any(critic.group != self.group for critic in own):
             raise UsageError(f"the loss needs critics of group {self.group!r}; give one or two")
-        given = {actor.group: actor for actor in (*others, self.actor_network)}
-        seen = sorted({group for critic in critics for group in critic.view.slots} - {self.group})
+        given = {group_of(actor, None): actor for actor in others}
+        seen = sorted({group for critic in own for group in critic.groups_in_view} - {self.group})
         if missing := [group for group in seen if group not in given]:
             raise UsageError(
                 f"the critic sees the actions of {missing}; give their actors as others"
             )
-        self._actors = [self.actor_network, *(given[group] for group in seen)]
-        self.critic_networks: Any = nn.ModuleList(critics)
-        self._target_critics = self._copies(critics)
+        self._policies = [self.actor_network, *(given[group] for group in seen)]
+        self._actors = self._as_actors(self._policies)
+        self._target_critics = self.target_copies(self.critic_networks)
         self._critic_parameters = [p for p in self.critic_networks.parameters() if p.requires_grad]
+
+    def _as_actors(self, modules: Sequence[nn.Module]) -> list[Any]:
+        own, *others = modules
+        names = self.tensor_keys
+        return [as_actor(own, names, self.group), *(as_actor(other, names) for other in others)]
+
+    def _observing(self, modules: Sequence[nn.Module], rows: TensorDictBase) -> list[_Seen]:
+        critics = (as_critic(module, self.group, self.tensor_keys) for module in modules)
+        return [(critic, critic.observe(rows)) for critic in critics]
 
     def _with_actions(
         self,
         rows: TensorDictBase,
         action: Tensor,
-        others: Sequence[Actor],
+        others: Sequence[Any],
         by_group: Mapping[str, Tensor],
         explore: bool,
     ) -> TensorDictBase:
@@ -74,16 +76,16 @@ class _ActorCriticLoss(TDLoss):
     def _critic_terms(
         self, critics: Sequence[_Seen], windows: Windows, next_value: Tensor
     ) -> tuple[dict[str, Tensor], Tensor]:
-        target, mask = self._agent_targets(windows, next_value)
+        target, mask = self.agent_targets(windows, next_value)
         action = blank(windows.rows.get((self.group, keys.ACTION)), mask)
         values = torch.stack([c(c.context(windows.rows, x), action) for c, x in critics])
-        if isinstance(self.actor_network.head, ContinuousHead):
+        if action.is_floating_point():
             values = values.squeeze(-1)
         else:
-            values = chosen(values, action.expand(values.shape[:-1]))
+            values = chosen(values, action.expand(len(values), *action.shape))
         terms = {
             "loss_qvalue": windows.mean(
-                self._distance(values, target.expand_as(values)).sum(0), mask
+                self.distance(values, target.expand_as(values)).sum(0), mask
             ),
             "qvalue": masked_mean(values.detach().mean(0), mask),
         }
@@ -94,19 +96,22 @@ class SACLoss(_ActorCriticLoss):
     """MASAC, for discrete or continuous actions. With attention critics, this is MAAC.
 
     It is used like `QLoss`, and returns `loss_actor`, `loss_qvalue` and `loss_alpha`, to be summed,
-    and the figures `qvalue`, `alpha` and `entropy`. Each agent maximises its own value.
+    and the metrics `qvalue`, `alpha` and `entropy`. Each agent maximises its own value.
 
     Args:
-        actor: the group's `Actor`.
-        critics: usually two; their lowest value counts.
+        actor: the group's `Actor`, or a stock module with `get_dist`.
+        critics: usually two; their lowest value counts. Each is a `QCritic`, or a stock module that
+            writes `(group, "state_action_value")`, or for discrete actions `(group,
+            "action_value")`.
         others: the actors of the other groups that the critics see.
         alpha: the first weight of the entropy, which is then learned.
         target_entropy: for each agent. By default, a fifth of that of a uniform choice among the
             legal actions; or -1 for each continuous number, if its range were -1 to 1.
-        gamma, n_steps, tau, loss_function, team_critic, team: as for `QLoss`.
+        group, gamma, n_steps, tau, loss_function, team_critic, team: as for `TDLoss`.
 
     Examples:
         >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import QCritic
         >>> env = make_env("vmas/balance", num_envs=4)
         >>> loss = SACLoss(Actor(env, "agents"), [QCritic(env, "agents") for _ in range(2)])
         >>> [key for key in sorted(loss(env.rollout(2)).keys()) if key.startswith("loss_")]
@@ -115,12 +120,13 @@ class SACLoss(_ActorCriticLoss):
 
     def __init__(
         self,
-        actor: Actor,
-        critics: Sequence[QCritic],
+        actor: nn.Module,
+        critics: Sequence[nn.Module] | nn.Module,
         *,
-        others: Sequence[Actor] = (),
+        others: Sequence[nn.Module] = (),
         alpha: float = 0.1,
         target_entropy: float | None = None,
+        group: str | None = None,
         gamma: float = 0.99,
         n_steps: int = 1,
         tau: float = 0.01,
@@ -128,38 +134,51 @@ class SACLoss(_ActorCriticLoss):
         team_critic: nn.Module | None = None,
         team: Sequence[str] | None = None,
     ) -> None:
-        if hasattr(actor, "exploration") or actor.voice is not None:
+        is_partial = hasattr(actor, "exploration") or getattr(actor, "voice", None) is not None
+        if is_partial or not hasattr(actor, "get_dist"):
             raise UsageError("SAC needs a policy that samples all of its action; give it an Actor")
         check_range("alpha", alpha, 1e-12)
-        super().__init__(actor, gamma, n_steps, tau, loss_function, team_critic, team)
+        super().__init__(
+            actor,
+            group=group,
+            gamma=gamma,
+            n_steps=n_steps,
+            tau=tau,
+            loss_function=loss_function,
+            team_critic=team_critic,
+            team=team,
+        )
         self._adopt(critics, others)
         self.target_entropy = target_entropy
         self.log_alpha = nn.Parameter(self._critic_parameters[0].new_tensor(math.log(alpha)))
 
     def _soft_value(
         self, critics: Sequence[_Seen], rows: TensorDictBase, by_group: Mapping[str, Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """Each agent's expected action value under the present policies, and its entropy."""
-        actor = self.actor_network
+    ) -> tuple[Tensor, Tensor, int | None]:
+        """Each agent's expected action value and entropy, and its number of discrete choices."""
+        actor = self._actors[0]
         dist: Any = actor.distribution(by_group[self.group], rows.get(self.group))
-        sample = dist.rsample() if dist.has_rsample else dist.sample()
+        is_discrete = hasattr(dist, "logits")
+        sample = dist.sample() if is_discrete else dist.rsample()
         action = actor.head.action(sample)
         rows = self._with_actions(rows, action, self._actors[1:], by_group, explore=True)
         values = self._least(critics, rows, action)
-        if dist.has_rsample:
-            return values.squeeze(-1), -dist.log_prob(sample)
-        return (dist.logits.exp() * values).sum(-1), dist.entropy()
+        if not is_discrete:
+            return values.squeeze(-1), -dist.log_prob(sample), None
+        return (dist.logits.exp() * values).sum(-1), dist.entropy(), values.shape[-1]
 
-    def _terms(self, windows: Windows) -> tuple[dict[str, Tensor], Tensor]:
+    def terms(self, windows: Windows) -> tuple[dict[str, Tensor], Tensor]:
         alpha, rows, mask = self.log_alpha.detach().exp(), windows.rows, windows.mask
         with torch.no_grad():
-            ahead = next_outputs(self._actors, windows.all, windows.following)
-            targets = _observing(self._target_critics, windows.following)
-            value, entropy = self._soft_value(targets, windows.following, ahead)
-        critics = _observing(self.critic_networks, rows)
+            ahead = policy_outputs(self._actors, windows.all, windows.following)
+            targets = self._observing(self._target_critics, windows.following)
+            value, entropy, _ = self._soft_value(targets, windows.following, ahead)
+        critics = self._observing(self.critic_networks, rows)
         terms, error = self._critic_terms(critics, windows, value + alpha * entropy)
-        value, entropy = self._soft_value(critics, rows, outputs(self._actors, rows))
-        excess = entropy.detach() - self._wanted_entropy(rows.get(self.group))
+        value, entropy, choices = self._soft_value(
+            critics, rows, policy_outputs(self._actors, rows)
+        )
+        excess = entropy.detach() - self._wanted_entropy(rows.get(self.group), choices)
         return terms | {
             "loss_actor": -windows.mean(value + alpha * entropy, mask),
             "loss_alpha": self.log_alpha * windows.mean(excess, mask),
@@ -167,34 +186,38 @@ class SACLoss(_ActorCriticLoss):
             "entropy": masked_mean(entropy.detach(), mask),
         }, error
 
-    def _wanted_entropy(self, agents: TensorDictBase) -> Tensor | float:
-        head, legal = self.actor_network.head, agents.get(keys.ACTION_MASK, None)
+    def _wanted_entropy(self, agents: TensorDictBase, choices: int | None) -> Tensor | float:
+        head, legal = self._actors[0].head, agents.get(keys.ACTION_MASK, None)
         if self.target_entropy is not None:
             return self.target_entropy
-        if isinstance(head, ContinuousHead):
-            each = head.half_range.where(head.half_range > 0, 1).log() - 1
-            each = blank(each.expand(*agents.shape, *head.event), legal)
-            return each.reshape(*agents.shape, -1).sum(-1)
-        return 0.2 * (math.log(head.width) if legal is None else legal.sum(-1).clamp(min=1).log())
+        if choices is not None:
+            return 0.2 * (math.log(choices) if legal is None else legal.sum(-1).clamp(min=1).log())
+        if not isinstance(head, ContinuousHead):  # a stock actor's range isn't known
+            return -agents.get(keys.ACTION).shape[agents.ndim :].numel()
+        each = head.half_range.where(head.half_range > 0, 1).log() - 1
+        each = blank(each.expand(*agents.shape, *head.event), legal)
+        return each.reshape(*agents.shape, -1).sum(-1)
 
 
 class DDPGLoss(_ActorCriticLoss):
     """MADDPG. With two critics, `policy_delay` and `smoothing`, this is MATD3.
 
     It is used like `QLoss`, and returns `loss_actor` and `loss_qvalue`, to be summed, and the
-    figure `qvalue`. Each agent maximises its own value, while the others follow their policies.
+    metric `qvalue`. Each agent maximises its own value, while the others follow their policies.
 
     Args:
-        actor: the group's `DeterministicActor`.
-        critics: one or more. Targets take their lowest value, and the actor follows the first.
+        actor: the group's `DeterministicActor`, or a stock module that writes the action.
+        critics: one or more, as for `SACLoss`. Targets take their lowest value, and the actor
+            follows the first.
         others: the actors of the other groups that the critics see.
         policy_delay: `loss_actor` is only there at one in so many updates.
         smoothing: the standard deviation of the noise on the group's next actions, in halves of
-            their range. It is clipped at 2.5 times that.
-        gamma, n_steps, tau, loss_function, team_critic, team: as for `QLoss`.
+            their range, or for a stock actor in their own units. It is clipped at 2.5 times that.
+        group, gamma, n_steps, tau, loss_function, team_critic, team: as for `TDLoss`.
 
     Examples:
         >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import QCritic
         >>> env = make_env("vmas/balance", num_envs=4)
         >>> loss = DDPGLoss(DeterministicActor(env, "agents"), [QCritic(env, "agents")])
         >>> sorted(loss(env.rollout(2)).keys())
@@ -203,12 +226,13 @@ class DDPGLoss(_ActorCriticLoss):
 
     def __init__(
         self,
-        actor: DeterministicActor,
-        critics: Sequence[QCritic],
+        actor: nn.Module,
+        critics: Sequence[nn.Module] | nn.Module,
         *,
-        others: Sequence[Actor] = (),
+        others: Sequence[nn.Module] = (),
         policy_delay: int = 1,
         smoothing: float = 0.0,
+        group: str | None = None,
         gamma: float = 0.99,
         n_steps: int = 1,
         tau: float = 0.01,
@@ -216,34 +240,46 @@ class DDPGLoss(_ActorCriticLoss):
         team_critic: nn.Module | None = None,
         team: Sequence[str] | None = None,
     ) -> None:
-        if not isinstance(actor, DeterministicActor):
-            raise UsageError("DDPG needs a policy without chance; give it a DeterministicActor")
+        if isinstance(actor, Actor) and not isinstance(actor, DeterministicActor):
+            raise UsageError("DDPG needs a deterministic policy; give it a DeterministicActor")
         check_range("policy_delay", policy_delay, 1)
         check_range("smoothing", smoothing, 0)
-        super().__init__(actor, gamma, n_steps, tau, loss_function, team_critic, team)
+        super().__init__(
+            actor,
+            group=group,
+            gamma=gamma,
+            n_steps=n_steps,
+            tau=tau,
+            loss_function=loss_function,
+            team_critic=team_critic,
+            team=team,
+        )
         self._adopt(critics, others)
         self.policy_delay, self.smoothing = policy_delay, smoothing
-        self._target_actors = self._copies(with_senders(self._actors))[: len(self._actors)]
+        copies = self.target_copies(with_senders(self._policies))
+        self._target_actors = self._as_actors(copies[: len(self._actors)])
 
-    def _terms(self, windows: Windows) -> tuple[dict[str, Tensor], Tensor]:
+    def terms(self, windows: Windows) -> tuple[dict[str, Tensor], Tensor]:
         group, rows, following = self.group, windows.rows, windows.following
         with torch.no_grad():
             actor, *others = self._target_actors
-            ahead = next_outputs(self._target_actors, windows.all, following)
-            noise = self.smoothing or None, 2.5 * self.smoothing
+            ahead = policy_outputs(self._target_actors, windows.all, following)
+            noise = None if is_off(self.smoothing) else self.smoothing, 2.5 * self.smoothing
             action = actor.action(ahead[group], following.get(group), *noise)
             following = self._with_actions(following, action, others, ahead, explore=False)
-            targets = _observing(self._target_critics, following)
+            targets = self._observing(self._target_critics, following)
             next_value = self._least(targets, following, action).squeeze(-1)
-        critics = _observing(self.critic_networks, rows)
+        critics = self._observing(self.critic_networks, rows)
         terms, error = self._critic_terms(critics, windows, next_value)
-        if self._phase():
-            now = outputs(self._actors, rows)
-            action = self.actor_network.action(now[group], rows.get(group))
+        if self.trains_actor:
+            now = policy_outputs(self._actors, rows)
+            action = self._actors[0].action(now[group], rows.get(group))
             rows = self._with_actions(rows, action, self._actors[1:], now, explore=False)
             value = self._least(critics[:1], rows, action).squeeze(-1)
             terms["loss_actor"] = -windows.mean(value, windows.mask)
         return terms, error
 
-    def _phase(self) -> bool:
+    @property
+    def trains_actor(self) -> bool:
+        """Whether the next update has `loss_actor`."""
         return self._updates % self.policy_delay == 0

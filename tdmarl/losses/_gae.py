@@ -45,7 +45,7 @@ def gae(
     mask = alive if mask is None else mask
     goes_on = ~(terminated | truncated)
     goes_on[..., -1, :] = False
-    trace = torch.full_like(reward, lmbda)
+    trace = torch.ones_like(reward) * lmbda
     if alive is not None and mask is not None:
         goes_on &= alive & alive.roll(-1, -2)
         trace = trace.where(mask.roll(-1, -2), 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -13,10 +13,24 @@ from torchrl.modules import ValueNorm
 from torchrl.objectives import LossModule
 
 from tdmarl import keys
+from tdmarl._compile import is_off
+from tdmarl.comm_models import Critic
 from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.losses import _ppo
+from tdmarl.losses._entries import inputs_for, read, with_usual_keys
 from tdmarl.losses._gae import gae, next_values, team_reward
+from tdmarl.losses._value_start import missing_level, shift_values
 from tdmarl.masks import acting, blank, flag, groups_in, life_ends, masked_mean, present
+
+
+class _Steps(NamedTuple):
+    """The arguments of `gae`."""
+
+    reward: Tensor
+    value: Tensor
+    next_value: Tensor
+    terminated: Tensor
+    truncated: Tensor
 
 
 class MAPPOLoss(LossModule):
@@ -24,7 +38,7 @@ class MAPPOLoss(LossModule):
 
     Call `compute_advantages` once on each collected batch, then the loss on minibatches of its
     rows. The loss returns `loss_objective`, `loss_critic` and `loss_entropy`, to be summed, and
-    the detached figures `entropy`, `kl` and `clip_fraction`. Each is a mean over the agents that
+    the detached metrics `entropy`, `kl` and `clip_fraction`. Each is a mean over the agents that
     act; empty slots may hold anything. `set_keys` changes the entries that it reads and writes.
 
     Args:
@@ -61,11 +75,13 @@ class MAPPOLoss(LossModule):
 
     @dataclass
     class _AcceptedKeys:
-        """Full keys, apart from `reward`, which is looked up under `"next"`."""
+        """Full keys, apart from `reward`, `done` and `terminated`: those are under `"next"`."""
 
         action: NestedKey = None
         sample_log_prob: NestedKey = None
         reward: NestedKey = None
+        done: NestedKey = None
+        terminated: NestedKey = None
         value: NestedKey = None
         advantage: NestedKey = None
         value_target: NestedKey = None
@@ -109,7 +125,7 @@ class MAPPOLoss(LossModule):
         self.clip_epsilon, self.clip_value = clip_epsilon, clip_value
         self.entropy_coeff, self.critic_coeff = entropy_coeff, critic_coeff
         self.loss_critic_type, self.normalize_advantage = loss_critic_type, normalize_advantage
-        self._tensor_keys = self.default_keys()
+        self._tensor_keys, self._values_started = self.default_keys(), False
 
     def default_keys(self) -> _AcceptedKeys:
         group, actor = self.group, self.actor_network
@@ -117,6 +133,8 @@ class MAPPOLoss(LossModule):
             action=getattr(actor, "sample_key", (group, keys.ACTION)),
             sample_log_prob=getattr(actor, "log_prob_key", (group, keys.LOG_PROB)),
             reward=(group, keys.REWARD),
+            done=(group, keys.DONE),
+            terminated=(group, keys.TERMINATED),
             value=(group, keys.VALUE),
             advantage=(group, keys.ADVANTAGE),
             value_target=(group, keys.VALUE_TARGET),
@@ -131,32 +149,69 @@ class MAPPOLoss(LossModule):
         A batch with a `("collector", "policy_lag")` comes from older weights. It gets V-trace's
         advantages, and the present log-probabilities, so that clipping starts from the present.
         """
-        self._start_values(batch)
-        self._update_value_norms(self._estimate(batch))
+        if isinstance(self.critic_network, Critic):
+            self.start_values(batch)
+        self.update_value_norms(self.estimate_advantages(batch))
         return batch
 
-    def _start_values(self, batch: TensorDictBase) -> None:
-        """Where episodes end by a time limit alone, values start at the mean reward's return.
+    @torch.no_grad()
+    def start_values(self, batch: TensorDictBase) -> None:
+        """On the first batch, move the critics' outputs so that their mean TD error is 0.
 
-        From 0, the targets of an episode's last steps hold the fewest rewards. If those are costs,
-        the critic learns that states which look late are good, and the policy runs after them.
+        Without this, steady costs make the policy worse. The algorithms and steppers call it for
+        every critic. `compute_advantages` leaves the weights of a module of your own alone: in a
+        loop of your own, call this before it.
         """
         check_choice("group", self.group, groups_in(batch))
-        start_at = getattr(self.value_norm, "start_at", None)
-        if start_at is None or self.gamma == 1:
+        there = present(batch.get(self.group))
+        if self._values_started or (there is not None and not there.any()):
             return
-        following, there = batch.get(keys.NEXT), present(batch.get(self.group))
-        terminated, truncated = (blank(x, there) for x in life_ends(following, self.group))
-        reward = _read(following, self.tensor_keys.reward).reshape(*batch.shape, -1)
-        level = masked_mean(reward.expand_as(truncated), there) / (1 - self.gamma)
-        start_at(level, truncated.any() & ~terminated.any())
+        self._values_started, few = True, batch[..., :2]
+        with torch.autocast(next(iter(batch.values(True, True))).device.type, enabled=False):
+            batch = with_usual_keys(batch.copy(), self.tensor_keys, self.group)
+            if (team := self.team_critic_network) is not None:
+                real = ~flag(batch, keys.IDLE)[..., None]
+                level = missing_level(*self._team_steps(batch)[:4], real, self.gamma)
+                shift_values(team, lambda: self._team_value(few), level)
+            level = missing_level(*self._steps(batch)[:4], there, self.gamma)
+            shift_values(self.critic_network, lambda: self._value(few), level)
 
-    def _estimate(self, batch: TensorDictBase) -> TensorDictBase:
-        names, following = self.tensor_keys, batch.get(keys.NEXT)
-        agents = batch.get(self.group)
-        mask = acting(agents)
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self._values_started)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._values_started = bool(state)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        state_dict.setdefault(f"{prefix}_extra_state", torch.tensor(True))  # format 1 has none
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    @torch.no_grad()
+    def estimate_advantages(self, batch: TensorDictBase) -> TensorDictBase:
+        """The part of `compute_advantages` that only writes into `batch`, and so compiles."""
+        check_choice("group", self.group, groups_in(batch))
+        names, agents = self.tensor_keys, batch.get(self.group)
+        mask, source = acting(agents), with_usual_keys(batch, names, self.group)
+        steps = self._steps(source)
+        advantage, target = gae(
+            *steps,
+            gamma=self.gamma,
+            lmbda=self.lmbda,
+            alive=present(agents),
+            mask=mask,
+            ratio=self._catch_up(batch, mask) if keys.POLICY_LAG in batch else None,
+        )
+        if self.team_critic_network is not None:
+            agents.set(keys.TEAM_VALUE_TARGET, source.get((self.group, keys.TEAM_VALUE_TARGET)))
+        batch.set(names.value, blank(steps.value, mask).unsqueeze(-1))
+        batch.set(names.advantage, advantage.unsqueeze(-1))
+        batch.set(names.value_target, target.unsqueeze(-1))
+        return batch
+
+    def _steps(self, batch: TensorDictBase) -> _Steps:
+        following = batch.get(keys.NEXT)
         if getattr(self.critic_network, "recurrent", False) and (
-            agents.get((keys.MEMORY, "critic"), None) is None
+            batch.get((self.group, keys.MEMORY, "critic"), None) is None
         ):
             raise UsageError(
                 "a critic with memory must see each step as it is collected; give the collector "
@@ -164,34 +219,22 @@ class MAPPOLoss(LossModule):
             )
         value = self._value(batch)
         terminated, truncated = life_ends(following, self.group)
-        reward = _read(following, names.reward).reshape(*batch.shape, -1).expand_as(value)
+        reward = read(following, (self.group, keys.REWARD))
+        reward = reward.reshape(*batch.shape, -1).expand_as(value)
         if self.team_critic_network is not None:
             reward = reward + blank(self._later_team_rewards(batch).expand_as(value), terminated)
-        advantage, target = gae(
-            reward,
-            value,
-            next_values(batch, value, truncated, self._value),
-            terminated,
-            truncated,
-            gamma=self.gamma,
-            lmbda=self.lmbda,
-            alive=present(agents),
-            mask=mask,
-            ratio=self._catch_up(batch, mask) if keys.POLICY_LAG in batch else None,
-        )
-        batch.set(names.value, blank(value, mask).unsqueeze(-1))
-        batch.set(names.advantage, advantage.unsqueeze(-1))
-        batch.set(names.value_target, target.unsqueeze(-1))
-        return batch
+        next_value = next_values(batch, value, truncated, self._value)
+        return _Steps(reward, value, next_value, terminated, truncated)
 
     def _catch_up(self, batch: TensorDictBase, mask: Tensor | None) -> Tensor:
         names, actor = self.tensor_keys, self.actor_network
-        dist, old = actor.get_dist(_inputs(batch, actor)), _read(batch, names.sample_log_prob)
-        log_prob = blank(dist.log_prob(blank(_read(batch, names.action), mask)), mask)
+        dist, old = actor.get_dist(inputs_for(batch, actor)), read(batch, names.sample_log_prob)
+        log_prob = blank(dist.log_prob(blank(read(batch, names.action), mask)), mask)
         batch.set(names.sample_log_prob, log_prob.reshape(old.shape))
         return (log_prob - old.reshape(log_prob.shape)).exp()
 
-    def _update_value_norms(self, batch: TensorDictBase) -> None:
+    def update_value_norms(self, batch: TensorDictBase) -> None:
+        """The rest of `compute_advantages`: add the targets in `batch` to the statistics."""
         agents = batch.get(self.group)
         if (norm := getattr(self.team_critic_network, "value_norm", None)) is not None:
             norm.update(agents.get(keys.TEAM_VALUE_TARGET)[..., 0, :][~flag(batch, keys.IDLE)])
@@ -200,30 +243,31 @@ class MAPPOLoss(LossModule):
             if (samples := target if mask is None else target[mask]).numel():
                 self.value_norm.update(samples.reshape(-1, 1))
 
-    def _later_team_rewards(self, batch: TensorDictBase) -> Tensor:
-        """`[*B, T, 1]`: the team's discounted λ-return after each step. Writes its targets too."""
+    def _team_steps(self, batch: TensorDictBase) -> _Steps:
         done, terminated = (
             flag(batch.get(keys.NEXT), k)[..., None] for k in (keys.DONE, keys.TERMINATED)
         )
         reward, value = team_reward(batch, self.team or groups_in(batch)), self._team_value(batch)
         next_value = next_values(batch, value, done & ~terminated, self._team_value)
-        _, target = gae(
-            reward, value, next_value, terminated, done, gamma=self.gamma, lmbda=self.lmbda
-        )
-        agents = batch.get(self.group)
+        return _Steps(reward, value, next_value, terminated, done)
+
+    def _later_team_rewards(self, batch: TensorDictBase) -> Tensor:
+        """`[*B, T, 1]`: the team's discounted λ-return after each step. Writes its targets too."""
+        steps, agents = self._team_steps(batch), batch.get(self.group)
+        _, target = gae(*steps, gamma=self.gamma, lmbda=self.lmbda)
         agents.set(keys.TEAM_VALUE_TARGET, target.expand(agents.shape).unsqueeze(-1))
-        return target - reward
+        return target - steps.reward
 
     def _team_value(self, tensordict: TensorDictBase) -> Tensor:
         assert self.team_critic_network is not None
-        outputs = self.team_critic_network(_inputs(tensordict, self.team_critic_network))
-        return _read(outputs, (self.group, keys.TEAM_VALUE))[..., 0, :]
+        outputs = self.team_critic_network(inputs_for(tensordict, self.team_critic_network))
+        return read(outputs, (self.group, keys.TEAM_VALUE))[..., 0, :]
 
     def _team_error(self, tensordict: TensorDictBase) -> Tensor:
         norm = getattr(self.team_critic_network, "value_norm", None)
         scale = 1 if norm is None else norm.scale()
         value = self._team_value(tensordict) / scale
-        target = _read(tensordict, (self.group, keys.TEAM_VALUE_TARGET))[..., 0, :] / scale
+        target = read(tensordict, (self.group, keys.TEAM_VALUE_TARGET))[..., 0, :] / scale
         error = _ppo.value_error(value, target, None, None, self.loss_critic_type)
         return masked_mean(error.squeeze(-1), ~flag(tensordict, keys.IDLE))
 
@@ -236,7 +280,7 @@ class MAPPOLoss(LossModule):
         mask = acting(agents)
 
         def per_agent(key: NestedKey) -> Tensor:
-            return blank(_read(tensordict, key).detach().reshape(agents.shape), mask)
+            return blank(read(tensordict, key).detach().reshape(agents.shape), mask)
 
         advantage, target = per_agent(names.advantage), per_agent(names.value_target)
         if self.normalize_advantage != "none":
@@ -244,12 +288,12 @@ class MAPPOLoss(LossModule):
             advantage = _ppo.standardize(advantage, mask, per_slot=per_slot)
 
         if dist is None:
-            dist = self.actor_network.get_dist(_inputs(tensordict, self.actor_network))
-        log_prob = dist.log_prob(blank(_read(tensordict, names.action).detach(), mask))
+            dist = self.actor_network.get_dist(inputs_for(tensordict, self.actor_network))
+        log_prob = dist.log_prob(blank(read(tensordict, names.action).detach(), mask))
         log_ratio = blank(log_prob - per_agent(names.sample_log_prob), mask)
         ratio = log_ratio.exp()
         gain = _ppo.clipped_gain(ratio, advantage, self.clip_epsilon)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and self.entropy_coeff != 0):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_off(self.entropy_coeff)):
             entropy = masked_mean(_entropy(dist), mask)
 
         value = blank(self._value(tensordict), mask)
@@ -275,35 +319,8 @@ class MAPPOLoss(LossModule):
         )
 
     def _value(self, tensordict: TensorDictBase) -> Tensor:
-        outputs = self.critic_network(_inputs(tensordict, self.critic_network))
-        return _read(outputs, self.tensor_keys.value).squeeze(-1)
-
-
-def _inputs(tensordict: TensorDictBase, module: TensorDictModuleBase) -> TensorDictBase:
-    """A copy for `module` to write to, with zeros in the empty slots of what it reads."""
-    ahead = [(group, keys.NEXT_MEMORY) for group in groups_in(tensordict)]
-    inputs = tensordict.exclude(keys.NEXT, *ahead).copy()
-    if getattr(module, "ignores_empty_slots", False):
-        return inputs
-    for key in module.in_keys:
-        mask = present(inputs.get(key[0])) if isinstance(key, tuple) else None
-        if mask is not None and key[-1] != keys.ACTION_MASK:
-            entry: Any = inputs.get(key)
-            is_nested = isinstance(entry, TensorDictBase)
-            inputs.set(
-                key, entry.apply(lambda x, m=mask: blank(x, m)) if is_nested else blank(entry, mask)
-            )
-    return inputs
-
-
-def _read(tensordict: TensorDictBase, key: NestedKey) -> Tensor:
-    value = tensordict.get(key, None)
-    if value is None:
-        raise UsageError(
-            f"the data has no entry {key!r}; collect it with the loss's actor and call "
-            "compute_advantages on it, or name another entry with set_keys"
-        )
-    return value
+        outputs = self.critic_network(inputs_for(tensordict, self.critic_network))
+        return read(outputs, self.tensor_keys.value).squeeze(-1)
 
 
 def _entropy(dist: Distribution) -> Tensor:

@@ -1,82 +1,116 @@
-"""What the off-policy losses share: n-step targets for each life, and target networks."""
+"""What the off-policy losses share."""
 
 import copy
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import distance_loss
 
 from tdmarl import keys
+from tdmarl._compile import is_tracing
 from tdmarl._utils import Moments
-from tdmarl.comm_models import Actor
 from tdmarl.errors import UsageError, check_choice, check_range
+from tdmarl.losses._entries import read, with_usual_keys
 from tdmarl.losses._gae import team_reward
+from tdmarl.losses._n_step import n_step_targets
+from tdmarl.losses._stock import group_of
 from tdmarl.masks import acting, blank, flag, groups_in, life_ends, took_part, would_act
 
-
-def n_step_targets(
-    reward: Tensor,
-    next_value: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
-    decides: Tensor,
-    real: Tensor,
-    *,
-    gamma: float,
-    n_steps: int,
-    starts: int,
-) -> tuple[Tensor, Tensor]:
-    """Targets for the first `starts` steps of `[*B, T, N]` windows, and where there is one.
-
-    A return goes on for `n_steps`, and then until the agent `decides` at the next step. It stops
-    sooner at the end of the life, or at the last decision before the rows stop being `real`.
-    """
-    steps = reward.shape[-2]
-    ends = terminated | truncated
-    closes, worth = real & (ends | decides), blank(next_value, ~terminated)
-    if steps == 1:
-        return reward + gamma * worth, closes
-    total = target = torch.zeros_like(reward[..., :starts, :])
-    found, is_open = torch.zeros_like(total).bool(), torch.ones_like(total).bool()
-    for k in range(steps):
-
-        def ahead(values: Tensor, k: int = k) -> Tensor:
-            return F.pad(values[..., k : k + starts, :], (0, 0, 0, max(0, k + starts - steps)))
-
-        total = total + gamma**k * ahead(reward)
-        here = is_open & ahead(closes)
-        target = (total + gamma ** (k + 1) * ahead(worth)).where(here, target)
-        found = found | here
-        is_open = is_open & ahead(real & ~(ends | decides if k + 1 >= n_steps else ends))
-    return target, found
+_CHECKED_CALLS = (2, 16, 128)
 
 
 class Windows(NamedTuple):
-    all: TensorDictBase  # [*B, T]
-    following: TensorDictBase  # each row's `next`; its last dimension isn't "time"
-    rows: TensorDictBase  # [*B, L]: the rows to train on
-    weight: Tensor  # [*B, L, 1]
-    mask: Tensor  # [*B, L, N]: the group's samples
+    """Replayed rows, as a `TDLoss` gets them. `T` counts a window's steps, and `L` the trained.
+
+    Attributes:
+        all: `[*B, T]`.
+        following: each row's `next`; its last dimension isn't named "time".
+        rows: `[*B, L]`: the rows to train on.
+        weight: `[*B, L, 1]`: their importance weights.
+        mask: `[*B, L, N]`: the group's samples.
+    """
+
+    all: TensorDictBase
+    following: TensorDictBase
+    rows: TensorDictBase
+    weight: Tensor
+    mask: Tensor
 
     def mean(self, values: Tensor, mask: Tensor) -> Tensor:
+        """The weighted mean of `values` where `mask` holds."""
         return (blank(values, mask) * self.weight).sum() / mask.sum().clamp(min=1)
 
 
 class TDLoss(LossModule):
+    """The base of the off-policy losses: n-step targets for each life, and target networks.
+
+    A subclass gets its target networks from `target_copies`, and writes `terms`. After each
+    optimiser step, call `update_targets()`, or step TorchRL's `SoftUpdate` or `HardUpdate`.
+    `set_keys` changes the entries that the loss reads and writes.
+
+    Args:
+        actor: the group's policy: one of tdmarl's actors, or a `TensorDictModule`.
+        group: by default the actor's, or the first that it writes to.
+        gamma: the discount per env step.
+        n_steps: the steps of reward in a target, as far as the windows and the life reach.
+        tau: how far `update_targets` moves the target networks.
+        loss_function: `"l2"`, `"smooth_l1"` or `"l1"`.
+        team_critic: turns on credit after exit, as in `MAPPOLoss`, and adds `loss_team`. It is a
+            `Critic(..., team=True, normalize=False)`.
+        team: the groups whose mean reward is the team's. All by default.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import Actor, Critic
+        >>> class ValueLoss(TDLoss):
+        ...     def __init__(self, actor, critic):
+        ...         super().__init__(actor, n_steps=3)
+        ...         self.critic, self.delayed = critic, self.target_copies([critic])
+        ...     def terms(self, windows):
+        ...         def value(critic, rows):
+        ...             return critic(rows.copy())[self.group, "state_value"].squeeze(-1)
+        ...         later = value(self.delayed[0], windows.following)
+        ...         target, mask = self.agent_targets(windows, later)
+        ...         error = self.distance(value(self.critic, windows.rows), target)
+        ...         return {"loss_value": windows.mean(error, mask)}, error * mask
+        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
+        >>> loss = ValueLoss(Actor(env, "agents"), Critic(env, "agents", normalize=False))
+        >>> list(loss(env.rollout(5)).keys())
+        ['loss_value']
+    """
+
+    @dataclass
+    class _AcceptedKeys:
+        """Full keys, apart from `reward`, `done` and `terminated`, which are looked up under
+        `"next"`. Stock networks write to `action_value` and `state_action_value`."""
+
+        action: NestedKey = None
+        reward: NestedKey = None
+        done: NestedKey = None
+        terminated: NestedKey = None
+        priority: NestedKey = None
+        priority_weight: NestedKey = None
+        action_value: NestedKey = None
+        state_action_value: NestedKey = None
+
     def __init__(
         self,
-        actor: Actor,
-        gamma: float,
-        n_steps: int,
-        tau: float,
-        loss_function: str,
-        team_critic: nn.Module | None,
-        team: Sequence[str] | None,
+        actor: nn.Module,
+        *,
+        group: str | None = None,
+        gamma: float = 0.99,
+        n_steps: int = 1,
+        tau: float = 0.01,
+        loss_function: str = "l2",
+        team_critic: nn.Module | None = None,
+        team: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         check_range("gamma", gamma, 0, 1)
@@ -87,15 +121,27 @@ class TDLoss(LossModule):
             raise UsageError(
                 "off-policy values aren't normalised; give the team critic normalize=False"
             )
-        self.actor_network, self.group, self.team = actor, actor.group, team
+        self.actor_network: Any = actor
+        self.group, self.team = group_of(actor, group), team
         self.gamma, self.n_steps, self.tau, self.loss_function = gamma, n_steps, tau, loss_function
-        self.team_critic_network = team_critic
-        self.targets, self._updates = nn.ModuleList(), 0
+        self.team_critic_network, self._tensor_keys = team_critic, self.default_keys()
+        self.targets, self._updates, self._calls = nn.ModuleList(), 0, 0
         self._pairs: tuple[list[Tensor], list[Tensor]] = [], []
-        self._team_targets = self._copies([] if team_critic is None else [team_critic])
+        # TorchRL's updaters look for a child of this name, and then read the two properties.
+        self._modules["target_network_params"] = nn.Module()
+        self._has_updater = self._moved_by_hand = False
+        self._team_targets = self.target_copies([] if team_critic is None else [team_critic])
 
-    def _copies(self, modules: Sequence[nn.Module]) -> list[Any]:
-        """Target networks. They share their originals' running statistics."""
+    def default_keys(self) -> _AcceptedKeys:
+        names = keys.ACTION, keys.REWARD, keys.DONE, keys.TERMINATED
+        return self._AcceptedKeys(
+            **{name: (self.group, name) for name in (*names, "action_value", "state_action_value")},
+            priority=(self.group, keys.TD_ERROR),
+            priority_weight=keys.WEIGHT,
+        )
+
+    def target_copies(self, modules: Collection[nn.Module] | nn.ModuleList) -> list[Any]:
+        """Target networks for `modules`. They share their originals' running statistics."""
         shared = {id(m): m for root in modules for m in root.modules() if isinstance(m, Moments)}
         copies = copy.deepcopy(list(modules), shared)
         self.targets.extend(part.requires_grad_(False) for part in copies)
@@ -103,16 +149,39 @@ class TDLoss(LossModule):
             parameters += nn.ModuleList(parts).parameters()
         return copies
 
+    @property
+    def network_params(self) -> TensorDictBase:
+        """The parameters that have a target. An updater asks for them once, as it is built."""
+        self._has_updater = True
+        return TensorDict({str(i): p for i, p in enumerate(self._pairs[1])})
+
+    @property
+    def target_network_params(self) -> TensorDictBase:
+        return TensorDict({str(i): p for i, p in enumerate(self._pairs[0])})
+
     @torch.no_grad()
     def update_targets(self, tau: float | None = None) -> None:
         """Call this after each optimiser step: it moves the target networks `tau` of the way."""
-        self._updates += 1
-        if share := self.tau if tau is None else tau:
+        self._updates, self._moved_by_hand = self._updates + 1, True
+        if (share := self.tau if tau is None else tau) and self._pairs[0]:
             torch._foreach_lerp_(*self._pairs, share)
 
-    def _phase(self) -> bool:
-        """All that the terms depend on, besides tensors. A compiled update has a graph for each."""
-        return True
+    def _note_call(self) -> None:
+        """Count the updates under a stock updater, and notice if nothing moves the targets."""
+        if self._moved_by_hand or not torch.is_grad_enabled() or is_tracing():
+            return
+        self._calls += 1
+        self._updates += self._has_updater
+        if self._calls in _CHECKED_CALLS and not self._has_updater and not self._updates:
+            pairs = zip(*self._pairs, strict=True)
+            if not all(torch.equal(target, source) for target, source in pairs):
+                self._calls = max(_CHECKED_CALLS)
+                warnings.warn(
+                    f"the networks of {type(self).__name__} have changed, but their targets never "
+                    "move; call update_targets() after each optimiser step, or step a SoftUpdate "
+                    "or HardUpdate, in a Trainer by TargetNetUpdaterHook",
+                    stacklevel=2,
+                )
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self._updates)
@@ -127,16 +196,20 @@ class TDLoss(LossModule):
         each window have a weight, saying so saves time.
         """
         check_choice("group", self.group, groups_in(tensordict))
-        windows = self._windows(tensordict, steps)
-        terms, error = self._terms(windows)
+        names = self.tensor_keys
+        data = with_usual_keys(tensordict, names, self.group)
+        if names.action != (self.group, keys.ACTION):
+            data = data.copy().set((self.group, keys.ACTION), read(data, names.action))
+        windows = self._windows(data, steps)
+        terms, error = self.terms(windows)
         if self.team_critic_network is not None:
             terms["loss_team"] = self._team_loss(windows)
         error = F.pad(error.detach(), (0, 0, 0, windows.all.shape[-1] - error.shape[-2]))
-        agents = tensordict.get(self.group)
-        agents.set(keys.TD_ERROR, error.reshape(*agents.shape, 1))
+        tensordict.set(names.priority, error.reshape(*tensordict.get(self.group).shape, 1))
+        self._note_call()
         return TensorDict(terms)
 
-    def _terms(self, windows: Windows) -> tuple[dict[str, Tensor], Tensor]:
+    def terms(self, windows: Windows) -> tuple[dict[str, Tensor], Tensor]:
         """The loss's terms, and the absolute errors `[*B, L, N]`, 0 where there is no sample."""
         raise NotImplementedError
 
@@ -146,7 +219,7 @@ class TDLoss(LossModule):
             data.names = [None] * (data.ndim - 1) + ["time"]
         following = data.get(keys.NEXT).copy()
         following.names = None
-        # Messages and their chance are made anew.
+        # Messages and their noise are made anew.
         stale = [(g, key) for g in groups_in(data) for key in (keys.COMM, keys.NEXT_MEMORY)]
         data = data.exclude(*stale) if any(data.get(k, None) is not None for k in stale) else data
         for group in groups_in(following):
@@ -157,8 +230,9 @@ class TDLoss(LossModule):
                 ahead.set(keys.MASK, would_act(following, group))
         rows = data.exclude(keys.NEXT)
         rows = rows if steps in (None, data.shape[-1]) else rows[..., :steps]
-        weight = rows.get(keys.WEIGHT, None)
-        weight = (~flag(rows, keys.IDLE))[..., None].float() if weight is None else weight
+        weight = rows.get(self.tensor_keys.priority_weight, None)
+        weight = (~flag(rows, keys.IDLE)).float() if weight is None else weight
+        weight = weight.reshape(*rows.shape, 1)
         agents = rows.get(self.group)
         mask, acts = (weight > 0).expand(agents.shape), acting(agents)
         return Windows(data, following, rows, weight, mask if acts is None else mask & acts)
@@ -171,8 +245,11 @@ class TDLoss(LossModule):
         return n_step_targets(*steps, gamma=self.gamma, n_steps=self.n_steps, starts=starts)
 
     @torch.no_grad()
-    def _agent_targets(self, windows: Windows, next_value: Tensor) -> tuple[Tensor, Tensor]:
-        """Each agent's target, and the samples that have one."""
+    def agent_targets(self, windows: Windows, next_value: Tensor) -> tuple[Tensor, Tensor]:
+        """Each agent's n-step target, and the samples that have one: `[*B, L, N]` each.
+
+        `next_value` (`[*B, T, N]`) is the value of each row of `windows.following`.
+        """
         following, agents = windows.following, windows.following.get(self.group)
         terminated, truncated = life_ends(following, self.group)
         reward, decides = agents.get(keys.REWARD).squeeze(-1), acting(agents)
@@ -196,12 +273,14 @@ class TDLoss(LossModule):
             reward = team_reward(windows.all, self.team or groups_in(following))
             target, _ = self._n_step(windows, reward, later, terminated, done, done | True)
         value = self._team_value(self.team_critic_network, windows.rows)
-        return windows.mean(self._distance(value, target), windows.weight > 0)
+        return windows.mean(self.distance(value, target), windows.weight > 0)
 
-    def _distance(self, value: Tensor, target: Tensor) -> Tensor:
+    def distance(self, value: Tensor, target: Tensor) -> Tensor:
+        """By `loss_function`, for each element."""
         return distance_loss(value, target, self.loss_function)
 
 
 def chosen(values: Tensor, action: Tensor) -> Tensor:
-    """`[*B, N]` from `[*B, N, A]`."""
+    """`[*B, N]` from `[*B, N, A]`. Stock envs may have one-hot actions."""
+    action = action.long().argmax(-1) if action.ndim == values.ndim else action
     return values.gather(-1, action.long().unsqueeze(-1)).squeeze(-1)

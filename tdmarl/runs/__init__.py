@@ -1,9 +1,12 @@
 """The run folder: its checkpoints, loading it, and exporting its policy."""
 
+from tdmarl.runs._checkpoints import check_saveable as check_saveable
 from tdmarl.runs._export import export_run
 from tdmarl.runs._folder import RunFolder as RunFolder
+from tdmarl.runs._loading import fix_curricula as fix_curricula
 from tdmarl.runs._loading import load_policy as load_policy
 from tdmarl.runs._loading import load_run
+from tdmarl.runs._loading import load_statistics as load_statistics
 from tdmarl.runs._loading import policy_state as policy_state
 from tdmarl.runs._loading import start_critics as start_critics
 from tdmarl.runs._loading import start_from as start_from

@@ -1,5 +1,6 @@
 """A folder of TorchRL checkpoints that survives a kill at any moment, and notices damage."""
 
+import io
 import os
 import pickle
 import shutil
@@ -8,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torchrl.checkpoint import (
     Checkpoint,
     CheckpointError,
@@ -93,6 +95,17 @@ class Checkpoints:
             if steps_of(path) > env_steps:
                 taken = len(list(self.path.glob("set-aside-*")))
                 path.rename(path.with_name(f"set-aside-{taken}-{path.name}"))
+
+
+def check_saveable(state: Any, what: str) -> None:
+    """Refuse what a checkpoint could write, and then wouldn't read."""
+    try:
+        torch.save(state, file := io.BytesIO())
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise UsageError(
+            f"{what} can't be kept in a checkpoint; use tensors and plain Python values"
+        ) from error
 
 
 def steps_of(checkpoint: Path) -> int:

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
+from torch import nn
 from torch.export import Dim
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_flatten_with_path, tree_map
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdmarl import keys
 from tdmarl._utils import checked_output, replacing
-from tdmarl.comm_models import Actor, Concat, Graph, SuperAgent
+from tdmarl.comm_models import Actor, SuperAgent
+from tdmarl.envs import transforms_of
 from tdmarl.errors import UsageError
 from tdmarl.runs._loading import load_run
 from tdmarl.transforms import EpisodeReturns, NormalizeObservation, RewardTransform
@@ -28,7 +29,7 @@ class _Program(nn.Module):
     def __init__(self, policy: SuperAgent, normalizers: list[Any], row: TensorDictBase) -> None:
         super().__init__()
         self.policy, self._normalizers = policy, normalizers
-        self.statistics = nn.ModuleList(m for each in normalizers for m in each._moments.values())
+        self.statistics = nn.ModuleList(each.moments for each in normalizers)
         after = policy(row.copy())
         self._states: dict[str, dict[Any, int]] = {}
         self.example: dict[str, dict[str, Any]] = {}
@@ -36,8 +37,7 @@ class _Program(nn.Module):
             agents, states = row.get(group), after.get((group, keys.NEXT_MEMORY), None)
             leaves = () if states is None else states.items(True, True)
             self._states[group] = sizes = {key: value.shape[-1] for key, value in leaves}
-            graphs = (link.channel for link in _links(policy, actor))
-            places = [tuple(c.entry.split(".")) for c in graphs if isinstance(c, Graph)]
+            places = [key for link in _links(policy, actor) for key in link.channel.entries]
             wanted = agents.select(keys.OBSERVATION, *_FLAGS, *places, strict=False)
             self.example[group] = wanted.apply(lambda x: x.contiguous().clone()).to_dict()
             if sizes:
@@ -78,26 +78,28 @@ def export_run(path: str | Path, out: str | Path) -> dict[str, str]:
             module = _Program(policy.requires_grad_(False), normalizers, row)
             envs, shapes = Dim("envs"), {}
             for number, (group, actor) in enumerate(policy.actors.items()):
-                sizes = {0: envs} | (
-                    {1: Dim(f"slots_{number}")} if _any_size(policy, actor) else {}
-                )
+                slots = {True: Dim(f"slots_{number}"), None: Dim.AUTO, False: Dim.STATIC}
+                sizes = {0: envs, 1: slots[_any_size(policy, actor)]}
                 shapes[group] = tree_map(lambda _, sizes=sizes: sizes, module.example[group])
             program = torch.export.export(module, (module.example,), dynamic_shapes=(shapes,))
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds the user's paths
     with replacing(file) as draft:
         torch.export.save(program, draft)
+    inputs = {
+        node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")
+    }
+    paths = [path for path, _ in tree_flatten_with_path(module.example)[0]]
     return {
-        ".".join((group, *([key] if isinstance(key, str) else key))): _describe(
-            value, _any_size(policy, actor)
-        )
-        for group, actor in policy.actors.items()
-        for key, value in TensorDict(module.example[group]).items(True, True)
+        ".".join(part.key for part in path): _describe(inputs[name])  # type: ignore[attr-defined]
+        for path, name in zip(paths, program.graph_signature.user_inputs, strict=True)
     }
 
 
-def _describe(value: Tensor, any_size: bool) -> str:
-    sizes = ["envs", "slots" if any_size else value.shape[1], *value.shape[2:]]
+def _describe(value: Any) -> str:
+    slots = value.shape[1]
+    is_fixed = isinstance(slots, int) or slots.node.expr.is_number
+    sizes = ["envs", slots if is_fixed else "slots", *value.shape[2:]]
     return f"{str(value.dtype).removeprefix('torch.')} [{', '.join(map(str, sizes))}]"
 
 
@@ -106,22 +108,23 @@ def _links(policy: SuperAgent, actor: Actor) -> list[Any]:
     return [link for link in links if actor.group in (link.sender, link.receiver)]
 
 
-def _any_size(policy: SuperAgent, actor: Actor) -> bool:
-    fixing = (
-        (isinstance(link.channel, Concat) and link.sender == actor.group)
-        or (isinstance(link.channel, Graph) and not link.channel.dimensions)
-        for link in _links(policy, actor)
-    )
+def _any_size(policy: SuperAgent, actor: Actor) -> bool | None:
+    """Whether the group's size can vary; `None` if a user's channel decides that."""
     by_slot = actor.agent_index or actor.net.slots or actor.head.differs_by_slot
-    return actor.slots > 1 and not by_slot and not any(fixing)
+    said = [
+        link.channel.any_size
+        for link in _links(policy, actor)
+        if link.sender == actor.group or link.channel.entries or link.channel.any_size is None
+    ]
+    if actor.slots == 1 or by_slot or False in said:
+        return False
+    return None if None in said else True
 
 
 def _normalizers(env: EnvBase) -> list[NormalizeObservation]:
     """The env's last transforms, if they normalise. The program takes what goes into them."""
-    chain = getattr(env, "transform", None)
-    parts = [] if chain is None else getattr(chain, "transforms", [chain])
     found = []
-    for part in parts:
+    for part in transforms_of(env):
         if isinstance(part, NormalizeObservation):
             part.frozen = True
             found.append(part)

@@ -16,7 +16,11 @@ from tdmarl.config import Config, dump_config, read_config
 from tdmarl.errors import UsageError
 from tdmarl.runs._checkpoints import Checkpoints
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it only adds options and entries to format 1, so that needs no migration
+
+
+def _stamp_text() -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, "tdmarl": tdmarl.__version__})
 
 
 class RunFolder:
@@ -79,7 +83,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             # Of two runs that start at once, only one can create this file.
             with self._stamp.open("x", encoding="utf-8") as file:
-                json.dump({"format_version": FORMAT_VERSION, "tdmarl": tdmarl.__version__}, file)
+                file.write(_stamp_text())
             self.write_config(config)
         except FileExistsError as error:
             raise self._taken() from error
@@ -114,9 +118,11 @@ class RunFolder:
             ) from error
 
     def write_config(self, config: Config) -> None:
-        draft = self.path / ".config.yaml"
-        draft.write_text(dump_config(config), encoding="utf-8")
-        draft.replace(self.config)
+        """The run is in the present format from then on."""
+        for file, text in {self._stamp: _stamp_text(), self.config: dump_config(config)}.items():
+            draft = file.with_name(f".{file.name}")
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(file)
 
     def read_config(self) -> Config:
         try:
@@ -156,20 +162,20 @@ class RunFolder:
         for number, line in enumerate(whole, 1):
             end += len(line) + 1
             try:
-                figures = json.loads(line)
-                int(figures["env_steps"])
+                values = json.loads(line)
+                int(values["env_steps"])
             except (ValueError, KeyError, TypeError) as error:
                 raise UsageError(
                     f"line {number} of {self.metrics} is damaged; remove it"
                 ) from error
-            yield figures, end
+            yield values, end
 
     def go_back_to(self, env_steps: int) -> None:
         """Drop what was logged after a checkpoint, as it will be done again."""
         size = 0
-        for figures, end in self.lines():
-            size = end if figures["env_steps"] <= env_steps else size
-            if figures["env_steps"] >= env_steps:
+        for values, end in self.lines():
+            size = end if values["env_steps"] <= env_steps else size
+            if values["env_steps"] >= env_steps:
                 break
         if self.metrics.exists():
             os.truncate(self.metrics, size)

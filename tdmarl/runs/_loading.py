@@ -2,18 +2,21 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from tdmarl._utils import own_randomness
+from tdmarl._utils import env_state, load_env_state, own_randomness
+from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm
 from tdmarl.comm_models import SuperAgent
-from tdmarl.config import build_env, build_policy
+from tdmarl.config import build_eval_env, build_policy
+from tdmarl.envs import checked_device, transforms_of
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.runs._folder import RunFolder
+from tdmarl.tasks import Task
 
 
 def load_run(
@@ -24,9 +27,9 @@ def load_run(
     device: str = "cpu",
     env_kwargs: Mapping[str, Any] | None = None,
 ) -> tuple[EnvBase, SuperAgent]:
-    """A new copy of a run's env, and the policy of its latest checkpoint.
+    """A new copy of a run's env, as it is for evaluation, and the policy of its latest checkpoint.
 
-    This imports the module or file that the run's config names as its env.
+    This runs the code that the run's config names: its env, and its plug-ins.
 
     Args:
         path: the run folder; or its `best` folder, or one of its checkpoints.
@@ -46,20 +49,36 @@ def load_run(
     """
     run = RunFolder.holding(path)
     config, saved = run.read_config(), run.read("policy")["policy"]
-    options = {**config.env_kwargs, **(env_kwargs or {})}
     num_envs = num_envs or config.num_envs
-    config = dataclasses.replace(config, device=device, env_kwargs=options, num_envs=num_envs)
+    config = dataclasses.replace(config, device=device, num_envs=num_envs)
+    checked_device(device)  # which starts a GPU's generator, so that it is put back too
     with own_randomness(seed):
-        env = build_env(config, seed, at_most=num_envs)
+        env = build_eval_env(config, seed, num_envs, env_kwargs)
         policy = build_policy(env, config)
     load_policy(saved, env, policy)
+    fix_curricula(env, config.frames)
     return env, policy
 
 
 def policy_state(env: EnvBase, policy: SuperAgent) -> dict[str, Any]:
     """The weights, and the statistics of the env's transforms."""
     actors = {group: actor.state_dict() for group, actor in policy.actors.items()}
-    return {"actors": actors, "env": env.state_dict()}
+    return {"actors": actors, "env": env_state(env)}
+
+
+def load_statistics(saved: Mapping[str, Any], env: EnvBase) -> None:
+    """Give `env` the statistics of another's transforms. A task's own buffers stay as they are."""
+    if saved.keys() != env_state(env).keys():
+        raise UsageError("the saved policy's env had other transforms; keep them as they were")
+    if not isinstance(env, Task):
+        load_env_state(env, saved, episodes=False)
+
+
+def fix_curricula(env: EnvBase, env_steps: int) -> None:
+    """For evaluation: transforms that have a curriculum stay at its stage after `env_steps`."""
+    for transform in transforms_of(env):
+        if hasattr(type(transform), "fix_stage"):
+            transform.fix_stage(env_steps)
 
 
 def load_policy(saved: Mapping[str, Any], env: EnvBase, policy: SuperAgent) -> None:
@@ -72,9 +91,7 @@ def load_policy(saved: Mapping[str, Any], env: EnvBase, policy: SuperAgent) -> N
                 "channel, agent_index or separate parameters"
             )
         actor.load_state_dict(saved["actors"][group])
-    if saved["env"].keys() != env.state_dict().keys():
-        raise UsageError("the saved policy's env had other transforms; keep them as they were")
-    env.load_state_dict(saved["env"])
+    load_statistics(saved["env"], env)
 
 
 def start_from(path: str, env: EnvBase, policy: SuperAgent) -> dict[str, Any]:
@@ -86,21 +103,27 @@ def start_from(path: str, env: EnvBase, policy: SuperAgent) -> dict[str, Any]:
     return saved["losses"]
 
 
-def start_critics(saved: Mapping[str, Any], stepper: Any) -> None:
-    for group, learner in stepper.learners.items():
-        if misfit := _misfit(saved[group], learner.loss):
+def start_critics(saved: Mapping[str, Any], algorithms: Iterable[Algorithm]) -> None:
+    for algorithm in algorithms:
+        # Format 1 has no extra state in an on-policy loss, and the loss fills it in.
+        group, optional = algorithm.group, {"_extra_state"}
+        if misfit := _misfit(saved[group], algorithm.networks, optional):
             print(f"tdmarl: group {group!r} gets a new critic ({misfit})", file=sys.stderr)
         else:
-            learner.loss.load_state_dict(saved[group])
-        if hasattr(learner, "_explore"):
-            learner._explore(0)
+            algorithm.networks.load_state_dict(saved[group])
+        if isinstance(algorithm, OffPolicyAlgorithm):
+            algorithm.explore(0)
 
 
-def _misfit(saved: Mapping[str, Any], module: nn.Module) -> str | None:
-    own = module.state_dict()
+def _misfit(
+    saved: Mapping[str, Any], module: nn.Module, optional: Collection[str] = ()
+) -> str | None:
+    own = {
+        name: x for name, x in module.state_dict().items() if name in saved or name not in optional
+    }
     for name in sorted(own.keys() ^ saved.keys()):
         return f"{name} is only in the {'saved' if name in saved else 'new'} model"
     for name, weight in own.items():
-        if saved[name].shape != weight.shape:
+        if isinstance(weight, Tensor) and saved[name].shape != weight.shape:
             return f"{name} is {list(saved[name].shape)}, not {list(weight.shape)}"
     return None

@@ -13,6 +13,8 @@ from tdmarl.tasks._task import State, Task, View, check_count
 class Levers(Task):
     """Strangers must each pull a different lever, at once. `docs/tasks.md` has the rules."""
 
+    reports_success = True
+
     def __init__(
         self,
         num_envs: int,
@@ -25,25 +27,30 @@ class Levers(Task):
         check_count("pool", pool, n_agents)
         self.pool = pool
         super().__init__(
-            "agents", n_agents, spaces.Discrete(pool), n_agents, num_envs, seed, device
+            num_envs,
+            seed,
+            device,
+            agents=n_agents,
+            observation=spaces.Discrete(pool),
+            action=n_agents,
         )
 
-    def _start(self) -> State:
-        envs, agents = self._shape
-        ids = self._uniform(envs, self.pool).topk(agents).indices
-        distinct = self._zeros(envs, dtype=torch.bool)
-        return {"ids": ids, "lever": self._zeros(envs, agents), "distinct": distinct}
+    def initial_state(self) -> State:
+        envs, agents = self.team_shape
+        ids = self.uniform(envs, self.pool).topk(agents).indices
+        distinct = self.zeros(envs, dtype=torch.bool)
+        return {"ids": ids, "lever": self.zeros(envs, agents), "distinct": distinct}
 
-    def _advance(self, state: State, action: Tensor) -> tuple[Tensor, Any, Any]:
+    def transition(self, state: State, action: Tensor) -> tuple[Tensor, Any, Any]:
         sharers = (action[:, :, None] == action[:, None]).sum(-1)
         state["lever"], state["distinct"] = action.clone(), (sharers == 1).all(-1)
-        return 1 / (sharers * self._shape[1]), True, False
+        return 1 / (sharers * self.team_shape[1]), True, False
 
-    def _view(self, state: State) -> View:
+    def observe(self, state: State) -> View:
         return View(state["ids"], state["distinct"])
 
-    def _draw(self, state: dict[str, Any]) -> Canvas:
-        canvas = Canvas(self._shape[1], 2)
+    def draw(self, state: dict[str, Any]) -> Canvas:
+        canvas = Canvas(self.team_shape[1], 2)
         for i, (name, lever) in enumerate(zip(state["ids"], state["lever"], strict=True)):
             canvas.tile(i, 0)
             x, y = (lever, 0) if state["steps"] else (i, 1)

@@ -14,6 +14,7 @@ ANNOUNCE = 1
 class SwitchRiddle(Task):
     """Prisoners must tell when all have been in the room. `docs/tasks.md` has the rules."""
 
+    reports_success = True
     takes_turns = True
 
     def __init__(
@@ -21,34 +22,40 @@ class SwitchRiddle(Task):
     ) -> None:
         check_count("n_agents", n_agents, 2)
         self.days = 4 * n_agents - 6
-        super().__init__("agents", n_agents, 1 + self.days, 2, num_envs, seed, device)
+        super().__init__(
+            num_envs, seed, device, agents=n_agents, observation=1 + self.days, action=2
+        )
 
     def _visitor(self) -> Tensor:
-        envs, agents = self._shape
-        return self._one_hot(self._integers(agents, envs), agents).bool()
+        envs, agents = self.team_shape
+        return self.one_hot(self.integers(agents, envs), agents).bool()
 
-    def _start(self) -> State:
-        inside, free = self._visitor(), self._zeros(self._shape[0], dtype=torch.bool)
+    def initial_state(self) -> State:
+        inside, free = self._visitor(), self.zeros(self.team_shape[0], dtype=torch.bool)
         return {"inside": inside, "visited": inside, "free": free}
 
-    def _advance(self, state: State, action: Tensor) -> tuple[Tensor, Any, Any]:
+    def transition(self, state: State, action: Tensor) -> tuple[Tensor, Any, Any]:
         announced = (state["inside"] & (action == ANNOUNCE)).any(-1)
         state["free"] = announced & state["visited"].all(-1)
         state["inside"] = self._visitor()
         state["visited"] = state["visited"] | state["inside"]
-        share = announced * (2 * state["free"] - 1) / self._shape[1]
-        return share[:, None].expand(self._shape), announced | (state["steps"] >= self.days), False
+        share = announced * (2 * state["free"] - 1) / self.team_shape[1]
+        return (
+            share[:, None].expand(self.team_shape),
+            announced | (state["steps"] >= self.days),
+            False,
+        )
 
-    def _view(self, state: State) -> View:
-        day = self._one_hot(state["steps"], self.days)[:, None].expand(*self._shape, -1)
+    def observe(self, state: State) -> View:
+        day = self.one_hot(state["steps"], self.days)[:, None].expand(*self.team_shape, -1)
         seen = torch.cat([state["inside"][..., None], day], -1)
         return View(seen, state["free"], state["inside"])
 
-    def _draw(self, state: dict[str, Any]) -> Canvas:
-        canvas = Canvas(self._shape[1], 2)
-        canvas.tile(self._shape[1] // 2, 0, "free" if state["free"] else "room")
+    def draw(self, state: dict[str, Any]) -> Canvas:
+        canvas = Canvas(self.team_shape[1], 2)
+        canvas.tile(self.team_shape[1] // 2, 0, "free" if state["free"] else "room")
         for i, (inside, visited) in enumerate(zip(state["inside"], state["visited"], strict=True)):
             if visited:
                 canvas.ring(i, 1, colour=i)
-            canvas.agent(*((self._shape[1] // 2, 0) if inside else (i, 1)), colour=i, label=i)
+            canvas.agent(*((self.team_shape[1] // 2, 0) if inside else (i, 1)), colour=i, label=i)
         return canvas

@@ -1,7 +1,7 @@
-"""What the tasks share."""
+"""The base of batched envs that are written in torch."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl._compile import Compiled
-from tdmarl._utils import or_random, pack, restore_generator, unpack
-from tdmarl.envs import Entries, Group, TeamEnv
+from tdmarl._utils import described, or_random, pack, restore_generator, unpack
+from tdmarl.envs import Entries, Group, TeamEnv, checked_device
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import blank
 from tdmarl.tasks._canvas import Canvas
@@ -26,88 +26,156 @@ _STATE = "_state"  # in the place of a group's name
 
 
 class View(NamedTuple):
-    observation: Tensor  # [B, N, F]
-    success: Tensor  # [B]: if the episode ended now
-    turn: Tensor | None = None  # [B, N]: the only agents that act, speak and hear
+    """What a task shows of its state. `B` counts the envs, and `N` the slots.
+
+    Attributes:
+        observation: `[B, N, ...]`.
+        success: `[B]`: the episode is a success if it ends now. Needs `reports_success`.
+        turn: `[B, N]`: the only agents that act, speak and hear. Needs `takes_turns`.
+        info: `[B]` or `[B, N]` numbers, one entry for each of `info_names`.
+    """
+
+    observation: Tensor
+    success: Tensor | None = None
+    turn: Tensor | None = None
+    info: Mapping[str, Tensor] | None = None
 
 
 class Task(TeamEnv):
-    """One group with discrete actions. All state is in tensors."""
+    """A batched env of tensor code, with one group. It compiles, and resumes exactly.
 
+    Write `initial_state`, `transition` and `observe`, each for all envs at once. All that changes
+    in an episode belongs in the state, a dict of tensors with one row for each env. Draw with
+    `uniform` and `integers`, or with `generator`. Public attributes are the task's parameters: a
+    hook may change them, under `compile` too.
+
+    Args:
+        num_envs, seed, device: `make_env` gives these to a subclass that names them.
+        agents: the number of slots, or their names.
+        observation: one agent's space, or the length of its float vector.
+        action: one agent's space, or the number of its choices.
+        group: the group's name.
+
+    Attributes:
+        team_shape: `(num_envs, slots)`.
+        reports_success, takes_turns, info_names: class attributes, which say what a `View` holds.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> class Count(Task):
+        ...     def __init__(self, num_envs, seed, device):
+        ...         super().__init__(num_envs, seed, device, agents=2, observation=1, action=2)
+        ...     def initial_state(self):
+        ...         return {"total": self.zeros(*self.team_shape)}
+        ...     def transition(self, state, action):
+        ...         state["total"] += action
+        ...         return action, False, state["steps"] == 5
+        ...     def observe(self, state):
+        ...         return state["total"].unsqueeze(-1)
+        >>> make_env(Count, num_envs=4).rollout(9).shape
+        torch.Size([4, 5])
+    """
+
+    reports_success = False
     takes_turns = False
+    info_names: Sequence[str] = ()
 
     def __init__(
         self,
-        group: str,
-        slots: list[str] | int,
-        features: spaces.Space | int,
-        actions: int,
         num_envs: int,
-        seed: int | None,
-        device: torch.device,
+        seed: int | None = None,
+        device: torch.device | str | None = None,
+        *,
+        agents: Sequence[str] | int,
+        observation: spaces.Box | spaces.Discrete | int,
+        action: spaces.Box | spaces.Discrete | spaces.MultiDiscrete | int,
+        group: str = "agents",
     ) -> None:
-        slots = [f"agent_{i}" for i in range(slots)] if isinstance(slots, int) else slots
-        seen = spaces.Box(-np.inf, np.inf, (features,)) if isinstance(features, int) else features
-        flags = _TURN_FLAGS if self.takes_turns else ()
-        layout = Group(slots, seen, spaces.Discrete(actions), flags=flags)
-        super().__init__({group: layout}, num_envs, device, root_flags=(keys.SUCCESS,))
-        self._group, self._shape = group, (num_envs, len(slots))
-        self._generator = torch.Generator(device)
+        device = checked_device(device)
+        layout = Group(
+            [f"agent_{i}" for i in range(agents)] if isinstance(agents, int) else list(agents),
+            spaces.Box(-np.inf, np.inf, (observation,))
+            if isinstance(observation, int)
+            else observation,
+            spaces.Discrete(action) if isinstance(action, int) else action,
+            info={(name,): () for name in self.info_names},
+            flags=_TURN_FLAGS if self.takes_turns else (),
+        )
+        root_flags = (keys.SUCCESS,) if self.reports_success else ()
+        super().__init__({group: layout}, num_envs, device, root_flags=root_flags)
+        self._group, self.team_shape = group, (num_envs, len(layout.agents))
+        seen = self.observation_spec[group, keys.OBSERVATION]
+        self._seen_shape, self._seen_dtype = seen.shape, seen.dtype
+        self.generator = torch.Generator(device)
         self._set_seed(or_random(seed))
         self._state: State = {}
         self._row: Entries = {}
         self._compiled: dict[str, Compiled] = {}
 
-    @abc.abstractmethod
-    def _start(self) -> State:
-        """A first state for every env. Without `living`, all agents are."""
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Setting a parameter is the same as `set_parameters`."""
+        is_number = isinstance(value, int | float | np.number) and name[0] != "_"
+        if is_number and name != "is_closed" and "_compiled" in vars(self) and hasattr(self, name):
+            self.changed_parameters[name] = value
+        super().__setattr__(name, value)
 
     @abc.abstractmethod
-    def _advance(self, state: State, action: Tensor) -> tuple[Tensor, Any, Any]:
-        """Replace entries of `state`, whose `steps` count this one, by those after `action`.
+    def initial_state(self) -> State:
+        """A first state for every env. `living` (`[B, N]`) says who is there; all by default."""
 
-        Returns rewards `[B, N]`, and whether each episode is terminated and truncated.
+    @abc.abstractmethod
+    def transition(self, state: State, action: Tensor) -> tuple[Tensor, Any, Any]:
+        """Change the entries of `state` to those after `action`. Its `steps` count this one.
+
+        Returns rewards `[B, N]`, and whether each episode is terminated and truncated: `[B]`, or a
+        bool for all. An agent whose `living` turns false has terminated.
         """
 
     @abc.abstractmethod
-    def _view(self, state: State) -> View: ...
+    def observe(self, state: State) -> View | Tensor:
+        """The agents' observations, `[B, N, ...]`; or a `View`, with more."""
 
-    @abc.abstractmethod
-    def _draw(self, state: dict[str, Any]) -> Canvas:
-        """`state` is that of one env, as lists and numbers."""
+    def draw(self, state: dict[str, Any]) -> Any:
+        """For videos: an RGB array of one env, whose `state` is given as lists and numbers."""
+        raise NotImplementedError
 
-    def _uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self._generator, device=self.device)
+    def uniform(self, *shape: int) -> Tensor:
+        """Random floats from 0 to 1."""
+        return torch.rand(shape, generator=self.generator, device=self.device)
 
-    def _integers(self, high: int, *shape: int) -> Tensor:
-        return torch.randint(high, shape, generator=self._generator, device=self.device)
+    def integers(self, high: int, *shape: int) -> Tensor:
+        """Random whole numbers from 0 to `high - 1`."""
+        return torch.randint(high, shape, generator=self.generator, device=self.device)
 
-    def _zeros(self, *shape: int, dtype: torch.dtype = torch.long) -> Tensor:
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
-    def _one_hot(self, index: Tensor, size: int) -> Tensor:
+    def one_hot(self, index: Tensor, size: int) -> Tensor:
         return (index.unsqueeze(-1) == torch.arange(size, device=self.device)).float()
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
-            self._generator.manual_seed(seed)
+            self.generator.manual_seed(seed)
 
     def episode_state(self) -> Any:
-        return pack((self._state, self._row, self._generator.get_state()))
+        return pack((self._state, self._row, self.generator.get_state()))
 
     def load_episode_state(self, state: Any) -> bool:
         self._state, self._row, stream = unpack(state, self.device)
-        restore_generator(self._generator, stream)
+        restore_generator(self.generator, stream)
         return True
 
     def render(self) -> np.ndarray:
         """The first env, as an RGB image."""
         state = {key: value[0].tolist() for key, value in self._state.items()}
-        return self._draw(state).finish(f"step {state['steps']}")
+        image = self.draw(state)
+        return image.finish(f"step {state['steps']}") if isinstance(image, Canvas) else image
 
     def compile_step(self) -> None:
         name = f"task {type(self).__name__!r}"
-        self._compiled = {f.__name__: Compiled(f, name) for f in (self._begin, self._play)}
+        self._compiled = {
+            f.__name__: Compiled(f, name, tunable=lambda: [self]) for f in (self._begin, self._play)
+        }
 
     @property
     def compile_fallback(self) -> str | None:
@@ -117,12 +185,7 @@ class Task(TeamEnv):
 
     def _run(self, function: Callable[..., Entries], given: dict[str, Any]) -> Entries:
         """Keeps the new state and row, which the function gives as one dict. Returns the row."""
-        if function.__name__ in self._compiled:
-            # A curriculum may change public options, such as `add_rate`.
-            options = [v for k, v in vars(self).items() if k[0] != "_" and type(v) in (int, float)]
-            results = self._compiled[function.__name__](given, *options)
-        else:
-            results = function(given)
+        results = self._compiled.get(function.__name__, function)(given)
         self._state = {key[1]: value for key, value in results.items() if key[0] == _STATE}
         row = {key: value for key, value in results.items() if key[0] != _STATE}
         self._row = {key: value for key, value in row.items() if key[1:] != (keys.REWARD,)}
@@ -130,18 +193,20 @@ class Task(TeamEnv):
 
     def _restart(self, envs: np.ndarray) -> TensorDictBase:
         if not self._row:
-            return self._nest(self._run(self._first, {}))
+            return self.nest(self._run(self._first, {}))
         fresh = torch.from_numpy(envs).to(self.device, non_blocking=True)
         before = self._row | _entries(self._state)
-        return self._nest(self._run(self._begin, {"fresh": fresh, "before": before}))
+        return self.nest(self._run(self._begin, {"fresh": fresh, "before": before}))
 
     def _first(self, given: object = None) -> Entries:
-        nobody = self._zeros(*self._shape, dtype=torch.bool)
-        no = self._zeros(len(nobody), dtype=torch.bool)
-        state = {"living": ~nobody, "steps": no.long(), **self._start()}
+        nobody = self.zeros(*self.team_shape, dtype=torch.bool)
+        no = self.zeros(len(nobody), dtype=torch.bool)
+        state = {"living": ~nobody, "steps": no.long(), **self.initial_state()}
+        for key, value in state.items():
+            self._check("initial_state", repr(key), value, (len(no), *np.shape(value)[1:]))
         return self._output(state, nobody, no, no)
 
-    def _begin(self, given: dict[str, Any], *options: float) -> Entries:
+    def _begin(self, given: dict[str, Any]) -> Entries:
         return {
             key: new.where(given["fresh"].view(-1, *[1] * (new.ndim - 1)), given["before"][key])
             for key, new in self._first().items()
@@ -149,13 +214,14 @@ class Task(TeamEnv):
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         action = tensordict.get(self._group).get(keys.ACTION)
-        return self._nest(self._run(self._play, {"state": self._state, "action": action}))
+        return self.nest(self._run(self._play, {"state": self._state, "action": action}))
 
-    def _play(self, given: dict[str, Any], *options: float) -> Entries:
-        state = dict(given["state"])
-        before, state["steps"] = state["living"], state["steps"] + 1
-        reward, *ends = self._advance(state, given["action"])
-        no = self._zeros(len(before), dtype=torch.bool)
+    def _play(self, given: dict[str, Any]) -> Entries:
+        state = {key: value.clone() for key, value in given["state"].items()}
+        before, state["steps"] = given["state"]["living"], state["steps"] + 1
+        reward, *ends = self.transition(state, given["action"])
+        self._check("transition", "rewards", reward, self.team_shape)
+        no = self.zeros(len(before), dtype=torch.bool)
         entries = self._output(state, before, no | ends[0], no | ends[1])
         reward = blank(reward.float(), entries[self._group, keys.ALIVE]).unsqueeze(-1)
         return entries | {(self._group, keys.REWARD): reward}
@@ -163,24 +229,49 @@ class Task(TeamEnv):
     def _output(
         self, state: State, before: Tensor, terminated: Tensor, truncated: Tensor
     ) -> Entries:
-        view, now = self._view(state), state["living"]
+        view, now = self.observe(state), state["living"]
+        view = view if isinstance(view, View) else View(view)
+        self._check("observe", "observations", view.observation, self._seen_shape)
+        self._check("transition", "ends", terminated | truncated, self.team_shape[:1])
         there, done = before | now, terminated | truncated
         ended = (before & ~now) | (now & terminated[:, None])
         agents = {
-            keys.OBSERVATION: blank(view.observation, there),
+            keys.OBSERVATION: blank(view.observation.to(self._seen_dtype), there),
             keys.ALIVE: there,
             keys.MASK: now & ~done[:, None],
             keys.IS_INIT: (now & ~before)[..., None],
             keys.TERMINATED: ended[..., None],
             keys.TRUNCATED: (now & ~ended & truncated[:, None])[..., None],
         }
-        if view.turn is not None:
+        if self.takes_turns:
+            self._check("observe", "turns", view.turn, self.team_shape)
+            assert view.turn is not None
             agents[keys.MASK] &= view.turn
             agents |= {key: view.turn.clone() for key in _TURN_FLAGS}
-        root = {keys.DONE: done, keys.TERMINATED: terminated, keys.TRUNCATED: truncated}
-        root[keys.SUCCESS] = view.success
+        root: dict[str, Any] = {
+            keys.DONE: done,
+            keys.TERMINATED: terminated,
+            keys.TRUNCATED: truncated,
+        }
+        if self.reports_success:
+            self._check("observe", "a success", view.success, done.shape)
+            root[keys.SUCCESS] = view.success
         entries: Entries = {(key,): flag[:, None].clone() for key, flag in root.items()}
+        for name in self.info_names:
+            if (value := (view.info or {}).get(name)) is None:
+                raise UsageError(
+                    f"observe gave no info {name!r}; add it, or take it off info_names"
+                )
+            value = value.float().reshape(len(now), -1).expand(self.team_shape)
+            entries[self._group, keys.INFO, name] = blank(value, there)
         return entries | {(self._group, key): x for key, x in agents.items()} | _entries(state)
+
+    def _check(self, method: str, what: str, value: Any, shape: Sequence[int]) -> None:
+        if not isinstance(value, Tensor) or value.shape != tuple(shape):
+            raise UsageError(
+                f"{type(self).__name__}.{method} gave {described(value)} as {what}; return a "
+                f"tensor of {list(shape)}, with the envs first"
+            )
 
 
 def _entries(state: State) -> Entries:

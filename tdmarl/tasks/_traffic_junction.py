@@ -15,6 +15,8 @@ GAS, ROADS = 0, 2
 class TrafficJunction(Task):
     """Two one-way roads of `length` cells cross in their middle. `docs/tasks.md` has the rules."""
 
+    reports_success = True
+
     def __init__(
         self,
         num_envs: int,
@@ -33,24 +35,32 @@ class TrafficJunction(Task):
         self.length, self.max_steps = length, max_steps
         # A leaver holds its slot for one more row, in which each road may bring a new car.
         slots = [f"car_slot_{i}" for i in range(max_cars + ROADS)]
-        super().__init__("car", slots, 3 + ROADS * length, 2, num_envs, seed, device)
+        super().__init__(
+            num_envs,
+            seed,
+            device,
+            agents=slots,
+            observation=3 + ROADS * length,
+            action=2,
+            group="car",
+        )
 
-    def _start(self) -> State:
-        state = {key: self._zeros(*self._shape) for key in ("road", "position", "age", "action")}
-        nobody = self._zeros(*self._shape, dtype=torch.bool)
+    def initial_state(self) -> State:
+        state = {key: self.zeros(*self.team_shape) for key in ("road", "position", "age", "action")}
+        nobody = self.zeros(*self.team_shape, dtype=torch.bool)
         return {**state, "living": nobody, "crashed": nobody[:, 0]}
 
-    def _advance(self, state: State, action: Tensor) -> tuple[Tensor, Any, Any]:
+    def transition(self, state: State, action: Tensor) -> tuple[Tensor, Any, Any]:
         taken = state["living"]
         state["position"] = state["position"] + (taken & (action == GAS))
         state["age"], state["action"] = state["age"] + 1, action.clone()
         state["living"] = taken & (state["position"] < self.length)
         for road in range(ROADS):
             room = state["living"].sum(-1) < self.max_cars
-            comes = room & (self._uniform(len(taken)) < self.add_rate)
+            comes = room & (self.uniform(len(taken)) < self.add_rate)
             # A random free slot, so that a slot's number says nothing about its car.
-            slot = self._uniform(*self._shape).masked_fill(taken, -1).argmax(-1)
-            new = self._one_hot(slot, self._shape[1]).bool() & comes[:, None]
+            slot = self.uniform(*self.team_shape).masked_fill(taken, -1).argmax(-1)
+            new = self.one_hot(slot, self.team_shape[1]).bool() & comes[:, None]
             for key, value in {"road": road, "position": 0, "age": 0, "action": GAS}.items():
                 state[key] = state[key].masked_fill(new, value)
             state["living"], taken = state["living"] | new, taken | new
@@ -69,12 +79,12 @@ class TrafficJunction(Task):
         cell = self._cell(state)
         return ((cell[:, :, None] == cell[:, None]) & state["living"][:, None]).sum(-1)
 
-    def _view(self, state: State) -> View:
+    def observe(self, state: State) -> View:
         own = torch.stack([state["action"], state["road"], self._cars_in_cell(state)], -1)
-        cell = self._one_hot(self._cell(state), ROADS * self.length)
+        cell = self.one_hot(self._cell(state), ROADS * self.length)
         return View(torch.cat([own, cell], -1), ~state["crashed"])
 
-    def _draw(self, state: dict[str, Any]) -> Canvas:
+    def draw(self, state: dict[str, Any]) -> Canvas:
         canvas, middle = Canvas(self.length, self.length), self.length // 2
         for x, y in {c for i in range(self.length) for c in ((i, middle), (middle, i))}:
             canvas.tile(x, y, "crash" if state["crashed"] and x == y else "")

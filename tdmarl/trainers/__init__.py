@@ -1,14 +1,16 @@
-"""Training in TorchRL's `Trainer`: steppers, hooks, the config, runs and evaluation."""
+"""Training in TorchRL's `Trainer`: steppers, hooks, and whole runs.
 
+It also has the names that a run needs from `config`, `runs` and `analysis`.
+"""
+
+from tdmarl.algorithms import Learner, ReplayLearner
 from tdmarl.analysis import evaluate
 from tdmarl.config import Config, EvalConfig, ReplayConfig, StopConfig
 from tdmarl.runs import export_run, load_run
-from tdmarl.trainers._learner import Learner
 from tdmarl.trainers._metrics import Metrics
-from tdmarl.trainers._off_policy import ReplayLearner, ReplayStepper
-from tdmarl.trainers._on_policy import PPOStepper
 from tdmarl.trainers._plan import plan
 from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
+from tdmarl.trainers._stepper import PPOStepper, ReplayStepper, Stepper
 from tdmarl.trainers._train import create_seeds as create_seeds
 from tdmarl.trainers._train import resume, train
 from tdmarl.trainers._train import was_paused as was_paused
@@ -22,6 +24,7 @@ __all__ = [
     "ReplayConfig",
     "ReplayLearner",
     "ReplayStepper",
+    "Stepper",
     "StopAfter",
     "StopAtReturn",
     "StopConfig",

@@ -1,24 +1,44 @@
 """Putting a run's Trainer together."""
 
 import contextlib
+import inspect
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from torch import Tensor
 from torchrl.checkpoint import StopOnSignal
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 from torchrl.record.loggers import Logger, get_logger
-from torchrl.trainers import Trainer
+from torchrl.trainers import Trainer, TrainerHookBase
 
 from tdmarl.collectors import WORKER_OPTIONS, Collector, WorkerCollector
-from tdmarl.config import Config, env_count, worker_env
-from tdmarl.runs import RunFolder
+from tdmarl.comm_models import Critic, SuperAgent
+from tdmarl.config import Config, build_algorithms, entry_factory, env_count, worker_env
+from tdmarl.errors import UsageError
+from tdmarl.runs import RunFolder, check_saveable
 from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
 from tdmarl.trainers._stepper import Stepper, is_ending
 from tdmarl.transforms import ClipReward, NormalizeReward, ShareReward
+
+
+def build_stepper(
+    env: EnvBase, policy: SuperAgent, config: Config, scratch: Path | None = None
+) -> Stepper:
+    algorithms = build_algorithms(env, policy, config, scratch)
+    return Stepper(algorithms, compile=config.compile, precision=config.precision)
+
+
+def acting_policy(policy: SuperAgent, stepper: Stepper) -> TensorDictModuleBase:
+    """What the collector runs: critics with memory must see each step too."""
+    critics = [m for m in stepper.losses.modules() if isinstance(m, Critic) and m.recurrent]
+    return TensorDictSequential(policy, *critics) if critics else policy
 
 
 def build_collector(config: Config, env: EnvBase, policy: Any, seed: int) -> BaseCollector:
@@ -89,6 +109,36 @@ def _add_schedule(trainer: Trainer, config: Config) -> None:
         StopAtReturn(stop.target_return, stop.window).register(trainer)
     if stop.cutoff is not None:
         StopOnConvergence(stop.cutoff, stop.window).register(trainer)
+
+
+def add_hooks(trainer: Trainer, config: Config) -> Callable[[], dict[str, float]]:
+    """Register the user's hooks. Returns a source of the scalars that they log."""
+    for number, entry in enumerate(config.hooks):
+        hook = entry_factory(entry, "hook", TrainerHookBase)()
+        kind, name = type(hook), f"hook_{number}"
+        if kind.register is TrainerHookBase.register:
+            raise UsageError(f"the hook {kind.__name__} has no register(trainer, name); write one")
+        hook.register(trainer, *[name] * (len(inspect.signature(hook.register).parameters) > 1))
+        has_state = kind.state_dict is not TrainerHookBase.state_dict
+        own = [key for key, module in trainer._modules.items() if module is hook]
+        if has_state and not own:
+            trainer.register_module(name, hook)
+        for key in () if has_state else own:
+            del trainer._modules[key]
+        if has_state:
+            check_saveable(hook.state_dict(), f"the state_dict of the hook {kind.__name__}")
+
+    def logged() -> dict[str, float]:
+        latest = {name: values[-1] for name, values in trainer._log_dict.items() if values}
+        trainer._log_dict.clear()
+        scalars = (
+            name for name, x in latest.items() if isinstance(x, float | int | np.number | Tensor)
+        )
+        return {
+            name: float(latest[name]) for name in scalars if np.prod(np.shape(latest[name])) == 1
+        }
+
+    return logged
 
 
 def pause_on_signal(trainer: Trainer, stack: contextlib.ExitStack) -> None:

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from tdmarl.algorithms import TiedGroups
 from tdmarl.data import even_length, even_sizes, minibatch_count
-from tdmarl.trainers._cohort import Cohort
 from tdmarl.trainers._trial import Trial
 
 _FATE = {
@@ -17,7 +17,7 @@ _FATE = {
 
 @dataclass(frozen=True)
 class GroupPlan:
-    """One group's figures. `minibatch`, `remainder` and `even_sizes` are in `unit`."""
+    """One group's counts. `minibatch`, `remainder` and `even_sizes` are in `unit`."""
 
     env_steps_per_batch: int
     agent_steps_per_batch: int
@@ -57,12 +57,33 @@ class EpochPlan(GroupPlan):
         )
 
 
-def plan_epochs(cohort: Cohort, trial: Trial, per_batch: int, steps: int) -> dict[str, EpochPlan]:
-    first = cohort.first
-    per_row = sum(trial.acting[g] for g in cohort.learners) if first.unit == "agent_steps" else 1
+def plan_batches(
+    tied: TiedGroups, trial: Trial, per_batch: int, steps: int
+) -> dict[str, GroupPlan]:
+    """For an algorithm whose update isn't known, as if it took one step on each batch."""
+    rows, batches = per_batch * trial.envs, -(-steps // per_batch)
+    return {
+        group: GroupPlan(
+            env_steps_per_batch=rows,
+            agent_steps_per_batch=round(rows * trial.acting[group]),
+            batches=batches,
+            rows_per_update=rows,
+            unit="env_steps",
+            minibatch=rows,
+            updates_per_batch=1,
+            updates=batches,
+            uses_per_sample=1,
+        )
+        for group in tied.groups
+    }
+
+
+def plan_epochs(tied: TiedGroups, trial: Trial, per_batch: int, steps: int) -> dict[str, EpochPlan]:
+    first = tied.first
+    per_row = sum(trial.acting[g] for g in tied.groups) if first.unit == "agent_steps" else 1
 
     def minibatches(steps: int) -> int:
-        length = even_length(steps, cohort.sequence_length or 1)
+        length = even_length(steps, tied.sequence_length or 1)
         total, items = round(steps * trial.envs * per_row), trial.envs * -(-steps // length)
         # Only a remainder that is certain is refused now.
         remainder = first.remainder if trial.fixed or first.remainder == "keep" else "spread"
@@ -86,7 +107,7 @@ def plan_epochs(cohort: Cohort, trial: Trial, per_batch: int, steps: int) -> dic
             updates=first.epochs * (full * minibatches(per_batch) + (last and minibatches(last))),
             uses_per_sample=first.epochs,
         )
-        for group in cohort.learners
+        for group in tied.groups
     }
 
 
@@ -111,13 +132,13 @@ def _rounded(number: float) -> str:
 
 
 def plan_replay(
-    cohort: Cohort, trial: Trial, per_batch: int, steps: int, warmup: int
+    tied: TiedGroups, trial: Trial, per_batch: int, steps: int, warmup: int
 ) -> dict[str, ReplayPlan]:
-    first, batch = cohort.first, per_batch * trial.envs
-    per_row = sum(trial.acting[g] for g in cohort.learners) if first.unit == "agent_steps" else 1
+    first, batch = tied.first, per_batch * trial.envs
+    per_row = sum(trial.acting[g] for g in tied.groups) if first.unit == "agent_steps" else 1
     rows = math.ceil(first.minibatch / max(per_row, 1 / trial.steps))
     batches, idle_batches = -(-steps // per_batch), -(-warmup // batch)
-    if first.replay_ratio is None:
+    if first.updates_per_batch is not None:
         ratio = first.updates_per_batch * rows / batch
         updates = first.updates_per_batch * max(0, batches - idle_batches)
     else:
@@ -140,5 +161,5 @@ def plan_replay(
             uses_per_sample=ratio,
             env_steps_per_update=rows / ratio if ratio else 0,
         )
-        for group in cohort.learners
+        for group in tied.groups
     }

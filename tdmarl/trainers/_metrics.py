@@ -47,6 +47,8 @@ class Metrics(TrainerHookBase):
 
     def register(self, trainer: Trainer, name: str = "metrics") -> None:
         self._trainer = trainer
+        env = getattr(trainer.collector, "env", None)
+        self._tracker.info_metrics = list(getattr(env, "info_metrics", ()))
         trainer.register_module(name, self)
         trainer.register_op("setup", self._start)
         trainer.register_op("post_steps_log", self._report)
@@ -64,22 +66,22 @@ class Metrics(TrainerHookBase):
 
     def _report(self, batch: TensorDictBase) -> None:
         before = self._totals["env_steps"]
-        figures = self._count(batch) | self._stepper.metrics()
+        values = self._count(batch) | self._stepper.metrics()
         for source in self.sources:
-            figures |= source()
+            values |= source()
         now = time.perf_counter()
         elapsed, self._clock = now - self._clock, now
         self._totals["seconds"] += elapsed
         rate = (self._totals["env_steps"] - before) / elapsed
-        figures = self._totals | {"steps_per_second": rate} | figures
-        self.latest = {key: v if math.isfinite(v) else None for key, v in figures.items()}
+        values = self._totals | {"steps_per_second": rate} | values
+        self.latest = {key: v if math.isfinite(v) else None for key, v in values.items()}
         if is_ending(self._trainer):
             self.latest["stop_reason"] = self._trainer._stop_reason or "env_steps"
         if self._path is not None:
             with open(self._path, "a", encoding="utf-8") as file:
                 file.write(json.dumps(self.latest, allow_nan=False) + "\n")
         if self._trainer.logger is not None:
-            scalars = {_file_safe(k): v for k, v in figures.items() if math.isfinite(v)}
+            scalars = {_file_safe(k): v for k, v in values.items() if math.isfinite(v)}
             self._trainer.logger.log_metrics(scalars, step=int(self._totals["env_steps"]))
         if self.latest["return"] is not None:
             self._bar.set_postfix_str(f"return {self.latest['return']:.2f}", refresh=False)
@@ -93,6 +95,9 @@ class Metrics(TrainerHookBase):
         means = {"return": episodes["return"].mean(), "length": episodes["length"].double().mean()}
         if keys.SUCCESS in episodes:
             means[keys.SUCCESS] = episodes[keys.SUCCESS].double().mean()
+        means |= {
+            f"{keys.INFO}/{n}": episodes[keys.INFO, n].mean() for n in self._tracker.info_metrics
+        }
         means |= {f"{group}/return": episodes["group_return", group].mean() for group in groups}
         steps, by_group = count(batch, groups)
         added = {"env_steps": steps, "episodes": len(episodes)}

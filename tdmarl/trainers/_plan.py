@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 
 from tdmarl._utils import check_fits, readable
+from tdmarl.algorithms import MAPPO, OffPolicyAlgorithm
 from tdmarl.collectors import Quota, check_shares, quotas
-from tdmarl.config import ON_POLICY, Config, env_count
+from tdmarl.config import Config, env_count, replay_capacity, warn_of_ignored
 from tdmarl.envs import checked_device
 from tdmarl.errors import UsageError
-from tdmarl.trainers._algorithms import replay_capacity
-from tdmarl.trainers._group_plans import GroupPlan, plan_epochs, plan_replay
-from tdmarl.trainers._trial import Trial, run_trial
+from tdmarl.trainers._group_plans import GroupPlan, plan_batches, plan_epochs, plan_replay
+from tdmarl.trainers._trial import Trial, has_known_update, run_trial
 
 _COPIES_OF_A_BATCH = 3  # the collector's, the one cut into rows, and advantages and their inputs
 
@@ -28,7 +28,7 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [f"{self.env_steps:,} env steps in {self.envs:,} envs"]
-        lines += [f"group {group}:\n{figures}" for group, figures in self.groups.items()]
+        lines += [f"group {group}:\n{own}" for group, own in self.groups.items()]
         lines.append(f"memory: about {readable(self.memory_bytes)} for data and models")
         return "\n".join([*lines, *self.notes])
 
@@ -37,30 +37,34 @@ def plan(config: Config) -> Plan:
     """What `train` would do. Plays a few envs for a short time, and refuses what can't work.
 
     Examples:
-        >>> figures = plan(Config(env="vmas/balance", frames=8192)).groups["agents"]
-        >>> figures.agent_steps_per_batch, figures.updates
+        >>> own = plan(Config(env="vmas/balance", frames=8192)).groups["agents"]
+        >>> own.agent_steps_per_batch, own.updates
         (12288, 128)
     """
-    config = config._settled()
+    given, config = config, config.settled()
     check_shares(config, env_count(config), config.batch)
     trial = run_trial(config)
+    warn_of_ignored(given, trial.slots)
     shares = quotas(config.batch, trial.slots, trial.envs)
-    trial.stepper._check_ties(shares)
+    trial.stepper.check_ties(shares)
     steps = -(-config.frames // trial.envs)
     groups: dict[str, GroupPlan] = {}
-    for cohort in trial.stepper._cohorts:
-        quota = next(q for q in shares if cohort.first.loss.group in q.groups)
+    for tied in trial.stepper.tied:
+        quota = next(q for q in shares if tied.first.group in q.groups)
         per_batch = _steps_per_batch(quota, trial)
         if config.batch.unit == "episodes":  # the last batch is whole too
             steps = max(steps, per_batch)
-        if config.algo in ON_POLICY:
-            groups |= plan_epochs(cohort, trial, min(per_batch * config.train_every, steps), steps)
+        if isinstance(tied.first, OffPolicyAlgorithm):
+            groups |= plan_replay(tied, trial, min(per_batch, steps), steps, config.replay.warmup)
         else:
-            groups |= plan_replay(cohort, trial, min(per_batch, steps), steps, config.replay.warmup)
+            own = plan_epochs if isinstance(tied.first, MAPPO) else plan_batches
+            groups |= own(tied, trial, min(per_batch * config.train_every, steps), steps)
     memory = _memory(config, trial, groups)
     doubts = _doubts(config, trial)
     notes = [f"These counts are an estimate: {'; '.join(doubts)}."] if doubts else []
-    if any(config._for_group(group).target_kl is not None for group in groups):
+    if any(
+        getattr(each, "target_kl", None) is not None for each in trial.stepper.algorithms.values()
+    ):
         notes.append("target_kl may skip epochs.")
     if config.stop != type(config.stop)(window=config.stop.window):
         notes.append("A rule in stop may end the run sooner.")
@@ -70,14 +74,14 @@ def plan(config: Config) -> Plan:
 def _memory(config: Config, trial: Trial, groups: dict[str, GroupPlan]) -> int:
     """The bytes on the run's device. Refuses what can't fit there, or in main memory."""
     device, way_out = checked_device(config.device), "lower batch.size, minibatch or num_envs"
-    rows = _COPIES_OF_A_BATCH * max(figures.env_steps_per_batch for figures in groups.values())
-    if config.algo not in ON_POLICY and config.replay.storage != "memmap":
+    rows = _COPIES_OF_A_BATCH * max(own.env_steps_per_batch for own in groups.values())
+    if trial.stepper.replay is not None and config.replay.storage != "memmap":
         kept, way_out = replay_capacity(config), f"{way_out}, or replay.size"
         if config.replay.storage == "cpu" and device.type != "cpu":
             check_fits(kept * trial.row_bytes, None, "the replay", "lower replay.size")
         else:
             rows += kept
-    update = max(trial.activations[g] * figures.rows_per_update for g, figures in groups.items())
+    update = max(trial.activations[g] * own.rows_per_update for g, own in groups.items())
     memory = int(trial.weight_bytes + rows * trial.row_bytes + update)
     check_fits(memory, device, "the run", way_out)
     return memory
@@ -108,8 +112,12 @@ def _doubts(config: Config, trial: Trial) -> list[str]:
         ),
         "each worker rounds its batches by itself": bool(config.workers) and not config.sync,
         "the end of an episode cuts a batch short": config.batch.until_episode_end,
-        "replayed sequences may be cut short": config.algo not in ON_POLICY
-        and any(cohort.sequence_length for cohort in trial.stepper._cohorts),
+        "replayed sequences may be cut short": any(
+            isinstance(tied.first, OffPolicyAlgorithm) and tied.sequence_length
+            for tied in trial.stepper.tied
+        ),
+        "an algorithm of your own or a hook decides the updates": bool(config.hooks)
+        or not all(map(has_known_update, trial.stepper.algorithms.values())),
         "train_every counts the batches of all groups": (
             config.train_every > 1 and not config.batch.lockstep
         ),

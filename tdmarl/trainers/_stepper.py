@@ -1,41 +1,78 @@
-"""What on-policy and off-policy updates share, inside TorchRL's Trainer."""
+"""Running algorithms inside TorchRL's Trainer."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.trainers import OptimizationStepper, Trainer
 
 from tdmarl._compile import Speed
+from tdmarl._utils import pack, unpack
+from tdmarl.algorithms import (
+    TIED,
+    Algorithm,
+    Learner,
+    OffPolicyAlgorithm,
+    ReplayLearner,
+    TiedGroups,
+    tie,
+)
 from tdmarl.collectors import Quota, check_finite
-from tdmarl.errors import UsageError
-from tdmarl.trainers._cohort import TIED, Cohort, cohorts
-from tdmarl.trainers._gradients import Gradients, Terms
-
-# A minibatch, and the function that trains on it and returns the loss.
-Update = tuple[TensorDictBase, Callable[[TensorDictBase], Tensor]]
+from tdmarl.data import Replay, join
+from tdmarl.errors import UsageError, check_range
 
 
 class Stepper(OptimizationStepper):
-    """Takes in every batch, and makes the updates that are due whenever the Trainer trains."""
+    """Calls each algorithm's `update` on the batches that a `Trainer` collects.
 
-    def __init__(self, learners: Sequence[Any], speed: Speed) -> None:
-        self._cohorts, self._speed = cohorts(learners), speed
-        self._gradients = {c: Gradients(c, self._terms, speed) for c in self._cohorts}
-        self.learners = {learner.loss.group: learner for learner in learners}
-        self.losses = nn.ModuleList(learner.loss for learner in learners)
-        self._due: Iterator[Update] = iter(())
+    Give it to a `Trainer` with `optim_steps_per_batch=None` and `loss_module=stepper.losses`. The
+    Trainer's hooks for minibatches run at each optimiser step. A group that doesn't train on a
+    batch, out of lockstep or under `TrainEvery`, keeps it for its next turn. On- and off-policy
+    groups may be mixed. Groups tied by shared parameters or a differentiable link step together.
 
-    def _receive(self, batch: TensorDictBase) -> None:
-        raise NotImplementedError
+    Args:
+        algorithms: one for each group that learns.
+        compile: run the advantages, and each step's gradients, as compiled graphs.
+        precision: `"fp32"`, or `"bf16"` for the networks' matrix products.
 
-    def _terms(self, losses: Mapping[str, Any], rows: TensorDictBase, *options: Any) -> Terms:
-        raise NotImplementedError
+    Attributes:
+        algorithms: by group.
+        losses: their networks, as one module.
+        tied: the sets of groups that step together.
+        replay: the one that off-policy groups share, if any.
 
-    def _updates(self) -> Iterator[Update]:
-        """The caller makes each update before it asks for the next."""
-        raise NotImplementedError
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.algorithms import MAPPO
+        >>> from tdmarl.collectors import Collector
+        >>> env = make_env("vmas/balance", num_envs=8)
+        >>> stepper = Stepper([mappo := MAPPO(env, "agents", epochs=3, minibatch=16)])
+        >>> Trainer(
+        ...     collector=Collector(env, mappo.actor, frames_per_batch=32), total_frames=64,
+        ...     frame_skip=1, loss_module=stepper.losses, optimization_stepper=stepper,
+        ...     optim_steps_per_batch=None, progress_bar=False,
+        ... ).train()
+        >>> mappo.updates
+        12
+    """
+
+    def __init__(
+        self, algorithms: Sequence[Algorithm], *, compile: bool = False, precision: str = "fp32"
+    ) -> None:
+        self.tied = tie(algorithms, Speed(compile, precision))
+        self.algorithms = self.learners = {each.group: each for each in algorithms}
+        self.losses = nn.ModuleList(each.networks for each in algorithms)
+        self._sharing = [t for t in self.tied if not getattr(t.first, "owns_replay", True)]
+        self.replay: Any = self._sharing[0].first.replay if self._sharing else None
+        if any(tied.first.replay is not self.replay for tied in self._sharing):
+            raise UsageError("the stepper fills one replay; give all groups the same, or none")
+        self._kept: dict[TiedGroups, list[TensorDictBase]] = {
+            tied: [] for tied in self.tied if tied not in self._sharing
+        }
+        self._returned: dict[str, Mapping[str, Any]] = {}
+        self._totals: list[Tensor] = []
 
     def register(self, trainer: Trainer, name: str = "optimization_stepper") -> None:
         if trainer.optim_steps_per_batch is not None or trainer.num_epochs != 1:
@@ -43,68 +80,195 @@ class Stepper(OptimizationStepper):
                 "each learner says how much it trains; give the Trainer "
                 "optim_steps_per_batch=None and no num_epochs"
             )
-        self._check_ties(getattr(trainer.collector, "quotas", ()))
+        self.check_ties(getattr(trainer.collector, "quotas", ()))
         super().register(trainer, name)
-        # The Trainer would keep every batch's figures for good, and count one step too many.
-        trainer.auto_log_optim_steps = False
+        # The algorithms' own loops take the place of the Trainer's, which is left empty. It would
+        # also keep every batch's losses for good.
+        trainer.optim_steps_per_batch, trainer.auto_log_optim_steps = 0, False
+        for tied in self.tied:
+            tied.wrapper = self._with_hooks
         trainer.register_op("batch_process", self._check)
-        trainer.register_op("pre_steps_log", self._start_iteration)  # after all batch_process hooks
-        trainer.register_op("pre_epoch", self._start_training)
-        trainer.register_op("process_optim_batch", self._next_minibatch)
+        trainer.register_op("pre_steps_log", self._receive)  # after all batch_process hooks
+        trainer.register_op("post_epoch_log", self._update)
+        trainer.register_op("post_steps", self._keep)
 
-    def _check_ties(self, quotas: Sequence[Quota]) -> None:
-        for groups in (list(cohort.learners) for cohort in self._cohorts):
+    def check_ties(self, quotas: Sequence[Quota]) -> None:
+        for groups in (tied.groups for tied in self.tied):
             if sum(not set(quota.groups).isdisjoint(groups) for quota in quotas) > 1:
                 raise UsageError(
                     f"groups {groups} {TIED}; keep batch.lockstep true, list them in "
                     "batch.together, or detach the link"
                 )
 
-    def _is_due(self, cohort: Cohort) -> bool:
-        waiting = getattr(self._trainer.collector, "waiting", ())
-        return cohort.first.loss.group not in waiting or is_ending(self._trainer)
-
     def _check(self, batch: TensorDictBase) -> TensorDictBase:
         env = getattr(self._trainer.collector, "env", None)
-        check_finite(batch, getattr(env, "group_map", {}), self._trainer.collected_frames)
-        self._progress = self._trainer.collected_frames / self._trainer.total_frames
+        self._steps_before = self._trainer.collected_frames
+        check_finite(batch, getattr(env, "group_map", {}), self._steps_before)
         return batch
 
-    def _start_iteration(self, batch: TensorDictBase) -> None:
-        for learner in self.learners.values():
-            learner._figures = {}
-            learner._schedule_lr(self._progress)
-        self._receive(batch)
+    def _receive(self, batch: TensorDictBase) -> None:
+        trainer, self._returned = self._trainer, {}
+        for algorithm in self.algorithms.values():
+            algorithm.clear_metrics()
+            algorithm.set_progress(self._steps_before / trainer.total_frames)
+            if isinstance(algorithm, OffPolicyAlgorithm):
+                algorithm.explore(trainer.collected_frames / trainer.total_frames)
+        if self.replay is not None:
+            self.replay.extend(batch)
+        for tied in self._sharing:
+            tied.first.collected(batch, self._steps_before)
+        for batches in self._kept.values():
+            batches.append(batch)
 
-    def _start_training(self, batch: TensorDictBase) -> TensorDictBase:
-        self._due = self._updates()
-        return batch
+    def _update(self, batch: TensorDictBase) -> None:
+        trainer, self._totals = self._trainer, []
+        for tied in self.tied:
+            if tied.first.group in getattr(trainer.collector, "waiting", ()) and not is_ending(
+                trainer
+            ):
+                continue
+            own, tied.gradients.may_grow = batch, tied in self._sharing or not is_ending(trainer)
+            if tied in self._kept:
+                own, self._kept[tied], tied.has_normalized = join(self._kept[tied]), [], False
+            self._returned[tied.first.group] = checked_metrics(tied.first, tied.first.update(own))
+            if not tied.has_normalized:
+                tied.update_normalization(own)
+        mean = TensorDict(loss=torch.stack(self._totals).mean()) if self._totals else None
+        trainer._post_optim_complete_log_hook(trainer._optim_count, mean)
 
-    def _next_minibatch(self, batch: TensorDictBase) -> TensorDictBase:
-        minibatch, self._update = next(self._due)  # to the Trainer, StopIteration ends the epoch
-        return minibatch
+    def _with_hooks(self, minibatch: TensorDictBase, train: Callable[[Any], Tensor]) -> None:
+        """What the Trainer's own loop does for each step."""
+        trainer, self._train = self._trainer, train
+        trainer._optim_count += 1
+        minibatch = trainer._process_optim_batch_hook(minibatch)
+        self.step(trainer, minibatch)
+        trainer._post_optim_hook()
+        trainer._post_optim_log(minibatch)
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
-        return TensorDict(loss=self._update(sub_batch))
+        self._totals.append(self._train(sub_batch))
+        return TensorDict(loss=self._totals[-1])
+
+    def _keep(self) -> None:
+        """Copy the latest batch if a group still needs it, before the collector overwrites it."""
+        if unused := [batches for batches in self._kept.values() if batches]:
+            copy = unused[0][-1].clone()
+            for batches in unused:
+                batches[-1] = copy
 
     def metrics(self) -> dict[str, float]:
-        """Every learner's metrics, as `GROUP/NAME`."""
+        """Every algorithm's `metrics()`, and what its latest `update` returned, as `GROUP/NAME`."""
         return {
             f"{group}/{name}": value
-            for group, learner in self.learners.items()
-            for name, value in learner.metrics().items()
+            for group, algorithm in self.algorithms.items()
+            for name, value in {**algorithm.metrics(), **self._returned.get(group, {})}.items()
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimisers and counters. The weights are those of `losses`."""
-        learners = {group: each.state_dict() for group, each in self.learners.items()}
-        return {"learners": learners, "room": [each.room.size for each in self._gradients.values()]}
+        """The optimisers, counters and data. The weights are those of `losses`."""
+        return {
+            "learners": {group: each.state_dict() for group, each in self.algorithms.items()},
+            "room": [tied.gradients.rows.size for tied in self.tied],
+            "steps": [tied.gradients.steps.size for tied in self._kept],
+            "kept": pack(list(self._kept.values())),
+            **({} if self.replay is None else {"replay": self.replay.state_dict()}),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for group, learner in self.learners.items():
-            learner.load_state_dict(state_dict["learners"][group])
-        for gradients, size in zip(self._gradients.values(), state_dict["room"], strict=True):
-            gradients.room.size = size
+        device = next(self.losses.parameters()).device
+        for group, algorithm in self.algorithms.items():
+            algorithm.load_state_dict(state_dict["learners"][group])
+        for tied, size in zip(self.tied, state_dict["room"], strict=True):
+            tied.gradients.rows.size = size
+        for tied, size in zip(self._kept, state_dict.get("steps", ()), strict=True):
+            tied.gradients.steps.size = size
+        self._kept = dict(zip(self._kept, unpack(state_dict.get("kept", ()), device), strict=True))
+        if self.replay is not None:
+            self.replay.load_state_dict(state_dict["replay"], device)
+
+
+def checked_metrics(algorithm: Algorithm, metrics: Any) -> dict[str, Any]:
+    try:
+        entries = () if metrics is None else metrics.items()
+        return {name: x if isinstance(x, int) else float(x) for name, x in entries}
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"{type(algorithm).__name__}.update gave no numbers by name ({error}); "
+            "return self.metrics(), with any scalars of your own"
+        ) from error
+
+
+class PPOStepper(Stepper):
+    """A `Stepper` for `Learner`s.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.trainers import Learner
+        >>> from tdmarl.collectors import Collector
+        >>> from tdmarl.comm_models import Actor, Critic
+        >>> from tdmarl.losses import MAPPOLoss
+        >>> env = make_env("vmas/balance", num_envs=8)
+        >>> actor = Actor(env, "agents")
+        >>> loss = MAPPOLoss(actor, Critic(env, "agents"), "agents")
+        >>> learner = Learner(loss, torch.optim.Adam(loss.parameters()), epochs=3, minibatch=16)
+        >>> stepper = PPOStepper([learner])
+        >>> Trainer(
+        ...     collector=Collector(env, actor, frames_per_batch=32), total_frames=64, frame_skip=1,
+        ...     loss_module=stepper.losses, optimization_stepper=stepper,
+        ...     optim_steps_per_batch=None, progress_bar=False,
+        ... ).train()
+        >>> learner.updates
+        12
+    """
+
+    def __init__(
+        self, learners: Sequence[Learner], *, compile: bool = False, precision: str = "fp32"
+    ) -> None:
+        super().__init__(learners, compile=compile, precision=precision)
+
+
+class ReplayStepper(Stepper):
+    """A `Stepper` for `ReplayLearner`s, which puts each batch into `replay`.
+
+    Args:
+        learners: one for each group that learns.
+        replay: shared by all groups, each with its own priorities.
+        warmup: the env steps to collect before any batch earns updates.
+        compile, precision: as for `Stepper`.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.collectors import Collector
+        >>> from tdmarl.comm_models import QActor
+        >>> from tdmarl.losses import QLoss
+        >>> env = make_env("gym/CartPole-v1")
+        >>> loss = QLoss(actor := QActor(env, "agents"))
+        >>> optimizer = torch.optim.Adam(loss.parameters())
+        >>> learner = ReplayLearner(loss, optimizer, minibatch=256, replay_ratio=8)
+        >>> stepper = ReplayStepper([learner], Replay(1000))
+        >>> Trainer(
+        ...     collector=Collector(env, actor, frames_per_batch=1), total_frames=96, frame_skip=1,
+        ...     loss_module=stepper.losses, optimization_stepper=stepper,
+        ...     optim_steps_per_batch=None, progress_bar=False,
+        ... ).train()
+        >>> learner.updates
+        3
+    """
+
+    def __init__(
+        self,
+        learners: Sequence[ReplayLearner],
+        replay: Replay,
+        *,
+        warmup: int = 0,
+        compile: bool = False,
+        precision: str = "fp32",
+    ) -> None:
+        check_range("warmup", warmup, 0)
+        for learner in learners:
+            learner.replay, learner.warmup = replay, warmup
+        super().__init__(learners, compile=compile, precision=precision)
+        self.warmup = warmup
 
 
 def is_ending(trainer: Trainer) -> bool:

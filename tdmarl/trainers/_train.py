@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.util
-import os
 import shutil
 import sys
 from collections.abc import Sequence
@@ -12,15 +11,23 @@ from typing import Any
 
 from tdmarl._compile import check_compiler
 from tdmarl._remote import check_ray
-from tdmarl._utils import derived_seed, seed_everything
+from tdmarl._utils import derived_seed, own_randomness
 from tdmarl.collectors import WORKER_OPTIONS, WorkerCollector
 from tdmarl.config import Config, build_env, build_policy
-from tdmarl.envs import absolute
+from tdmarl.envs import checked_device
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.runs import RunFolder, load_policy, start_critics, start_from
-from tdmarl.trainers._algorithms import acting_policy, build_stepper
-from tdmarl.trainers._assembly import build_collector, build_logger, build_trainer, pause_on_signal
-from tdmarl.trainers._checkpointing import CheckpointHook, Evaluation
+from tdmarl.trainers._assembly import (
+    acting_policy,
+    add_hooks,
+    build_collector,
+    build_logger,
+    build_stepper,
+    build_trainer,
+    pause_on_signal,
+)
+from tdmarl.trainers._checkpointing import CheckpointHook
+from tdmarl.trainers._evaluation import Evaluation, best_metric
 from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._plan import plan
 
@@ -34,7 +41,8 @@ _MAY_CHANGE = (
 def train(config: Config, out: str | Path) -> dict[str, Any]:
     """Train, and write the run to the new folder `out`. Returns the last iteration's metrics.
 
-    SIGINT or SIGTERM ends the run after the current iteration, with a checkpoint.
+    SIGINT or SIGTERM ends the run after the current iteration, with a checkpoint. The global
+    random generators are left as they were.
 
     Examples:
         >>> import tempfile
@@ -78,9 +86,10 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
         raise UsageError("the best policy is only weights; start a new run from it, with init_from")
     for name in changes:
         check_choice("option", name, list(vars(before)))
-    config = _settled(dataclasses.replace(before, **changes))
+    config = dataclasses.replace(before, **changes).settled()
+    began_with = before.settled()
     for name, value in vars(config).items():
-        if name not in _MAY_CHANGE and value != getattr(_settled(before), name):
+        if name not in _MAY_CHANGE and value != getattr(began_with, name):
             raise UsageError(
                 f"{name} can't change when a run resumes; leave it out, or start a new run from "
                 "these weights with --init_from"
@@ -92,6 +101,10 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
         if latest.get("env_steps", 0) >= config.frames or (by_rule and config.stop == before.stop):
             _say(f"{run.path} has finished; to go on, raise --frames or change a rule of --stop")
             return latest
+        scored_by = [(best_metric(each), each.eval.env_kwargs) for each in (config, began_with)]
+        if saved is not None and scored_by[0] != scored_by[1]:  # the old score says nothing now
+            saved["training"]["best"] |= {"score": None, "total": 0.0}
+            saved["training"]["best"] |= dict.fromkeys(("episodes", "judged"), latest["episodes"])
         return _run(config, run, saved=saved)
 
 
@@ -99,18 +112,12 @@ def was_paused(metrics: dict[str, Any]) -> bool:
     return metrics.get("stop_reason", "").startswith("received")
 
 
-def _settled(config: Config) -> Config:
-    """With every default filled in, and paths that hold in any working directory."""
-    start = config.init_from and os.path.abspath(os.path.expanduser(config.init_from))
-    return dataclasses.replace(config._settled(), env=absolute(config.env), init_from=start)
-
-
 def _planned(config: Config) -> Config:
     _check_tools(config)
     summary = plan(config)
     if config.progress:
         print(summary, file=sys.stderr)
-    return _settled(config)
+    return config.settled()
 
 
 def _check_tools(config: Config) -> None:
@@ -130,8 +137,8 @@ def _run(
     config: Config, run: RunFolder, *, is_new: bool = False, saved: dict[str, Any] | None = None
 ) -> dict[str, Any]:
     _check_tools(config)
-    seed_everything(config.seed)
-    with contextlib.ExitStack() as stack:
+    checked_device(config.device)  # which starts a GPU's generator, so that it is seeded too
+    with own_randomness(config.seed), contextlib.ExitStack() as stack:
         seed = derived_seed(config.seed, "training")
         env = build_env(config, seed, at_most=1 if config.workers else None)
         stack.callback(env.close, raise_if_closed=False)
@@ -142,25 +149,27 @@ def _run(
             critics = start_from(config.init_from, env, policy)
         stepper = build_stepper(env, policy, config, run.scratch)
         if critics is not None:
-            start_critics(critics, stepper)
+            start_critics(critics, stepper.algorithms.values())
         collector = build_collector(config, env, acting_policy(policy, stepper), seed)
         stack.callback(collector.shutdown)
         config = dataclasses.replace(config, num_envs=collector.num_envs)
         trainer = build_trainer(config, collector, stepper)
+        logged_by_hooks = add_hooks(trainer, config)
         pause_on_signal(trainer, stack)
         metrics = Metrics(stepper, run.metrics, progress=config.progress)
         metrics.register(trainer)
+        metrics.sources.append(logged_by_hooks)
         if isinstance(collector, WorkerCollector):
             metrics.sources.append(collector.metrics)
-        keeper = CheckpointHook(run, config, trainer, stepper, policy, metrics)
-        trainer.register_op("post_steps_log", keeper.after_iteration)
+        checkpoints = CheckpointHook(run, config, trainer, stepper, policy, metrics)
+        trainer.register_op("post_steps_log", checkpoints.after_iteration)
         if is_new:
             run.create(config)
             stack.enter_context(run.locked())
         shutil.rmtree(run.scratch, ignore_errors=True)
         stack.callback(shutil.rmtree, run.scratch, ignore_errors=True)
         if saved is not None:
-            keeper.load(saved, _say)
+            checkpoints.load(saved, _say)
             saved.clear()  # which unmaps its files
         if config.eval.every is not None:
             metrics.sources.append(evaluation := Evaluation(config, env, policy, trainer))
@@ -174,6 +183,6 @@ def _run(
                 trainer.train()
             except Exception:
                 if isinstance(collector, WorkerCollector) and collector.failed:
-                    keeper.save_unless_saved()
+                    checkpoints.save_unless_saved()
                 raise
     return metrics.latest

@@ -1,23 +1,26 @@
 """A short rollout of a few envs, which measures what a plan can't know from the config."""
 
 import contextlib
+import dataclasses
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torchrl.trainers import TrainerHookBase
 
 from tdmarl import keys
-from tdmarl._utils import check_fits
+from tdmarl._utils import check_fits, own_randomness
+from tdmarl.algorithms import MAPPO, Algorithm, OffPolicyAlgorithm, checked_terms
 from tdmarl.collectors import Collector
-from tdmarl.config import Config, build_env, build_policy, env_count
+from tdmarl.config import Config, build_env, build_eval_env, build_policy, entry_factory, env_count
 from tdmarl.data import count
 from tdmarl.envs import SerialAdapter, checked_device, is_vectorised
-from tdmarl.losses import MAPPOLoss
 from tdmarl.masks import flag
-from tdmarl.trainers._algorithms import acting_policy, build_stepper
-from tdmarl.trainers._stepper import Stepper
+from tdmarl.runs import load_policy, policy_state
+from tdmarl.trainers._assembly import acting_policy, build_stepper
+from tdmarl.trainers._evaluation import check_best_metric
+from tdmarl.trainers._stepper import Stepper, checked_metrics
 
 _ENVS, _STRIDE = 16, 10
 _FIXED_STEPS, _CHANGING_STEPS, _EPISODE_STEPS = 50, 200, 1000
@@ -49,17 +52,22 @@ class Trial:
 
 
 def run_trial(config: Config) -> Trial:
-    for options in (config, *map(config._for_group, config.per_group)):
+    for options in map(config.for_group, (None, *config.per_group)):
         weights = sum(a * b for a, b in itertools.pairwise([1, *options.hidden]))
         size = 2 * weights * _BYTES_PER_WEIGHT
         check_fits(size, checked_device(config.device), "the model", "make hidden smaller")
     vectorised = is_vectorised(config.env)
-    with torch.random.fork_rng(devices=[]), contextlib.ExitStack() as stack:
-        torch.default_generator.manual_seed(config.seed)
+    for entry in config.hooks:
+        entry_factory(entry, "hook", TrainerHookBase)
+    with own_randomness(config.seed), contextlib.ExitStack() as stack:
         env = build_env(config, config.seed, at_most=_ENVS if vectorised else 1)
         stack.callback(env.close, raise_if_closed=False)
         policy = build_policy(env, config)
-        stepper = build_stepper(env, policy, config, None)
+        stepper = build_stepper(env, policy, dataclasses.replace(config, compile=False))
+        check_best_metric(config, env)
+        if config.eval.env_kwargs:
+            other = stack.enter_context(contextlib.closing(build_eval_env(config, config.seed, 1)))
+            load_policy(policy_state(other, policy), other, build_policy(other, config))
         envs, slots = env.batch_size[0], {g: len(agents) for g, agents in env.group_map.items()}
         flexible = vectorised or isinstance(getattr(env, "base_env", env), SerialAdapter)
         real_envs = env_count(config) if flexible else envs * max(1, config.workers)
@@ -85,12 +93,25 @@ def run_trial(config: Config) -> Trial:
             stepper=stepper,
             row_bytes=batch.bytes() / batch.numel(),
             weight_bytes=_BYTES_PER_WEIGHT * sum(p.numel() for p in stepper.losses.parameters()),
-            activations={g: _kept(each.loss, batch) for g, each in stepper.learners.items()},
+            activations={g: _activations(each, batch) for g, each in stepper.algorithms.items()},
         )
 
 
-def _kept(loss: Any, batch: TensorDictBase) -> float:
-    """The bytes per row that autograd keeps: two sizes are compared, so that weights drop out."""
+def has_known_update(algorithm: Algorithm) -> bool:
+    return type(algorithm).update in (MAPPO.update, OffPolicyAlgorithm.update)
+
+
+def _activations(algorithm: Algorithm, batch: TensorDictBase) -> float:
+    """The bytes per row that autograd keeps: two sizes are compared, so that weights drop out.
+
+    This runs a user's loss or update too, so that its faults show before any training.
+    """
+    if not has_known_update(algorithm):
+        if algorithm is algorithm.tied.first and not isinstance(
+            algorithm, MAPPO | OffPolicyAlgorithm
+        ):
+            checked_metrics(algorithm, algorithm.update(batch.clone()))
+        return 0
 
     def measure(rows: TensorDictBase) -> int:
         sizes = {}
@@ -100,9 +121,21 @@ def _kept(loss: Any, batch: TensorDictBase) -> float:
             return tensor
 
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-            loss(rows.clone())
+            checked_terms(algorithm, rows.clone())
         return sum(sizes.values())
 
     rows = batch[:1].copy()
-    rows = (loss.compute_advantages(rows) if isinstance(loss, MAPPOLoss) else rows).reshape(-1)
+    if isinstance(algorithm, MAPPO):
+        algorithm.compute_advantages(rows)
+        rows = rows.reshape(-1) if algorithm.tied.sequence_length is None else _as_windows(rows)
+    else:
+        rows = _as_windows(rows).set(
+            keys.WEIGHT, flag(rows, keys.IDLE).new_ones(rows.numel(), 1, 1).float()
+        )
     return max(0, measure(rows[:4]) - measure(rows[:2])) / 2
+
+
+def _as_windows(rows: TensorDictBase) -> TensorDictBase:
+    windows = rows.reshape(-1, 1).copy()
+    windows.names = None, "time"
+    return windows

@@ -3,7 +3,10 @@
 They work on tdmarl's envs and on TorchRL's own multi-agent envs.
 """
 
+from tdmarl.transforms._base import GroupTransform as GroupTransform
+from tdmarl.transforms._frames import FrameStack
 from tdmarl.transforms._index import AddAgentIndex
+from tdmarl.transforms._index import with_index as with_index
 from tdmarl.transforms._masks import BlankEmptySlots, DeriveMasks
 from tdmarl.transforms._normalize import NormalizeObservation, NormalizeReward
 from tdmarl.transforms._normalize import frozen_statistics as frozen_statistics
@@ -23,6 +26,7 @@ __all__ = [
     "DeriveMasks",
     "DropAgents",
     "EpisodeReturns",
+    "FrameStack",
     "MergeGroups",
     "NormalizeObservation",
     "NormalizeReward",

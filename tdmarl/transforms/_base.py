@@ -66,6 +66,11 @@ def restarted(tensordict: TensorDictBase | None, rows: TensorDictBase) -> Tensor
     return chosen.reshape(rows.shape)
 
 
+def where(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """`mask` covers the leading dimensions."""
+    return chosen.where(mask.reshape(mask.shape + (1,) * (other.ndim - mask.ndim)), other)
+
+
 def in_time(batch: TensorDictBase, user: object) -> tuple[TensorDictBase, ...]:
     """The steps of a batch whose last dimension is time."""
     if not batch.ndim or batch.names[-1] != "time":

@@ -14,11 +14,18 @@ from tdmarl.transforms._base import GroupNames, GroupTransform
 from tdmarl.transforms._specs import between, extreme
 
 
+def with_index(vectors: Tensor, there: Tensor | None, code: Tensor | None = None) -> Tensor:
+    """`[*B, N, F]`, with each slot's row of `code` appended; by default its one-hot number."""
+    code = torch.eye(vectors.shape[-2], device=vectors.device) if code is None else code
+    return torch.cat([vectors, blank(code.expand(*vectors.shape[:-1], -1), there)], -1)
+
+
 class AddAgentIndex(GroupTransform):
     """Adds each agent's slot or role to its observation, one-hot.
 
     It is appended to a float vector. Any other observation becomes, or stays, a nested one, with
-    the new entry `agent_index`.
+    the new entry `agent_index`. An `Actor` does the same with `agent_index=True`, after its
+    encoder.
 
     Args:
         groups: all by default.
@@ -54,13 +61,16 @@ class AddAgentIndex(GroupTransform):
         agents = data.get(group)
         observation = agents.get(keys.OBSERVATION)
         code = self._code(group, agents.shape[-1], next(iter(agents.values(True, True))).device)
-        code = blank(code.expand(*agents.shape, -1), there)
-        if isinstance(observation, TensorDictBase):
-            observation = observation.copy().set("agent_index", code)
-        elif observation.is_floating_point() and observation.ndim == code.ndim:
-            observation = torch.cat([observation, code], -1)
+        is_nested = isinstance(observation, TensorDictBase)
+        if (
+            not is_nested
+            and observation.is_floating_point()
+            and observation.ndim == agents.ndim + 1
+        ):
+            observation = with_index(observation, there, code)
         else:
-            observation = {keys.OBSERVATION: observation, "agent_index": code}
+            observation = observation.copy() if is_nested else {keys.OBSERVATION: observation}
+            observation["agent_index"] = with_index(code.new_empty(*agents.shape, 0), there, code)
         agents.set(keys.OBSERVATION, observation)
 
     def _call(self, data: TensorDictBase) -> TensorDictBase:

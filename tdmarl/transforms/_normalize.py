@@ -1,7 +1,7 @@
 """Normalising observations and rewards by the agents that are there."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._utils import Moments, env_ids, recall, remember
+from tdmarl._utils import Standardizer, env_ids, recall, remember
 from tdmarl.errors import check_range
 from tdmarl.masks import blank, flag, living, present, took_part
 from tdmarl.transforms._base import GroupNames, GroupTransform, in_time, restarted
@@ -25,41 +25,38 @@ class _Normalizer(GroupTransform):
         frozen: keeps the statistics as they are. `evaluate` sets it while it runs.
     """
 
+    moments: Standardizer
+    unreported: Standardizer | None
+
     def __init__(self, groups: GroupNames, clip: float) -> None:
         super().__init__(groups)
         check_range("clip", clip, 0)
         self.clip, self.frozen = clip, False
-        self._moments: dict[Any, Moments] = {}
-        self.unreported: dict[Any, Moments] | None = None  # in a worker: what it has yet to report
+        self._keep(moments=Standardizer(), unreported=None)
 
-    def _moments_of(self, key: Any, values: Tensor, batch_dims: int) -> Moments:
-        if key not in self._moments:
-            self._moments[key] = Moments(tuple(values.shape[batch_dims:]))
-        moments = self._moments[key]
-        return moments if moments.mean.device == values.device else moments.to(values.device)
+    def _keep(self, **statistics: Standardizer | None) -> None:
+        """Not as submodules: their entries appear with the data, so they are extra state."""
+        self.__dict__.update(statistics)
 
-    def _add(self, key: Any, values: Tensor, batch_dims: int, there: Tensor | None) -> None:
-        moments = self._moments_of(key, values, batch_dims)
-        moments.update(values, there)
-        if self.unreported is not None:
-            if key not in self.unreported:
-                self.unreported[key] = Moments(tuple(moments.mean.shape))
-            self.unreported[key].update(values, there)
+    def start_report(self) -> None:
+        """In a worker: from now on, `unreported` also gets all that it learns."""
+        self._keep(unreported=Standardizer())
 
-    def merge_statistics(self, news: dict[Any, Moments]) -> None:
-        for key, new in news.items():
-            self._moments_of(key, new.mean, 0).merge(new.count, new.mean, new.variance)
+    def _add(self, entries: Mapping[Any, Tensor], batch_dims: int, there: Tensor | None) -> None:
+        for statistics in (self.moments, self.unreported):
+            if statistics is not None and not self.frozen:
+                statistics.learn(entries, batch_dims, there)
 
     def get_extra_state(self) -> list[Any]:
         return [
             (key, {k: v.clone() for k, v in m.state_dict().items()})
-            for key, m in self._moments.items()
+            for key, m in self.moments.by_key.items()
         ]
 
     def set_extra_state(self, state: list[Any]) -> None:
-        self._moments.clear()
+        self._keep(moments=Standardizer())
         for key, saved in state:
-            self._moments_of(key, saved["mean"], 0).load_state_dict(saved)
+            self.moments.of(key, saved["mean"], 0).load_state_dict(saved)
 
 
 def normalizers(env: EnvBase) -> list[_Normalizer]:
@@ -100,18 +97,17 @@ class NormalizeObservation(_Normalizer):
         for group in self._groups_in(batch):
             self._learn(batch, group, present(batch.get(group)))
 
-    def _features(self, data: TensorDictBase, group: str) -> Iterator[tuple[Any, Tensor, Moments]]:
-        for key, value in list(data.select((group, keys.OBSERVATION)).items(True, True)):
-            if value.is_floating_point():
-                yield key, value, self._moments_of(key, value, data.ndim + 1)
+    def _floats(self, data: TensorDictBase, group: str) -> dict[Any, Tensor]:
+        entries = data.select((group, keys.OBSERVATION)).items(True, True)
+        return {key: value for key, value in entries if value.is_floating_point()}
 
     def _learn(self, data: TensorDictBase, group: str, there: Tensor | None) -> None:
-        for key, value, _ in () if self.frozen else self._features(data, group):
-            self._add(key, value, data.ndim + 1, there)
+        self._add(self._floats(data, group), data.ndim + 1, there)
 
     def _normalize(self, data: TensorDictBase, group: str, there: Tensor | None) -> None:
-        for key, value, moments in self._features(data, group):
-            data.set(key, blank(moments.standardize(value, self.clip), there).to(value.dtype))
+        entries = self._floats(data, group)
+        for key, value in self.moments(entries, data.ndim + 1, self.clip).items():
+            data.set(key, blank(value, there).to(entries[key].dtype))
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
         fresh = restarted(tensordict, tensordict_reset).unsqueeze(-1)
@@ -178,13 +174,13 @@ class NormalizeReward(_Normalizer, RewardTransform):
         goes_on = ~flag(following, keys.DONE).unsqueeze(-1)
         for group, (reward, there) in self._rewards(row, following).items():
             total = self.gamma * self._returns.get(group, 0) + reward
-            self._add(keys.REWARD, total, total.ndim, there)
+            self._add({keys.REWARD: total}, total.ndim, there)
             self._returns[group] = blank(total, living(following.get(group)) & goes_on)
 
     def _new_rewards(self, rewards: Rewards) -> dict[str, Tensor]:
         result = {}
         for group, (reward, _) in rewards.items():
-            moments = self._moments_of(keys.REWARD, reward, reward.ndim)
+            moments = self.moments.of(keys.REWARD, reward, reward.ndim)
             scale = torch.where(moments.variance > 0, moments.std, 1)
             result[group] = (reward / scale).clamp(-self.clip, self.clip)
         return result

@@ -12,7 +12,7 @@ from tdmarl import keys
 from tdmarl._utils import choice_mask, restore_generator
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import acting, groups_in, living
-from tdmarl.transforms._base import GroupNames
+from tdmarl.transforms._base import GroupNames, where
 from tdmarl.transforms._masks import MaskTransform, admit_zeros, blank_group
 
 
@@ -30,7 +30,7 @@ class _ActsForAgents(MaskTransform):
     def _remember(self, store: dict[str, Tensor], group: str, new: Tensor, fresh: Any) -> Tensor:
         """Keep `new` for the envs that this step or reset is about."""
         if fresh is not None and group in store:
-            new = _where(fresh.squeeze(-1), new, store[group])
+            new = where(fresh.squeeze(-1), new, store[group])
         store[group] = new
         return new
 
@@ -43,23 +43,19 @@ class _ActsForAgents(MaskTransform):
         for group, hidden in self._hidden.items():
             agents = tensordict.get(group).copy()
             for key, action in list(agents.select(keys.ACTION).items(True, True)):
-                agents.set(key, _where(hidden, self._substitute(group, key, action), action))
+                agents.set(key, where(hidden, self._substitute(group, key, action), action))
             if group in self._legal:
                 agents.set(keys.ACTION_MASK, self._legal[group])
             if (legal := choice_mask(agents)) is not None:
                 action = agents.get(keys.ACTION)
                 allowed = legal.gather(-1, action.long().unsqueeze(-1)).squeeze(-1)
                 first = legal.byte().argmax(-1).to(action.dtype)
-                agents.set(keys.ACTION, _where(hidden, action.where(allowed, first), action))
+                agents.set(keys.ACTION, where(hidden, action.where(allowed, first), action))
             tensordict.set(group, agents)
         return tensordict
 
     def forward(self, tensordict: TensorDictBase) -> NoReturn:
         raise UsageError(f"{type(self).__name__} changes what happens; append it to the env")
-
-
-def _where(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    return chosen.where(mask.reshape(mask.shape + (1,) * (other.ndim - mask.ndim)), other)
 
 
 class DropAgents(_ActsForAgents):
@@ -70,11 +66,11 @@ class DropAgents(_ActsForAgents):
 
     Args:
         groups: all by default.
-        p: the chance that an agent is dropped from the start of its life.
-        p_step: the chance that it is dropped at each later step. Its life is then truncated.
+        p: the probability that an agent is dropped from the start of its life.
+        p_step: the probability that it is dropped at each later step. Its life is then truncated.
         team_size: how many of the first slots to keep, or a function that gives this for the env
             steps so far. It applies to the lives that start from then on.
-        min_agents: chance never takes a group below this.
+        min_agents: random drops never take a group below this.
         seed: of the transform's own random stream.
 
     Examples:
@@ -102,11 +98,15 @@ class DropAgents(_ActsForAgents):
         check_range("p_step", p_step, 0, 1)
         check_range("min_agents", min_agents, 0)
         self.p, self.p_step, self.team_size, self.min_agents = p, p_step, team_size, min_agents
-        self.env_steps = 0
+        self.env_steps, self._counts_steps = 0, True
         self._seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
         self._generator: torch.Generator | None = None
         self._inner: dict[str, Tensor] = {}  # who is living in the env itself
         self._resting: Any = None
+
+    def fix_stage(self, env_steps: int) -> None:
+        """Keep the team's size as it is after `env_steps`. Evaluation envs get this call."""
+        self.env_steps, self._counts_steps = env_steps, False
 
     def _signals(self, group: str, agents: TensorDictBase, fresh: Tensor | None) -> tuple[Any, Any]:
         there = living(agents)
@@ -133,7 +133,7 @@ class DropAgents(_ActsForAgents):
         return now
 
     def _step(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
-        self.env_steps += following.numel()
+        self.env_steps += following.numel() * self._counts_steps
         return super()._step(tensordict, following)
 
     def _substitute(self, group: str, key: Any, action: Tensor) -> Tensor:
@@ -198,6 +198,6 @@ class ActEvery(_ActsForAgents):
         return None, decides
 
     def _substitute(self, group: str, key: Any, action: Tensor) -> Tensor:
-        held = _where(self._hidden[group], self._held.get((group, key), action), action)
+        held = where(self._hidden[group], self._held.get((group, key), action), action)
         self._held[group, key] = held.detach()
         return held

@@ -7,7 +7,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from tdmarl import make_env
 from tdmarl.comm_models import DIAL, Actor, Attention, CommNet, Concat, Graph, IC3Net, _attention
-from tdmarl.comm_models._channels import Inbox
+from tdmarl.comm_models._channel import Inbox
 
 
 class Loudest(nn.Module):

@@ -105,6 +105,7 @@ def test_a_critic_has_its_own_state_and_ignores_empty_slots(inputs):
     actor = Actor(env, "car", memory="gru", channel=Attention())
     critic = Critic(env, "car", inputs=inputs, memory="lstm")
     loss = MAPPOLoss(actor, critic, "car")
+    loss.start_values(collect(env, TensorDictSequential(actor, critic), 25))
     batch = collect(env, TensorDictSequential(actor, critic), 25)
     mask, stepped = batch["car", "mask"], batch["car", "state_value"].clone()
     loss.compute_advantages(batch)

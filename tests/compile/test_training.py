@@ -8,11 +8,11 @@ from helpers import collect, logged, weights
 
 from tdmarl import make_env
 from tdmarl._compile import cpu, program, speed
+from tdmarl.algorithms._gradients import Gradients
 from tdmarl.cli import main
 from tdmarl.collectors import Budget, Collector
 from tdmarl.comm_models import Actor
 from tdmarl.trainers import Config, ReplayConfig, resume, train
-from tdmarl.trainers._gradients import Gradients
 from tdmarl.trainers._metrics import Metrics
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
@@ -87,16 +87,17 @@ def test_a_changing_population_needs_no_new_graph(interpreted, tmp_path, monkeyp
 @pytest.mark.parametrize("name", ["memory", "qmix", "maddpg"])
 def test_bf16_changes_the_products_and_nothing_that_is_kept(name, tmp_path, monkeypatch):
     monkeypatch.setattr(speed, "cpu_has_bf16", lambda: True)
-    seen, update = set(), Gradients.update
+    seen, update = set(), Gradients.__call__
 
-    def spying(self, acting, present, rows, *options):
-        total = update(self, acting, present, rows, *options)
-        state = self._cohort.first.optimizer.state.values()
+    def spying(self, rows, groups):
+        total, metrics = update(self, rows, groups)
+        (algorithm,) = self._algorithms.values()
+        state = algorithm.optimizer.state.values()
         tensors = total, *rows.values(True, True), *(x for each in state for x in each.values())
         seen.update(x.dtype for x in tensors if x.is_floating_point())
-        return total
+        return total, metrics
 
-    monkeypatch.setattr(Gradients, "update", spying)
+    monkeypatch.setattr(Gradients, "__call__", spying)
     for precision in ("fp32", "bf16"):
         train(config(**RUNS[name], frames=64, precision=precision), tmp_path / precision)
     assert seen == {torch.float32}

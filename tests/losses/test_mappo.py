@@ -171,19 +171,3 @@ def test_misuse_is_named():
         MAPPOLoss(loss.actor_network, loss.critic_network, "b")
     with pytest.raises(TypeError, match="entropy_coef"):
         MAPPOLoss(loss.actor_network, loss.critic_network, "a", entropy_coef=0.1)
-
-
-@pytest.mark.parametrize("ending", ["truncated", "terminated", None])
-def test_values_start_at_the_mean_rewards_return_where_only_time_ends_episodes(ending):
-    env = make_env("vmas/simple", 2, seed=0, max_steps=3 if ending else 9)
-    actor = Actor(env, "agents")
-    loss, batch = (
-        MAPPOLoss(actor, Critic(env, "agents"), "agents", gamma=0.9),
-        collect(env, actor, 6),
-    )
-    batch["next", "agents", "reward"][0], batch["next", "agents", "reward"][1] = -1, -3
-    batch["next", "agents", "terminated"][0, 2] = ending == "terminated"
-    wanted = torch.full((2, 6, 1, 1), -2 / (1 - 0.9) if ending == "truncated" else 0.0)
-    torch.testing.assert_close(loss.compute_advantages(batch)[VALUE], wanted, atol=0.02, rtol=0)
-    batch["next", "agents", "reward"] *= 10  # only the first batch counts
-    torch.testing.assert_close(loss.compute_advantages(batch)[VALUE], wanted, atol=0.02, rtol=0)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tdmarl.losses._td import n_step_targets
+from tdmarl.losses._n_step import n_step_targets
 
 
 def targets(rows, n_steps, gamma=0.5):

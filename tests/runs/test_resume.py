@@ -4,14 +4,13 @@ import signal
 
 import pytest
 import torch
-from helpers import logged, weights
+from helpers import interrupt_at, logged, weights
 
 from tdmarl import make_env
 from tdmarl.cli import main
 from tdmarl.collectors import Budget, Collector
 from tdmarl.runs._folder import RunFolder
 from tdmarl.trainers import Config, EvalConfig, ReplayConfig, resume, train
-from tdmarl.trainers._metrics import Metrics
 
 SMALL = {"hidden": [8], "num_envs": 4, "frames": 192, "minibatch": 16, "progress": False}
 NAVIGATION = {"env": "vmas/navigation", "env_kwargs": {"n_agents": 2, "max_steps": 7}}
@@ -30,22 +29,10 @@ def config(**options):
     return Config(**{"batch": BATCH, **SMALL, **options})
 
 
-def interrupt_at(env_steps, number, monkeypatch):
-    count = Metrics._count
-
-    def counting(self, batch):
-        figures = count(self, batch)
-        if self._totals["env_steps"] == env_steps:
-            signal.raise_signal(number)  # so the next iteration is the last
-        return figures
-
-    monkeypatch.setattr(Metrics, "_count", counting)
-
-
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stopped_and_resumed_run_equals_one_left_alone(name, tmp_path, monkeypatch):
     train(config(**RUNS[name]), tmp_path / "alone")
-    interrupt_at(64, signal.SIGTERM if name == "qmix" else signal.SIGINT, monkeypatch)
+    interrupt_at(64, monkeypatch, signal.SIGTERM if name == "qmix" else signal.SIGINT)
     last = train(config(**RUNS[name]), tmp_path / "stopped")
     assert (last["env_steps"], last["stop_reason"][:12]) == (96, "received SIG")
     torch.manual_seed(99)

@@ -81,7 +81,14 @@ def test_the_plan_gives_the_updates_that_are_made(options, tmp_path):
         ),
         ({"replay_ratio": 8, "epochs": 4}, "epochs 4 and replay_ratio 8 conflict"),
         ({"algo": "mappo", "replay_ratio": 0.5}, "a whole number of times"),
-        ({"per_group": {"a": {"algo": "ippo"}}}, "on-policy or off-policy as a whole"),
+        (
+            {
+                "env": "toy_envs:Whisper",
+                "comm": "commnet",
+                "per_group": {"speaker": {"algo": "ippo"}},
+            },
+            "update in different ways.*detach the link",
+        ),
         ({"algo": "maddpg"}, "DDPG needs continuous actions"),
         ({"replay": {"size": 10**13}, "frames": 10**13}, "replay.size"),
     ],

@@ -50,6 +50,7 @@ ON_DATA = {
 TRANSFORMS = ON_DATA | {
     "DropAgents": lambda: T.DropAgents(p=0.3, p_step=0.3),
     "ActEvery": lambda: T.ActEvery("agents", 2),
+    "FrameStack": lambda: T.FrameStack(2),
     "EpisodeReturns": T.EpisodeReturns,
     "NormalizeObservation": T.NormalizeObservation,
     "NormalizeReward": T.NormalizeReward,
@@ -113,7 +114,7 @@ def test_a_replay_buffer_transforms_its_samples_and_keeps_its_store(transform):
         assert (buffer[torch.arange(8)] == expected).all()
 
 
-@pytest.mark.parametrize("transform", ["DropAgents", "ActEvery", "EpisodeReturns"])
+@pytest.mark.parametrize("transform", ["DropAgents", "ActEvery", "EpisodeReturns", "FrameStack"])
 def test_a_transform_that_needs_an_env_or_time_says_so(transform):
     rows = collect(ENVS["deaths"](), None, 4).reshape(-1)
     with pytest.raises(ValueError, match="append it to the env"):

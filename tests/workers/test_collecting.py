@@ -131,7 +131,7 @@ def test_the_learners_normaliser_has_all_workers_observations(sync):
     collector = WorkerCollector(create, **workers, **options)
     ids = torch.cat([batch["collector", "env_ids"].flatten() for batch, _ in batches(collector)])
     seen = torch.cat([torch.arange(steps + 1.0) for steps in ids.bincount() if steps])
-    (moments,) = collector.env.transform._moments.values()
+    (moments,) = collector.env.transform.moments.values()
     assert moments.count == len(seen)
     torch.testing.assert_close(moments.mean[0], seen.mean())
     torch.testing.assert_close(moments.variance[0], seen.var(correction=0))

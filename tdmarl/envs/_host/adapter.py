@@ -8,13 +8,13 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from tdmarl import keys
-from tdmarl.envs._base import Group
+from tdmarl.envs._base import Group, set_attribute
 from tdmarl.envs._host import arrays as convert
 from tdmarl.envs._host.base import ROOT_FLAGS, Actions, Arrays, HostEnv, LegalRandomActions
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
 from tdmarl.envs._host.layout import Layout, state_space
 from tdmarl.envs._host.slots import SlotTable
-from tdmarl.envs._options import Options
+from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._spaces import assemble, leaves
 from tdmarl.errors import ContractError, UsageError
 
@@ -39,7 +39,7 @@ class SerialAdapter(HostEnv):
         drivers: Sequence[Driver],
         starts: Sequence[Frame],
         layout: Layout,
-        options: Options,
+        options: EnvOptions,
         first: int = 0,
     ) -> None:
         state = state_space(drivers[0]) if options.with_state else None
@@ -66,6 +66,9 @@ class SerialAdapter(HostEnv):
     def render(self) -> Any:
         """What the first env renders."""
         return self.raw_envs[0].render()
+
+    def _set_parameter(self, name: str, value: Any) -> None:
+        set_attribute([env.unwrapped for env in self.raw_envs], name, value)
 
     def _set_seed(self, seed: int | None) -> None:
         self._unused_starts.clear()
@@ -107,7 +110,7 @@ class SerialAdapter(HostEnv):
                 row = list(parts[()][i]) if parts[()].ndim > 2 else _scalars(parts[()][i])
                 by_agent.update(zip(slots, map(row.__getitem__, slots.values()), strict=True))
                 continue
-            space = self._groups[group].action_space
+            space = self.layouts[group].action_space
             for agent, slot in slots.items():
                 by_agent[agent] = assemble(space, {p: v[i, slot] for p, v in parts.items()})
         frame = self._frames[i]
@@ -128,7 +131,7 @@ class SerialAdapter(HostEnv):
 
     def _arrays(self, reports: Sequence[_Report], *, with_reward: bool) -> Arrays:
         arrays: Arrays = {(key,): np.zeros((len(self._drivers), 1), bool) for key in ROOT_FLAGS}
-        for name in self._groups:
+        for name in self.layouts:
             self._record_group(arrays, name, reports, with_reward)
         for report in reports:
             if report.newcomers or report.leavers or report.frame.acting is not None:
@@ -141,7 +144,7 @@ class SerialAdapter(HostEnv):
         self, arrays: Arrays, name: str, reports: Sequence[_Report], with_reward: bool
     ) -> None:
         """A group's entries, as if no agent had come, left or waited."""
-        group = self._groups[name]
+        group = self.layouts[name]
         shape = (len(self._drivers), len(group.agents))
         occupied = [(r.env, r.frame, self._tables[r.env].slots[name]) for r in reports]
         places = [i * shape[1] + slot for i, _, slots in occupied for slot in slots.values()]
@@ -176,8 +179,8 @@ class SerialAdapter(HostEnv):
             put((keys.REWARD,), convert.rewards(rewards, who))
         if group.action_mask is not None or group.info:
             infos = [frame.infos.get(a) for _, frame, slots in occupied for a in slots]
-            for path, entry in group.info.items():
-                put((keys.INFO, *path), convert.info_entry(path, entry, infos, who))
+            for path in group.info:
+                put((keys.INFO, *path), convert.info_entry(group, path, infos, who))
         if group.action_mask is not None:
             due = [set(f.living if f.acting is None else f.acting) for _, f, _ in occupied]
             acts = [a in now for now, (*_, slots) in zip(due, occupied, strict=True) for a in slots]
@@ -192,7 +195,7 @@ class SerialAdapter(HostEnv):
             arrays[group, key][i, table.slots[group][agent]] = value
 
         if frame.acting is not None:
-            for group in self._groups:
+            for group in self.layouts:
                 arrays[group, keys.MASK][i] = False
             for agent in frame.acting:
                 mark(agent, keys.MASK, True)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from tdmarl import keys
 from tdmarl.envs._base import Group
-from tdmarl.envs._options import Options
+from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._spaces import Leaf
 from tdmarl.errors import ContractError, UsageError
 
@@ -17,7 +17,7 @@ from tdmarl.errors import ContractError, UsageError
 Who = Callable[[int], str]
 
 
-def described(group: Group, infos: Sequence[Any], options: Options) -> Group:
+def described(group: Group, infos: Sequence[Any], options: EnvOptions) -> Group:
     """`group` with the action mask and info shapes that some first `infos` show."""
     mask: tuple[int, ...] | None = None
     if any(
@@ -38,7 +38,8 @@ def described(group: Group, infos: Sequence[Any], options: Options) -> Group:
     for path, shape in options.info.items():
         seen = (value for info in infos if (value := lookup(info, path)) is not None)
         shapes[path] = np.shape(next(seen, 0)) if shape is None else shape
-    return dataclasses.replace(group, action_mask=mask, info=shapes)
+    optional = options.optional_info
+    return dataclasses.replace(group, action_mask=mask, info=shapes, optional_info=optional)
 
 
 def lookup(value: Any, path: Sequence[str]) -> Any:
@@ -105,11 +106,10 @@ def action_masks(
     return masks
 
 
-def info_entry(
-    path: tuple[str, ...], shape: tuple[int, ...], infos: Sequence[Any], who: Who
-) -> np.ndarray:
-    """One entry of each info, as floats; zeros where it is absent."""
-    array = np.zeros((len(infos), *shape), np.float32)
+def info_entry(group: Group, path: tuple[str, ...], infos: Sequence[Any], who: Who) -> np.ndarray:
+    """One entry of each info, as floats; zeros or NaN where it is absent."""
+    shape = group.info[path]
+    array = np.full((len(infos), *shape), np.nan if path in group.optional_info else 0, np.float32)
     for n, info in enumerate(infos):
         if (value := lookup(info, path)) is not None:
             if np.shape(value) != shape or np.asarray(value).dtype.kind not in "biuf":

@@ -30,13 +30,13 @@ class HostEnv(TeamEnv):
         """For each group and leaf, `[envs, slots, ...]` values as the env expects them."""
         on_host = tensordict
         if self.device.type != "cpu":  # one transfer for all groups, so one wait for the device
-            on_host = tensordict.select(*((g, keys.ACTION) for g in self._groups)).to("cpu")
+            on_host = tensordict.select(*((g, keys.ACTION) for g in self.layouts)).to("cpu")
         return {
             name: {
                 leaf.path: leaf.for_env(on_host[(name, keys.ACTION, *leaf.key)].numpy(force=True))
                 for leaf in group.action
             }
-            for name, group in self._groups.items()
+            for name, group in self.layouts.items()
         }
 
     def _stepping(self, tensordict: TensorDictBase) -> np.ndarray:
@@ -54,7 +54,7 @@ class HostEnv(TeamEnv):
 
     def _rows_of(self, arrays: Arrays) -> TensorDictBase:
         device = self.device
-        return self._nest(
+        return self.nest(
             {key: torch.from_numpy(x).to(device, non_blocking=True) for key, x in arrays.items()}
         )
 

@@ -17,11 +17,11 @@ from tdmarl.envs._host.arrays import described
 from tdmarl.envs._host.layout import Layout
 from tdmarl.envs._host.parallel import in_workers
 from tdmarl.envs._host.vector import MaskedVectorAdapter, VectorAdapter, infos_of
-from tdmarl.envs._options import Options
+from tdmarl.envs._options import EnvOptions
 from tdmarl.errors import UsageError
 
 
-def adapt(first: Any, another: Callable[[], Any], options: Options) -> EnvBase:
+def adapt(first: Any, another: Callable[[], Any], options: EnvOptions) -> EnvBase:
     """A batch of `first` and as many envs from `another` as it takes."""
     if isinstance(first, gymnasium.vector.VectorEnv):
         return _from_vector_env(first, options)
@@ -63,7 +63,7 @@ def _is_team(env: gymnasium.Env, another: Callable[[], Any]) -> bool:
         return np.shape(spare.step(spare.action_space.sample())[1])[:1] == tuple(sizes)
 
 
-def _from_vector_env(env: gymnasium.vector.VectorEnv, options: Options) -> EnvBase:
+def _from_vector_env(env: gymnasium.vector.VectorEnv, options: EnvOptions) -> EnvBase:
     options.check_batch(env.num_envs)
     options.refuse_slots_and_workers("a vector env")
     first = env.reset(seed=options.seed)

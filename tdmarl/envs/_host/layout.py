@@ -11,7 +11,7 @@ from tdmarl.envs._base import Group
 from tdmarl.envs._groups import group_agents, kind_of
 from tdmarl.envs._host.arrays import described
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
-from tdmarl.envs._options import Options
+from tdmarl.envs._options import EnvOptions
 from tdmarl.errors import ContractError, UsageError, check_choice, unknown
 
 
@@ -28,7 +28,7 @@ class Layout:
         pooled: the groups whose slots go to whoever comes.
     """
 
-    def __init__(self, drivers: Sequence[Driver], starts: Sequence[Frame], options: Options):
+    def __init__(self, drivers: Sequence[Driver], starts: Sequence[Frame], options: EnvOptions):
         limits, roster = options.max_agents, drivers[0].roster()
         if roster is None and limits is None:
             raise NoRosterError(
@@ -73,7 +73,7 @@ class Layout:
         self._describe(drivers, starts, options)
 
     def _kinds(
-        self, drivers: Sequence[Driver], starts: Sequence[Frame], options: Options
+        self, drivers: Sequence[Driver], starts: Sequence[Frame], options: EnvOptions
     ) -> dict[str, Any]:
         """The spaces of each kind of agent: those at the start, and those that the user names."""
         known: dict[str, Any] = {}
@@ -96,7 +96,7 @@ class Layout:
         return dict(sorted(known.items()))
 
     def _describe(
-        self, drivers: Sequence[Driver], starts: Sequence[Frame], options: Options
+        self, drivers: Sequence[Driver], starts: Sequence[Frame], options: EnvOptions
     ) -> None:
         """Find the action masks and info shapes. A group that comes later goes by the others."""
         infos: dict[str, list[Any]] = {name: [] for name in self.groups}

@@ -19,13 +19,13 @@ from tdmarl.envs._host.adapter import SerialAdapter, started
 from tdmarl.envs._host.base import Actions, Arrays, HostEnv, LegalRandomActions
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
 from tdmarl.envs._host.layout import Layout, state_space
-from tdmarl.envs._options import Options
+from tdmarl.envs._options import EnvOptions
 
 
 class ParallelAdapter(HostEnv):
     """Each worker has a `SerialAdapter` for a run of the envs."""
 
-    def __init__(self, workers: dict[Process, slice], layout: Layout, options: Options) -> None:
+    def __init__(self, workers: dict[Process, slice], layout: Layout, options: EnvOptions) -> None:
         self._workers = workers
         state, self.needs_render_mode = self._ask_all("adapt", lambda _: [layout])[0]
         super().__init__(layout.groups, options.num_envs, options.device, state=state)
@@ -60,6 +60,9 @@ class ParallelAdapter(HostEnv):
     def render(self) -> Any:
         """What the first env renders."""
         return next(iter(self._workers)).call("render")
+
+    def _set_parameter(self, name: str, value: Any) -> None:
+        self._ask_all("set_parameter", lambda _: [name, value])
 
     def _set_seed(self, seed: int | None) -> None:
         self._ask_all("set_seed", lambda own: [None if seed is None else seed + own.start])
@@ -99,7 +102,7 @@ class MaskedParallelAdapter(LegalRandomActions, ParallelAdapter):
     pass
 
 
-def in_workers(build: Callable[[], Driver], options: Options) -> ParallelAdapter:
+def in_workers(build: Callable[[], Driver], options: EnvOptions) -> ParallelAdapter:
     """The layout comes from the first episodes of all envs, as it does in one process."""
     parts = np.array_split(np.arange(options.num_envs), options.workers)
     threads, seed = max(1, torch.get_num_threads() // len(parts)), or_random(options.seed)
@@ -133,7 +136,7 @@ class _Proxy:
 
 
 class _Worker:
-    def __init__(self, build: Callable[[], Driver], own: slice, options: Options, seed: int):
+    def __init__(self, build: Callable[[], Driver], own: slice, options: EnvOptions, seed: int):
         seed_everything(seed)
         self._own, self._options = own, options
         self._drivers = [build() for _ in range(own.start, own.stop)]
@@ -158,6 +161,7 @@ class _Worker:
         self._env = SerialAdapter(self._drivers, self._starts, layout, options, self._own.start)
         self.agent_ids, self.render = self._env.agent_ids, self._env.render
         self.set_seed, self.close = self._env._set_seed, self._env.close
+        self.set_parameter = self._env._set_parameter
         state = state_space(self._drivers[0]) if options.with_state else None
         return state, self._env.needs_render_mode
 

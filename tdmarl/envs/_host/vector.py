@@ -9,10 +9,10 @@ from gymnasium.vector.utils import iterate
 from tensordict import TensorDictBase
 
 from tdmarl import keys
-from tdmarl.envs._base import Group
+from tdmarl.envs._base import Group, set_attribute
 from tdmarl.envs._host import arrays as convert
 from tdmarl.envs._host.base import Arrays, HostEnv, LegalRandomActions
-from tdmarl.envs._options import Options
+from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._spaces import assemble
 from tdmarl.errors import UsageError
 
@@ -26,7 +26,7 @@ class VectorAdapter(HostEnv):
     marked `idle` and has no agent in it.
     """
 
-    def __init__(self, env: VectorEnv, start: Any, group: Group, options: Options) -> None:
+    def __init__(self, env: VectorEnv, start: Any, group: Group, options: EnvOptions) -> None:
         mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         # Other classes, and some wrappers, ignore or refuse a `reset_mask`.
         takes_mask = mode == AutoresetMode.DISABLED or type(env) in (SyncVectorEnv, AsyncVectorEnv)
@@ -43,6 +43,15 @@ class VectorAdapter(HostEnv):
     def render(self) -> Any:
         """What the first env renders."""
         return (self.raw_env.render() or [None])[0]
+
+    def _set_parameter(self, name: str, value: Any) -> None:
+        env = self.raw_env.unwrapped
+        if isinstance(env, SyncVectorEnv | AsyncVectorEnv) and all(
+            env.call("has_wrapper_attr", name)
+        ):
+            env.set_attr(name, [value] * env.num_envs)
+        else:
+            set_attribute([env], name, value)
 
     def _set_seed(self, seed: int | None) -> None:
         self._seed = seed
@@ -74,7 +83,7 @@ class VectorAdapter(HostEnv):
             path: values[:, 0] for path, values in self._read_actions(tensordict)[GROUP].items()
         }
         observation, reward, terminated, truncated, info = self.raw_env.step(
-            assemble(self._groups[GROUP].action_space, parts)
+            assemble(self.layouts[GROUP].action_space, parts)
         )
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         observations, infos = self._split(observation, info)
@@ -103,7 +112,7 @@ class VectorAdapter(HostEnv):
         truncated: np.ndarray,
         idle: np.ndarray,
     ) -> Arrays:
-        group, done = self._groups[GROUP], terminated | truncated
+        group, done = self.layouts[GROUP], terminated | truncated
         acts = ~idle & ~done
 
         def who(i: int) -> str:
@@ -114,9 +123,7 @@ class VectorAdapter(HostEnv):
                 (keys.OBSERVATION, *x.key): convert.stack(x, observations, who)
                 for x in group.observation
             },
-            **{
-                (keys.INFO, *p): convert.info_entry(p, s, infos, who) for p, s in group.info.items()
-            },
+            **{(keys.INFO, *p): convert.info_entry(group, p, infos, who) for p in group.info},
             (keys.ALIVE,): ~idle,
             (keys.MASK,): acts.copy(),
             (keys.IS_INIT,): is_init[:, None].copy(),

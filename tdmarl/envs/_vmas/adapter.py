@@ -14,9 +14,9 @@ from vmas.simulator.environment import Environment
 
 from tdmarl import keys
 from tdmarl._utils import pack, unpack
-from tdmarl.envs._base import Entries, Group, TeamEnv
+from tdmarl.envs._base import Entries, Group, TeamEnv, set_attribute
 from tdmarl.envs._groups import group_agents
-from tdmarl.envs._options import Options
+from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._vmas import saving
 from tdmarl.envs._vmas.compiled import CompiledStep
 from tdmarl.envs._vmas.probe import HIDDEN_STATE, random_step
@@ -29,7 +29,7 @@ class VmasAdapter(TeamEnv):
     """All agents are there, and act, from the first step of an episode to its last."""
 
     def __init__(
-        self, env: Environment, resetter: Resetter, stream: RandomStream, options: Options
+        self, env: Environment, resetter: Resetter, stream: RandomStream, options: EnvOptions
     ) -> None:
         names = [agent.name for agent in env.agents]
         if len(set(names)) < len(names):
@@ -63,6 +63,11 @@ class VmasAdapter(TeamEnv):
     def reset_fallback(self) -> str | None:
         """Why envs are reset one at a time, or `None` if resets are batched."""
         return self._resetter.obstacle
+
+    def _set_parameter(self, name: str, value: Any) -> None:
+        scenario = self.raw_env.scenario
+        owners = [scenario] if hasattr(scenario, name) else [scenario, self.raw_env]
+        set_attribute(owners, name, value)
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
@@ -108,7 +113,7 @@ class VmasAdapter(TeamEnv):
     def _restart(self, envs: np.ndarray) -> TensorDictBase:
         before = None if envs.all() else self._latest
         if before is not None and not envs.any():
-            return self._nest({k: v for k, v in before.items() if k[1:] != (keys.REWARD,)})
+            return self.nest({k: v for k, v in before.items() if k[1:] != (keys.REWARD,)})
         rows = torch.from_numpy(np.flatnonzero(envs)).to(self.device, non_blocking=True)
         with self._stream.active():
             reset = self._resetter
@@ -162,7 +167,7 @@ class VmasAdapter(TeamEnv):
         for group, indices in self._indices.items():
             for key, read in self._readers[group].items():
                 stacked[group, *key] = torch.stack([read(observations[i]) for i in indices], 1)
-            for path in self._groups[group].info:
+            for path in self.layouts[group].info:
                 stacked[group, keys.INFO, *path] = (
                     self.observation_spec[(group, keys.INFO, *path)].zero()
                     if infos is None
@@ -194,15 +199,19 @@ class VmasAdapter(TeamEnv):
 
     def _to_rows(self, entries: Entries) -> TensorDictBase:
         self._latest = entries
-        return self._nest(entries)
+        return self.nest(entries)
 
 
-def _info_shapes(env: Environment, agent: int, options: Options) -> dict[Any, tuple[int, ...]]:
+def _info_shapes(env: Environment, agent: int, options: EnvOptions) -> dict[Any, tuple[int, ...]]:
     shapes: dict[Any, tuple[int, ...]] = {}
     for path in options.info:
         if not shapes:  # many scenarios have no info before their first reward
             infos = unseeded("get_from_scenario")(env, False, True, True, False)[1]
         value = infos[agent]
+        if path in options.optional_info and not any(path[0] in info for info in infos):
+            check_choice("info key", path[0], list(value))
+        if path in options.optional_info and path[0] not in value:
+            continue
         for step in path:
             check_choice("info key", step, list(value))
             value = value[step]

@@ -14,7 +14,7 @@ from vmas.simulator.environment import Environment
 from vmas.simulator.scenario import BaseScenario
 
 from tdmarl._utils import or_random
-from tdmarl.envs._options import Options
+from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._vmas.adapter import VmasAdapter
 from tdmarl.envs._vmas.probe import Findings, probe
 from tdmarl.envs._vmas.resets import Resetter
@@ -43,7 +43,7 @@ def scenario_class(name: str) -> type[BaseScenario]:
 
 
 def from_scenario(
-    scenario: type[BaseScenario] | BaseScenario, options: Mapping[str, Any], wanted: Options
+    scenario: type[BaseScenario] | BaseScenario, options: Mapping[str, Any], wanted: EnvOptions
 ) -> VmasAdapter:
     num_envs, device = wanted.num_envs, wanted.device
     kind = scenario if isinstance(scenario, type) else type(scenario)
@@ -67,7 +67,7 @@ def from_scenario(
     return adapter
 
 
-def from_env(env: Environment, wanted: Options) -> VmasAdapter:
+def from_env(env: Environment, wanted: EnvOptions) -> VmasAdapter:
     wanted.check_batch(env.num_envs, env.steps.device)
     if env.dict_spaces:
         raise UsageError("the source built a VMAS env with dict_spaces=True; leave that out")

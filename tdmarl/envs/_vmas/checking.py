@@ -1,8 +1,11 @@
-"""Comparing a compiled step with VMAS's own, from the same states."""
+"""Comparing a compiled step with VMAS's own, from the same states.
+
+`step` is a `CompiledStep`, and `env` a `VmasAdapter`. Both import this module.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +15,6 @@ from tdmarl import keys
 from tdmarl._compile import Untraceable
 from tdmarl.envs._vmas.snapshot import Path, Snapshot, describe
 from tdmarl.envs._vmas.stream import unseeded
-
-if TYPE_CHECKING:
-    from tdmarl.envs._vmas.adapter import VmasAdapter
-    from tdmarl.envs._vmas.compiled import CompiledStep
 
 _STEPS, _RESETS, _ROUNDS = 3, 20, 2
 _TOLERANCE, _JITTERS, _SPREADS = 1e-3, 4, 4
@@ -32,7 +31,7 @@ def sharing(tensors: Sequence[Tensor]) -> list[int]:
     ]
 
 
-def check(step: "CompiledStep", random_actions: Callable[[], list[Tensor]]) -> None:
+def check(step: Any, random_actions: Callable[[], list[Tensor]]) -> None:
     """Raises `Untraceable` unless most steps can be compiled, and those agree with eager ones."""
     step.stream.seed(0)
 
@@ -56,7 +55,7 @@ def check(step: "CompiledStep", random_actions: Callable[[], list[Tensor]]) -> N
         raise Untraceable(f"its compiled step gives another {describe(path)} than VMAS does")
 
 
-def _compare(step: "CompiledStep", actions: list[Tensor]) -> dict[Path, Tensor] | None:
+def _compare(step: Any, actions: list[Tensor]) -> dict[Path, Tensor] | None:
     """Make VMAS's own step. Returns where a compiled one differs, unless it has none to give."""
     env = step.env
     before, stream = Snapshot(env, restorable=True), step.stream.state()
@@ -93,7 +92,7 @@ def _jitter(env: Environment, seed: int) -> None:
         position.copy_(position.nextafter(position + side))
 
 
-def follow(env: "VmasAdapter", steps: int) -> tuple[float, float]:
+def follow(env: Any, steps: int) -> tuple[float, float]:
     """Play on at random, and compare each compiled step with VMAS's own from the same state.
 
     Returns the shares of env steps that differ, and that ran eagerly.
@@ -114,7 +113,7 @@ def follow(env: "VmasAdapter", steps: int) -> tuple[float, float]:
     return differing / steps, eager / steps
 
 
-def _trace_without_compiling(step: "CompiledStep", actions: Callable[[], list[Tensor]]) -> None:
+def _trace_without_compiling(step: Any, actions: Callable[[], list[Tensor]]) -> None:
     """Tracing is quick, and finds most obstacles."""
     for _ in range(_STEPS):  # a first step may add attributes
         chosen = actions()
@@ -150,7 +149,7 @@ def _differences(
     return apart
 
 
-def _states(step: "CompiledStep") -> Iterator[None]:
+def _states(step: Any) -> Iterator[None]:
     """Yields before each step: after a reset of all envs, with contacts, and after one of one."""
     changes: list[Callable[[Environment], object]] = [
         unseeded("reset"),

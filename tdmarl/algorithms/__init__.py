@@ -1,0 +1,39 @@
+"""One file for each algorithm: its options, its networks, its loss and its update.
+
+Each class in `BUILT_IN` is an `--algo`, and each of its options is a flag.
+"""
+
+from tdmarl.algorithms._algorithm import Algorithm
+from tdmarl.algorithms._gradients import checked_terms as checked_terms
+from tdmarl.algorithms._ippo import IPPO
+from tdmarl.algorithms._iql import IQL
+from tdmarl.algorithms._learners import Learner as Learner
+from tdmarl.algorithms._learners import ReplayLearner as ReplayLearner
+from tdmarl.algorithms._maddpg import MADDPG
+from tdmarl.algorithms._mappo import MAPPO
+from tdmarl.algorithms._masac import MASAC
+from tdmarl.algorithms._off_policy import OffPolicyAlgorithm
+from tdmarl.algorithms._option import Option as Option
+from tdmarl.algorithms._option import option
+from tdmarl.algorithms._qmix import QMIX
+from tdmarl.algorithms._tied import TIED as TIED
+from tdmarl.algorithms._tied import TiedGroups as TiedGroups
+from tdmarl.algorithms._tied import tie as tie
+from tdmarl.algorithms._vdn import VDN
+
+BUILT_IN: dict[str, type[Algorithm]] = {
+    kind.__name__.lower(): kind for kind in (MAPPO, IPPO, IQL, VDN, QMIX, MASAC, MADDPG)
+}
+
+__all__ = [
+    "IPPO",
+    "IQL",
+    "MADDPG",
+    "MAPPO",
+    "MASAC",
+    "QMIX",
+    "VDN",
+    "Algorithm",
+    "OffPolicyAlgorithm",
+    "option",
+]

@@ -1,0 +1,326 @@
+"""The base of all algorithms."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torchrl.envs import EnvBase
+
+from tdmarl.algorithms._option import Option, option
+from tdmarl.algorithms._tied import Step, TiedGroups, tie
+from tdmarl.comm_models import Actor, Critic, SuperAgent
+from tdmarl.data import AgentCounts
+from tdmarl.errors import UsageError, check_choice
+
+# The share of the initial learning rate, by the share of the run that is over.
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda progress: 1.0,
+    "linear": lambda progress: 1.0 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+}
+
+
+class Algorithm:
+    """How one group learns: its options, its networks, its loss and its update.
+
+    A new algorithm writes `loss`, and usually `update`, which calls `step` on each minibatch. Any
+    module that it keeps as an attribute is moved to the device, trained and saved. Its options,
+    declared with `option`, are attributes too. `docs/extending.md` has examples.
+
+    Args:
+        env: a tdmarl env. Only its specs and device are used.
+        group: the group's name.
+        policy: holds this group's actor, from `actor_for`, and those of the other groups, with all
+            their links. By default the group gets a new actor that hears nobody.
+        encoders: by group, a function that builds an encoder from an agent's observation spec.
+        **options: values for any of `options()`.
+
+    Attributes:
+        group: the group's name.
+        actor: its policy.
+        loss_module: what `build_loss` gave.
+        updates: optimiser steps so far.
+        trained_steps: valid agent steps trained on so far, counting each use.
+        central: a class attribute: its networks may read the env's global state.
+        lean: a class attribute, which isn't inherited: its loss reads neither `"next"` nor the
+            masks of complete groups, so minibatches may leave those out.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.algorithms import MAPPO
+        >>> from tdmarl.collectors import Collector
+        >>> env = make_env("tdmarl/goal_swap", num_envs=8)
+        >>> mappo = MAPPO(env, "agents", epochs=2, minibatch=16)
+        >>> for batch in Collector(env, mappo.actor, frames_per_batch=32, total_frames=64):
+        ...     metrics = mappo.update(batch)
+        >>> metrics["updates"]
+        8
+    """
+
+    hidden: list[int] = option(
+        [64, 64], "The sizes of the hidden layers of actor and critic.", 1, fixed=True
+    )
+    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = option(
+        "tanh", "The activation function.", fixed=True
+    )
+    share_params: bool = option(
+        True, "One network for all agents of a group, or one each.", fixed=True
+    )
+    agent_index: bool = option(
+        False, "Tell each agent its slot. This fixes the team's size.", fixed=True
+    )
+    memory: Literal["none", "gru", "lstm"] = option(
+        "none", "Each agent's recurrent state.", fixed=True
+    )
+    sequence_length: int = option(
+        16, "With memory, the most steps that gradients flow back through.", 1
+    )
+    normalize_observation: bool = option(
+        False, "Standardise float observations, by the agents that are there.", fixed=True
+    )
+    critic_input: Literal["auto", "state", "team", "pool", "attention", "local"] = option(
+        "auto",
+        "What a central critic sees: the env's global state, the observations of all agents, or "
+        "(auto) the state if there is one. Pool and attention take any team size.",
+        fixed=True,
+    )
+    lr: float = option(2e-3, "Adam's learning rate.", 0)
+    lr_schedule: Literal["constant", "linear", "cosine"] = option(
+        "linear", "Keep the learning rate, or let it decay to 0 over the run."
+    )
+    max_grad_norm: float | None = option(
+        1.0, "The norm to which a group's gradients are clipped.", 0
+    )
+    gamma: float = option(0.99, "The discount per env step.", 0, 1)
+    # These three come from options of the whole run.
+    unit: Literal["env_steps", "agent_steps"] = option("env_steps", "What a minibatch counts.")
+    credit_after_exit: bool = option(False, "Leavers get the team's later rewards.", fixed=True)
+    team: Literal["all", "group"] = option("all", "All agents, or the group.", fixed=True)
+
+    central: ClassVar[bool] = True
+    lean: ClassVar[bool] = False
+    # Tied groups must agree on these options; and `state_dict` and `metrics` hold these counters.
+    shared_options: ClassVar[tuple[str, ...]] = ()
+    counters: ClassVar[tuple[str, ...]] = ("trained_steps", "updates")
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A plain value in the place of an inherited option is its new default."""
+        super().__init_subclass__(**kwargs)
+        cls.lean = vars(cls).get("lean", False)
+        for name, value in list(vars(cls).items()):
+            inherited = getattr(super(cls, cls), name, None)
+            if isinstance(inherited, Option) and not hasattr(value, "__get__"):
+                setattr(cls, name, inherited.with_default(value))
+
+    def __init__(
+        self,
+        env: EnvBase,
+        group: str,
+        *,
+        policy: SuperAgent | None = None,
+        encoders: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self._configure(group, options, env, encoders)
+        self.policy = SuperAgent([self.build_actor()]) if policy is None else policy
+        self.actor: Any = self.policy.actors[group]
+        self.loss_module: Any = self.build_loss()
+        self._start()
+
+    @classmethod
+    def options(cls) -> dict[str, Option]:
+        """By name, each with its `default` and `help`."""
+        names = (name for base in reversed(cls.__mro__) for name in vars(base))
+        return {name: own for name in names if isinstance(own := getattr(cls, name, None), Option)}
+
+    @classmethod
+    def actor_for(
+        cls, env: EnvBase, group: str, *, encoders: Mapping[str, Any] | None = None, **options: Any
+    ) -> Actor:
+        """What `build_actor` gives, without the rest. A run links its actors before the losses."""
+        bare = cls.__new__(cls)
+        bare._configure(group, options, env, encoders)
+        return bare.build_actor()
+
+    def _configure(
+        self, group: str, options: Mapping[str, Any], env: Any = None, encoders: Any = None
+    ) -> None:
+        self.env, self.group, self.encoders = env, group, encoders
+        known = self.options()
+        for name, value in options.items():
+            check_choice(f"option of {type(self).__name__}:", name, known)
+            setattr(self, name, value)
+
+    def _start(self) -> None:
+        self.updates = self.trained_steps = 0
+        self._progress, self._logged = 0.0, dict[str, list[Tensor]]()
+        self._means: dict[str, float] | None = None
+        self._initial = {
+            n: getattr(self, n) for n, each in self.options().items() if not each.fixed
+        }
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "lr" and "optimizer" in vars(self):
+            for options in self.optimizer.param_groups:
+                options["lr"] = options["initial_lr"] = self.lr
+            self.set_progress(self._progress)
+
+    @property
+    def network_options(self) -> dict[str, Any]:
+        """The keywords that actors and critics share."""
+        names = "hidden", "activation", "share_params", "normalize_observation"
+        return {name: getattr(self, name) for name in names} | {"encoder": self.encoders}
+
+    @property
+    def actor_options(self) -> dict[str, Any]:
+        return self.network_options | {"agent_index": self.agent_index, "memory": self.memory}
+
+    def build_actor(self) -> Actor:
+        """It may only use `env`, `group` and the options: `__init__` may not have run."""
+        return Actor(self.env, self.group, **self.actor_options)
+
+    def build_loss(self) -> nn.Module | None:
+        """A module that holds the actor and any critics, and gives the terms of `loss`."""
+        return None
+
+    def build_credit(self, *, normalize: bool = False) -> dict[str, Any]:
+        """A loss module's `team`, and for credit after exit, its `team_critic`."""
+        critic, inputs = None, "auto" if self.critic_input == "local" else self.critic_input
+        if self.credit_after_exit:
+            critic = Critic(
+                self.env,
+                self.group,
+                inputs=inputs,
+                normalize=normalize,
+                team=True,
+                **self.network_options,
+            )
+        return {"team_critic": critic, "team": None if self.team == "all" else [self.group]}
+
+    def build_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
+        return torch.optim.Adam(parameters, self.lr, eps=1e-5, fused=True)
+
+    @functools.cached_property
+    def networks(self) -> nn.Module:
+        """All that is trained and saved: `loss_module`, with the other modules as its children."""
+        holder = nn.Module() if self.loss_module is None else self.loss_module
+        for name, part in vars(self).items():
+            is_part = isinstance(part, nn.Module | nn.Parameter) and name not in ("env", "policy")
+            if is_part and not any(part is x for x in (*holder.modules(), *holder.parameters())):
+                setattr(holder, name, part)
+        return holder if self.env is None else holder.to(self.env.device)
+
+    @functools.cached_property
+    def optimizer(self) -> Optimizer:
+        parameters = list(self.networks.parameters())
+        return self.build_optimizer([p for p in parameters if p.requires_grad] or parameters)
+
+    @functools.cached_property
+    def tied(self) -> TiedGroups:
+        """The algorithms that step together with this one, itself included. A stepper sets it."""
+        return tie([self])[0]
+
+    def update(self, batch: TensorDictBase) -> Mapping[str, Any]:
+        """Train on a collected `[envs, time]` batch. Returns metrics, which a run logs.
+
+        By default this is one `step` on the whole batch. Of tied groups, only the first gets the
+        call, and its steps train them all.
+        """
+        self.step(batch)
+        self.update_normalization(batch)
+        return self.metrics()
+
+    def loss(self, minibatch: TensorDictBase) -> TensorDictBase:
+        """Scalars by name. Those named `loss_*` are summed and minimised, and all are logged.
+
+        Take means over the agents that act, with `tdmarl.masks`: empty slots may hold anything,
+        and a compiled run pads minibatches with idle rows.
+        """
+        if self.loss_module is None:
+            raise UsageError(f"{type(self).__name__} has no loss; write loss or build_loss")
+        return self.loss_module(minibatch)
+
+    def _terms(self, minibatch: TensorDictBase) -> TensorDictBase:
+        return self.loss(minibatch)
+
+    def step(self, minibatch: TensorDictBase, agents: AgentCounts | None = None) -> Step:
+        """One clipped optimiser step on `loss`, for this group and those tied to it.
+
+        A group that has no agent in `minibatch` takes no step. `agents` saves counting them.
+
+        Returns:
+            `minibatch`, after any hooks; and `metrics`, by group, for those that took a step.
+        """
+        return self.tied.step(minibatch, agents)
+
+    def annotate(
+        self, function: Callable[[TensorDictBase], TensorDictBase], batch: TensorDictBase
+    ) -> None:
+        """Call `function(batch)` without gradients, compiled and in bf16 if the run is.
+
+        It may write entries into `batch`, such as advantages, and change nothing else.
+        """
+        self.tied.gradients.annotate(function, batch, self.unit == "agent_steps")
+
+    def expect_minibatches(self, rows: int, *, varies: bool) -> None:
+        """Say how many rows the largest of the coming minibatches has, to save compiling twice."""
+        self.tied.gradients.expect(rows, varies=varies)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.tied.gradients.speed.compile
+
+    def update_normalization(self, batch: TensorDictBase) -> None:
+        """Add `batch` to the observation statistics of the tied groups' networks."""
+        self.tied.update_normalization(batch)
+
+    def set_progress(self, progress: float) -> None:
+        """Set the learning rate for the share of the run that is over. A stepper calls this."""
+        self._progress = progress
+        for options in self.optimizer.param_groups:
+            initial = options.setdefault("initial_lr", options["lr"])
+            if self.lr_schedule != "constant":
+                options["lr"] = initial * _SCHEDULES[self.lr_schedule](progress)
+
+    def _log(self, metrics: Mapping[str, Tensor]) -> None:
+        self._means = None
+        for name, value in metrics.items():
+            self._logged.setdefault(name, []).append(value)
+
+    def clear_metrics(self) -> None:
+        """Start the means of `metrics` anew, for all of the tied groups."""
+        for each in self.tied:
+            each._logged, each._means = {}, None
+
+    def metrics(self) -> dict[str, float]:
+        """The counters, the learning rate, and the means of the loss's entries over the steps."""
+        if self._means is None:
+            means = [torch.stack(values).float().mean() for values in self._logged.values()]
+            self._means = dict(
+                zip(self._logged, torch.stack(means).tolist() if means else (), strict=True)
+            )
+        counters = {name: getattr(self, name) for name in self.counters}
+        return counters | {"lr": self.optimizer.param_groups[0]["lr"]} | self._means
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimiser, the counters and any changed options. The weights are in `networks`."""
+        options = {name: getattr(self, name) for name in self._initial}
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "options": {name: x for name, x in options.items() if x != self._initial[name]},
+            **{name: getattr(self, name) for name in self.counters},
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        for name, value in state_dict.get("options", {}).items():
+            setattr(self, name, value)
+        self.optimizer.load_state_dict(copy.deepcopy(state_dict["optimizer"]))
+        for name in self.counters:
+            setattr(self, name, state_dict[name])

@@ -1,0 +1,189 @@
+"""From a minibatch to clipped gradients, eagerly or by one compiled graph."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
+
+from tdmarl import keys
+from tdmarl._compile import Compiled, Speed, is_tracing, put, written
+from tdmarl._utils import described
+from tdmarl.data import cut_off, mark_idle, padded, take
+from tdmarl.errors import UsageError
+from tdmarl.masks import blank
+
+_SPARE = 1.25
+
+
+class PaddedSize:
+    """The fixed size that rows are padded to. It only grows, and then leaves some to spare."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def fit(self, size: int, *, varies: bool) -> None:
+        if size > self.size:
+            self.size = math.ceil(size * _SPARE) if varies or self.size else size
+
+
+def parameters_of(algorithm: Any) -> list[Tensor]:
+    return [p for group in algorithm.optimizer.param_groups for p in group["params"]]
+
+
+class Gradients:
+    """Sets the gradients of tied algorithms, each clipped by its own norm.
+
+    A compiled run pads its minibatches to one size. One that is larger in the last iteration, or in
+    which one of the groups doesn't act, runs eagerly: each would need a graph of its own.
+
+    Attributes:
+        rows, steps: the sizes that minibatches, and the time of whole batches, are padded to.
+        may_grow: whether those sizes may. A stepper clears it for a run's last iteration.
+        memo: while the losses run, their `rows`, the `active` algorithms, and what those share.
+    """
+
+    def __init__(
+        self, algorithms: Sequence[Any], networks: Sequence[nn.Module], speed: Speed
+    ) -> None:
+        self._algorithms = {each.group: each for each in algorithms}
+        self._parameters = {each.group: parameters_of(each) for each in algorithms}
+        self._networks, self.speed = networks, speed
+        self.rows, self.steps, self.may_grow = PaddedSize(), PaddedSize(), True
+        self.memo: dict[str, Any] = {}
+        self._update = self._compiled(self._compute, "the update") if speed.compile else None
+        self._writers: dict[Any, Compiled] = {}
+
+    def _compiled(self, function: Callable[..., Any], what: str) -> Compiled:
+        algorithms = self._algorithms.values()
+        return Compiled(
+            function,
+            what,
+            tunable=lambda: [*algorithms, *(each.networks for each in algorithms)],
+            watched=lambda: [module for root in self._networks for module in root.modules()],
+        )
+
+    def expect(self, rows: int, *, varies: bool) -> None:
+        """Say how large the coming minibatches are, so that one graph does for them all."""
+        if self.speed.compile and self.may_grow:
+            self.rows.fit(rows, varies=varies)
+
+    def __call__(
+        self, rows: TensorDictBase, groups: tuple[str, ...]
+    ) -> tuple[Tensor, dict[str, dict[str, Tensor]]]:
+        """The loss of the `groups` that act, and metrics by group. `rows` get any `td_error`."""
+        size = len(rows)
+        self.expect(size, varies=False)
+        results: Mapping[Any, Tensor]
+        if self._update is None or size > self.rows.size or len(groups) < len(self._algorithms):
+            results = self._compute(rows, groups)
+        else:
+            results = self._update(_padded(rows, self.rows.size), groups)
+        metrics: dict[str, dict[str, Tensor]] = {group: {} for group in self._algorithms}
+        for group, parameters in self._parameters.items():
+            for number, parameter in enumerate(parameters):
+                parameter.grad = results.get((group, number))
+        for (group, name), value in results.items():
+            if name == keys.TD_ERROR:
+                rows.set((group, name), value[:size])
+            elif group is not None and isinstance(name, str):
+                metrics[group][name] = value
+        return results[None, "loss"], metrics
+
+    def _compute(self, rows: TensorDictBase, groups: tuple[str, ...]) -> dict[Any, Tensor]:
+        """By group and name the metrics, and by group and number each parameter's gradient."""
+        rows, active = rows.copy() if is_tracing() else rows, [self._algorithms[g] for g in groups]
+        self.memo = {"rows": rows, "active": active}
+        try:
+            with self.speed.autocast(rows.device):
+                terms = {each.group: checked_terms(each, rows) for each in active}
+        finally:
+            self.memo = {}
+        results: dict[Any, Any] = {(g, k): v for g, each in terms.items() for k, v in each.items()}
+        total = torch.stack([v for (_, key), v in results.items() if key.startswith("loss_")]).sum()
+        trained: dict[Any, Any] = {
+            (group, number): parameter
+            for group, parameters in self._parameters.items()
+            for number, parameter in enumerate(parameters)
+            if parameter.requires_grad and total.requires_grad
+        }
+        found = trained and torch.autograd.grad(total, list(trained.values()), allow_unused=True)
+        for group, algorithm in self._algorithms.items():
+            pairs = zip(trained, found, strict=True)
+            own = {key: grad for key, grad in pairs if key[0] == group and grad is not None}
+            norm, clipped = _clipped(list(own.values()), algorithm.max_grad_norm, total)
+            results |= dict(zip(own, clipped, strict=True)) | {(group, "grad_norm"): norm}
+            names = getattr(algorithm.loss_module, "tensor_keys", None)
+            if (
+                error := rows.get(getattr(names, "priority", (group, keys.TD_ERROR)), None)
+            ) is not None:
+                results[group, keys.TD_ERROR] = error
+        results[None, "loss"] = total
+        return {key: v.detach() if v.requires_grad else v for key, v in results.items()}
+
+    @torch.no_grad()
+    def annotate(self, function: Callable[[Any], Any], batch: TensorDictBase, varies: bool) -> None:
+        """`function(batch)`, which only writes entries. `varies`: batches differ in length."""
+        steps = batch.shape[-1]
+        if self.speed.compile and self.may_grow:
+            self.steps.fit(steps, varies=varies)
+        if not self.speed.compile or steps > self.steps.size or batch.ndim != 2:
+            with self.speed.autocast(batch.device):
+                function(batch)
+            return
+        if function not in self._writers:
+            writer = functools.partial(self._written, function)
+            self._writers[function] = self._compiled(writer, function.__name__)
+        whole = (
+            batch if steps == self.steps.size else padded(cut_off(batch.clone()), self.steps.size)
+        )
+        put(batch, {name: x[:, :steps] for name, x in self._writers[function](whole).items()})
+
+    def _written(self, function: Callable[[Any], Any], batch: TensorDictBase) -> dict[Any, Tensor]:
+        with self.speed.autocast(batch.device):
+            return written(function, batch)
+
+
+def checked_terms(algorithm: Any, rows: TensorDictBase) -> dict[str, Tensor]:
+    """What an algorithm's loss gives, with a plain error if that isn't what a step needs."""
+    terms, name = algorithm._terms(rows), f"{type(algorithm).__name__}.loss"
+    if not isinstance(terms, TensorDictBase | Mapping):
+        raise UsageError(
+            f"{name} gave {described(terms)}; return a TensorDict, with entries loss_*"
+        )
+    entries = dict(terms.items())
+    for key, value in entries.items():
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise UsageError(f"{name} gave {described(value)} as {key!r}; return a scalar tensor")
+    if not any(key.startswith("loss_") for key in entries):
+        raise UsageError(f"{name} gave {list(entries)}; name the entries to minimise loss_*")
+    return {key: value.reshape(()) if value.ndim else value for key, value in entries.items()}
+
+
+def _clipped(grads: list[Tensor], limit: float | None, like: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Their norm, and copies that are scaled down to `limit`."""
+    if not grads:
+        return like.new_zeros(()), []
+    norm = get_total_norm(grads, foreach=not is_tracing())
+    scale = like.new_ones(()) if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
+    # A fused optimiser needs a gradient to be laid out like its parameter.
+    grads = [grad.contiguous() for grad in grads]
+    if is_tracing():
+        return norm, [grad * scale for grad in grads]
+    return norm, list(torch._foreach_mul(grads, scale))
+
+
+def _padded(rows: TensorDictBase, size: int) -> TensorDictBase:
+    if len(rows) == size:
+        return rows
+    index = torch.arange(size, device=rows.device)
+    longer = take(rows, index.clamp(max=len(rows) - 1))
+    real = index < len(rows)
+    mark_idle(longer, ~real.view(-1, *[1] * (rows.ndim - 1)).expand(longer.shape))
+    if keys.WEIGHT in longer:
+        longer.set(keys.WEIGHT, blank(longer.get(keys.WEIGHT), real))
+    return longer

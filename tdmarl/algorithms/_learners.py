@@ -1,0 +1,150 @@
+"""The built-in updates, for a loss module and an optimiser that you have built yourself."""
+
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch.optim import Optimizer
+
+from tdmarl.algorithms._algorithm import Algorithm
+from tdmarl.algorithms._mappo import MAPPO
+from tdmarl.algorithms._off_policy import ExploringAlgorithm
+from tdmarl.errors import UsageError
+from tdmarl.losses import MAPPOLoss, TDLoss
+
+
+class _Ready(Algorithm):
+    """Its `loss` is the module, as its users know it. Steps still go through the class's method."""
+
+    def _adopt(self, loss: Any, optimizer: Optimizer, **options: Any) -> None:
+        self._configure(loss.group, {"lr": float(optimizer.param_groups[0]["lr"]), **options})
+        vars(self).update(loss=loss, loss_module=loss, networks=loss, optimizer=optimizer)
+        self.actor = loss.actor_network
+        self._start()
+
+    def _terms(self, minibatch: TensorDictBase) -> TensorDictBase:
+        return type(self).loss(self, minibatch)
+
+
+class Learner(_Ready, MAPPO):
+    """How one group learns on-policy: its loss, its optimiser and its use of each batch.
+
+    Args:
+        loss: the group's loss.
+        optimizer: holds the loss's parameters.
+        epochs: passes over each batch.
+        minibatch: the size of an update, in `unit`.
+        unit: `"env_steps"`, or `"agent_steps"`: the valid ones of this group and those tied to it.
+        remainder: as for `minibatches`. Dropped steps are counted in the metrics.
+        sequence_length: with memory, the most steps that gradients flow back through.
+        max_grad_norm: the norm to which gradients are clipped, if any.
+        target_kl: skip a batch's remaining epochs once an epoch's mean KL exceeds this.
+        lr_schedule: `"constant"`, or `"linear"` or `"cosine"` decay to 0 over the run.
+
+    Attributes:
+        updates: optimiser steps so far.
+        trained_steps: valid agent steps trained on so far, counting each use.
+        dropped_steps: valid agent steps that epochs have skipped as their remainder.
+    """
+
+    lean = True
+
+    def __init__(
+        self,
+        loss: MAPPOLoss,
+        optimizer: Optimizer,
+        *,
+        epochs: int,
+        minibatch: int,
+        unit: str = "env_steps",
+        remainder: str = "spread",
+        sequence_length: int = 16,
+        max_grad_norm: float | None = 1.0,
+        target_kl: float | None = None,
+        lr_schedule: str = "constant",
+    ) -> None:
+        self._adopt(
+            loss,
+            optimizer,
+            epochs=epochs,
+            minibatch=minibatch,
+            unit=unit,
+            remainder=remainder,
+            sequence_length=sequence_length,
+            max_grad_norm=max_grad_norm,
+            target_kl=target_kl,
+            lr_schedule=lr_schedule,
+        )
+
+
+class ReplayLearner(_Ready, ExploringAlgorithm):
+    """How one group learns off-policy.
+
+    Args:
+        loss: the group's `QLoss`, `SACLoss` or `DDPGLoss`.
+        optimizer: holds the loss's parameters.
+        minibatch: the size of an update, in `unit`.
+        replay_ratio: valid agent steps trained on, for each one collected after the warm-up.
+        updates_per_batch: a fixed count for each collected batch, in place of `replay_ratio`.
+        unit: `"env_steps"`, or `"agent_steps"`: the valid ones of this group and those tied to it.
+        sequence_length: with memory, the steps of a window that are trained on.
+        burn_in: with memory, the steps before them that refresh it.
+        target_every: copy the networks to their targets at every so many updates, in place of the
+            loss's `tau`.
+        exploration: for an actor that has one, its first and last value.
+        exploration_share: the share of the run in which it goes from one to the other.
+        max_grad_norm, lr_schedule: as for `Learner`.
+
+    Attributes:
+        updates: optimiser steps so far.
+        trained_steps: valid agent steps trained on so far, counting each use.
+        steps_after_warmup: valid agent steps collected since the warm-up.
+    """
+
+    lean = True
+    owns_replay = False  # a `ReplayStepper` gives it one
+
+    def __init__(
+        self,
+        loss: TDLoss,
+        optimizer: Optimizer,
+        *,
+        minibatch: int,
+        replay_ratio: float | None = None,
+        updates_per_batch: int | None = None,
+        unit: str = "env_steps",
+        sequence_length: int = 16,
+        burn_in: int = 4,
+        target_every: int | None = None,
+        exploration: tuple[float, float] = (1.0, 0.05),
+        exploration_share: float = 0.2,
+        max_grad_norm: float | None = 10.0,
+        lr_schedule: str = "constant",
+    ) -> None:
+        if (replay_ratio is None) == (updates_per_batch is None):
+            raise UsageError(
+                "replay_ratio and updates_per_batch both say how much to train; give one"
+            )
+        self.exploration = exploration
+        self._adopt(
+            loss,
+            optimizer,
+            minibatch=minibatch,
+            replay_ratio=replay_ratio,
+            updates_per_batch=updates_per_batch,
+            unit=unit,
+            sequence_length=sequence_length,
+            burn_in=burn_in,
+            target_every=target_every,
+            exploration_share=exploration_share,
+            max_grad_norm=max_grad_norm,
+            lr_schedule=lr_schedule,
+        )
+        self.explore(0)
+
+    @property
+    def exploration(self) -> tuple[float, float]:
+        return self.exploration_start, self.exploration_end
+
+    @exploration.setter
+    def exploration(self, ends: tuple[float, float]) -> None:
+        self.exploration_start, self.exploration_end = ends

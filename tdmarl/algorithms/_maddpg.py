@@ -1,0 +1,42 @@
+"""MADDPG. Lowe et al., 2017."""
+
+from torch import nn
+
+from tdmarl.algorithms._off_policy import ExploringAlgorithm
+from tdmarl.algorithms._option import option
+from tdmarl.comm_models import Actor, DeterministicActor, QCritic
+from tdmarl.losses import DDPGLoss
+
+
+class MADDPG(ExploringAlgorithm):
+    """For continuous actions. With two critics, `policy_delay` and `smoothing`, this is MATD3.
+
+    The arguments are those of `OffPolicyAlgorithm`.
+    """
+
+    n_steps = 3
+    critics: int = option(
+        1, "How many critics there are; their lowest value counts.", 1, fixed=True
+    )
+    policy_delay: int = option(1, "Critic updates for each update of the policy.", 1)
+    smoothing: float = option(0.0, "The noise on next actions, in halves of their range.", 0)
+
+    lean = True
+
+    def build_actor(self) -> Actor:
+        return DeterministicActor(self.env, self.group, **self.actor_options)
+
+    def build_critic(self) -> nn.Module:
+        return QCritic(self.env, self.group, inputs=self.critic_input, **self.network_options)
+
+    def build_loss(self) -> nn.Module:
+        options = self.loss_options
+        critics = [self.build_critic() for _ in range(self.critics)]
+        return DDPGLoss(
+            self.actor,
+            critics,
+            others=list(self.policy.actors.values()),
+            policy_delay=self.policy_delay,
+            smoothing=self.smoothing,
+            **options,
+        )

@@ -1,0 +1,37 @@
+"""Soft actor-critic with central critics. Haarnoja et al., 2018; Iqbal and Sha (MAAC), 2019."""
+
+from torch import nn
+
+from tdmarl.algorithms._off_policy import OffPolicyAlgorithm
+from tdmarl.algorithms._option import option
+from tdmarl.comm_models import QCritic
+from tdmarl.losses import SACLoss
+
+
+class MASAC(OffPolicyAlgorithm):
+    """For discrete or continuous actions. The arguments are those of `OffPolicyAlgorithm`."""
+
+    critics: int = option(
+        2, "How many critics there are; their lowest value counts.", 1, fixed=True
+    )
+    alpha: float = option(
+        0.1, "The first weight of the entropy, which is then learned.", 1e-12, fixed=True
+    )
+    target_entropy: float | None = option(None, "The entropy that each agent is to keep.")
+
+    lean = True
+
+    def build_critic(self) -> nn.Module:
+        return QCritic(self.env, self.group, inputs=self.critic_input, **self.network_options)
+
+    def build_loss(self) -> nn.Module:
+        options = self.loss_options
+        critics = [self.build_critic() for _ in range(self.critics)]
+        return SACLoss(
+            self.actor,
+            critics,
+            others=list(self.policy.actors.values()),
+            alpha=self.alpha,
+            target_entropy=self.target_entropy,
+            **options,
+        )

@@ -1,0 +1,187 @@
+"""Updates from replay, at an exact ratio to what is collected."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from tdmarl.algorithms._algorithm import Algorithm
+from tdmarl.algorithms._option import option
+from tdmarl.comm_models import burn_in
+from tdmarl.data import AgentCounts, Replay
+from tdmarl.errors import check_range
+
+_ROUNDING = 1e-9
+_OWN_CAPACITY = 100_000
+
+
+class OffPolicyAlgorithm(Algorithm):
+    """The base of the algorithms that learn from replay. `build_loss` gives a `TDLoss`.
+
+    What is owed is a running total, so fractions of an update carry over to the next batch.
+
+    Args:
+        replay: one that several groups share. Whoever gives it fills it, and calls `collected` for
+            each batch; a `Stepper` does. By default the algorithm has its own, which `update`
+            fills.
+        warmup: the env steps to collect before any batch earns updates.
+        env, group, **options: as for `Algorithm`.
+
+    Attributes:
+        steps_after_warmup: valid agent steps collected since the warm-up.
+    """
+
+    activation = "relu"
+    replay_ratio: float | None = option(
+        8.0,
+        "Valid agent steps trained on for each one collected after the warm-up. On-policy, the "
+        "same as epochs.",
+        0,
+    )
+    updates_per_batch: int | None = option(
+        None, "A fixed number of updates, in place of replay_ratio.", 0
+    )
+    minibatch: int = option(
+        256, "The size of an update, in batch.unit; in env steps if that is episodes.", 1
+    )
+    n_steps: int = option(1, "The steps of reward in a target.", 1)
+    burn_in: int = option(4, "The steps that refresh memory before a sequence is trained on.", 0)
+    tau: float = option(0.05, "How far each update moves the target networks.", 0, 1)
+    target_every: int | None = option(
+        None, "Copy the networks at every so many updates, in place of tau.", 1
+    )
+
+    shared_options = ("replay_ratio", "updates_per_batch", "minibatch", "unit", "burn_in")
+    counters = (*Algorithm.counters, "steps_after_warmup", "batches_after_warmup")
+    steps_after_warmup = batches_after_warmup = 0
+
+    def __init__(
+        self,
+        env: EnvBase,
+        group: str,
+        *,
+        replay: Replay | None = None,
+        warmup: int = 0,
+        **options: Any,
+    ) -> None:
+        check_range("warmup", warmup, 0)
+        self.owns_replay, self.warmup = replay is None, warmup
+        self.replay = Replay(max(_OWN_CAPACITY, warmup)) if replay is None else replay
+        super().__init__(env, group, **options)
+        self.explore(0)
+
+    @property
+    def loss_options(self) -> dict[str, Any]:
+        """The keywords of a `TDLoss`, with a new team critic for credit after exit."""
+        return {
+            "gamma": self.gamma,
+            "n_steps": self.n_steps,
+            "tau": self.tau,
+            **self.build_credit(),
+        }
+
+    def update(self, batch: TensorDictBase) -> Mapping[str, Any]:
+        self.clear_metrics()
+        if self.owns_replay:
+            steps_before = len(self.replay)
+            self.replay.extend(batch)
+            self.collected(batch, steps_before)
+
+        while self.is_update_owed():
+            windows, agents = self.sample()
+            step = self.step(windows, agents)
+            for each in self.tied:
+                if each.group in step.metrics:
+                    each.update_targets()
+            if step.metrics:
+                self.replay.update_priority(step.minibatch, self.tied.groups)
+
+        return self.metrics()
+
+    def collected(self, batch: TensorDictBase, steps_before: int) -> None:
+        """Count a batch that has gone into the replay after `steps_before` env steps."""
+        if steps_before >= self.warmup:
+            agents = AgentCounts.of(batch, self.tied.groups)
+            for each in self.tied:
+                each.steps_after_warmup += agents.acting[each.group]
+                each.batches_after_warmup += 1
+        self.update_normalization(batch)
+
+    def is_update_owed(self) -> bool:
+        """Whether the tied groups have earned one more minibatch of the usual size."""
+        if not (per_row := self.replay.agents_per_row(self.tied.groups)):
+            return False
+        if self.updates_per_batch is not None or self.replay_ratio is None:
+            made = max(each.updates for each in self.tied)
+            return made < (self.updates_per_batch or 0) * self.batches_after_warmup
+        owed = sum(self.replay_ratio * e.steps_after_warmup - e.trained_steps for e in self.tied)
+        usual = self.minibatch * (per_row if self.unit == "env_steps" else 1)
+        return owed >= usual * (1 - _ROUNDING)
+
+    def sample(self) -> tuple[TensorDictBase, AgentCounts]:
+        """`[windows, time]` from the replay, after their burn-in, and the agents in them."""
+        length = self.tied.sequence_length
+        windows, agents = self.replay.sample_and_count(
+            self.minibatch,
+            self.tied.groups,
+            unit=self.unit,
+            n_steps=max(each.n_steps for each in self.tied),
+            sequence_length=length or 1,
+            burn_in=self.burn_in if length else 0,
+            lean=all(each.lean for each in self.tied) and not self.is_compiled,
+        )
+        self.expect_minibatches(len(windows), varies=(length or 1) > 1 or self.unit != "env_steps")
+        actors = [each.actor for each in self.tied]
+        return burn_in(actors, windows, self.burn_in if length else 0), agents
+
+    def loss(self, minibatch: TensorDictBase) -> TensorDictBase:
+        return self.loss_module(minibatch, self.tied.sequence_length or 1)
+
+    def update_targets(self) -> None:
+        every = self.target_every
+        self.loss_module.update_targets(None if every is None else float(self.updates % every == 0))
+
+    def explore(self, progress: float) -> None:
+        """Set the actor's exploration for the share of the run that is over."""
+
+    def metrics(self) -> dict[str, float]:
+        result = super().metrics()
+        del result["batches_after_warmup"]
+        result["replay_ratio"] = self.trained_steps / (self.steps_after_warmup or float("nan"))
+        if self.updates_per_batch is None and self.replay_ratio is not None:
+            result["replay_ratio_asked"] = self.replay_ratio
+        return result
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | (
+            {"replay": self.replay.state_dict()} if self.owns_replay else {}
+        )
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self.owns_replay:
+            self.replay.load_state_dict(
+                state_dict["replay"], next(self.networks.parameters()).device
+            )
+
+
+class ExploringAlgorithm(OffPolicyAlgorithm):
+    """For actors that explore by added noise, of the size in their buffer `exploration`."""
+
+    exploration_start: float = option(
+        1.0, "The first probability of a random action, or maddpg's noise.", 0
+    )
+    exploration_end: float = option(0.05, "The last.", 0)
+    exploration_share: float = option(
+        0.2, "The share of the run in which it goes from one to the other.", 0, 1
+    )
+
+    def explore(self, progress: float) -> None:
+        first, last, share = self.exploration_start, self.exploration_end, self.exploration_share
+        if (amount := getattr(self.actor, "exploration", None)) is not None:
+            amount.fill_(first + (progress / share if progress < share else 1) * (last - first))
+
+    def metrics(self) -> dict[str, float]:
+        amount = getattr(self.actor, "exploration", None)
+        return super().metrics() | ({} if amount is None else {"exploration": float(amount)})

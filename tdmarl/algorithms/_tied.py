@@ -1,0 +1,166 @@
+"""Groups that must step together, because one's loss trains another's parameters."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from tdmarl._compile import Speed
+from tdmarl.algorithms._gradients import Gradients, parameters_of
+from tdmarl.comm_models import distributions
+from tdmarl.data import AgentCounts
+from tdmarl.errors import UsageError
+
+TIED = "are tied by shared parameters or a differentiable link, so they update together"
+
+# Gets a minibatch and the function that trains on it, and calls that function.
+StepWrapper = Callable[[TensorDictBase, Callable[[TensorDictBase], Tensor]], Any]
+
+
+class Step(NamedTuple):
+    minibatch: TensorDictBase
+    metrics: dict[str, dict[str, Tensor]]
+
+
+class TiedGroups:
+    """Their algorithms share minibatches and a backward pass, and keep their own optimisers.
+
+    Iterating gives the algorithms. Most groups are tied to no other.
+
+    Attributes:
+        groups: their names.
+        first: the algorithm whose `update` trains them all.
+        gradients: computes those of each step, eagerly or compiled.
+        wrapper: goes round each step. A stepper runs its Trainer's hooks there.
+        has_normalized: `update_normalization` has been called since this was last cleared.
+    """
+
+    def __init__(
+        self,
+        algorithms: Sequence[Any],
+        shares: Mapping[str, set[str]],
+        hears: Mapping[str, set[str]],
+        speed: Speed,
+    ) -> None:
+        self._algorithms, self._shares, self._hears = algorithms, shares, hears
+        self.groups, self.first = [each.group for each in algorithms], algorithms[0]
+        roots = [module for each in algorithms for module in _reach(each)]
+        self._recurrent = any(getattr(m, "recurrent", False) for r in roots for m in r.modules())
+        self.gradients = Gradients(algorithms, roots, speed)
+        self.wrapper: StepWrapper = lambda minibatch, train: train(minibatch)
+        self.has_normalized = False
+        if len({type(each).update for each in algorithms}) > 1:
+            raise UsageError(
+                f"groups {self.groups} {TIED}, but their algorithms update in different ways; give "
+                "them the same algo, or detach the link"
+            )
+        for name in (*self.first.shared_options, *["sequence_length"] * self._recurrent):
+            values = {each.group: getattr(each, name) for each in algorithms}
+            if len(set(values.values())) > 1:
+                raise UsageError(
+                    f"groups {self.groups} {TIED}, but their {name} differs ({values}); give them "
+                    "the same, or detach the link"
+                )
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._algorithms)
+
+    def __len__(self) -> int:
+        return len(self._algorithms)
+
+    @property
+    def sequence_length(self) -> int | None:
+        """`None` if none of their networks has memory."""
+        return self.first.sequence_length if self._recurrent else None
+
+    def distribution(self, group: str, minibatch: TensorDictBase) -> Distribution:
+        """A group's `get_dist`. Within a step, one forward pass serves all of the groups."""
+        memo = self.gradients.memo
+        if memo.get("rows") is not minibatch:
+            return self._algorithms[self.groups.index(group)].actor.get_dist(minibatch)
+        if "distributions" not in memo:
+            memo["distributions"] = distributions(
+                [each.actor for each in memo["active"]], minibatch
+            )
+        return memo["distributions"][group]
+
+    def step(self, minibatch: TensorDictBase, agents: AgentCounts | None) -> Step:
+        counts = agents or AgentCounts.of(minibatch, self.groups)
+        active = tuple(group for group in self.groups if counts.acting[group])
+        # A group that isn't there takes no step: momentum alone would move its weights.
+        moved = {g for own in active for g in self._shares[own]}
+        moved |= {g for own in active for g in self._hears[own] if counts.present[g]}
+        step = Step(minibatch, {})
+
+        def train(rows: TensorDictBase) -> Tensor:
+            nonlocal step
+            total, metrics = self.gradients(rows, active)
+            step = Step(rows, {group: metrics[group] for group in self.groups if group in moved})
+            for each in self:
+                each.trained_steps += counts.acting[each.group]
+                if each.group in moved:
+                    each._log(metrics[each.group])
+                    each.optimizer.step()
+                    each.updates += 1
+            return total
+
+        if active:
+            self.wrapper(minibatch, train)
+        return step
+
+    def update_normalization(self, batch: TensorDictBase) -> None:
+        self.has_normalized = True
+        for module in nn.ModuleList(each.networks for each in self).modules():
+            update = getattr(module, "update_normalization", None)
+            if update and any(p.requires_grad for p in module.parameters()):  # no target network
+                update(batch)
+
+
+def _reach(algorithm: Any) -> list[nn.Module]:
+    """An algorithm's networks, and the actors that its gradients reach over links."""
+    actors = [algorithm.actor]
+    for actor in actors:
+        senders = (actor.senders[group] for group in sorted(getattr(actor, "tied_to", ())))
+        actors += [sender for sender in senders if sender not in actors]
+    return [algorithm.networks, *actors[1:]]
+
+
+def tie(algorithms: Sequence[Any], speed: Speed | None = None) -> list[TiedGroups]:
+    """Finds which of them are tied, and sets each one's `tied`."""
+    by_group = {each.group: each for each in algorithms}
+    if len(by_group) != len(algorithms) or not algorithms:
+        raise UsageError("give the stepper exactly one learner for each group that learns")
+    owner = {id(p): each.group for each in algorithms for p in parameters_of(each)}
+    if len(owner) < sum(len(parameters_of(each)) for each in algorithms):
+        raise UsageError("a parameter is in two groups' optimisers; leave it in one of them")
+
+    def owners(module: Any, group: str) -> set[str]:
+        trained = [id(p) for p in module.parameters() if p.requires_grad]
+        if not all(p in owner for p in trained):
+            raise UsageError(
+                f"a parameter of group {group!r} is in no optimiser; build the optimiser "
+                "after all links, or freeze the parameter with requires_grad_(False)"
+            )
+        return {owner[p] for p in trained}
+
+    shares = {g: {g} | owners(each.networks, g) for g, each in by_group.items()}
+    hears = {
+        group: set[str]().union(*(owners(actor, actor.group) for actor in _reach(each)[1:]))  # type: ignore[arg-type]
+        for group, each in by_group.items()
+    }
+    sets: list[set[str]] = []
+    for group in by_group:
+        own = shares[group] | hears[group]
+        sets = [s for s in sets if not s & own] + [own.union(*(s for s in sets if s & own))]
+    found = [
+        TiedGroups(
+            [each for each in algorithms if each.group in s], shares, hears, speed or Speed()
+        )
+        for s in sets
+    ]
+    for tied in found:
+        for each in tied:
+            each.tied = tied
+    return found

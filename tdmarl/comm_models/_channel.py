@@ -1,0 +1,130 @@
+"""What a channel is: what a sender says, and what a receiver makes of all that it hears.
+
+`M` counts the senders' slots and `N` the receivers'.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from tdmarl._compile import is_tracing
+from tdmarl._utils import described, tried
+from tdmarl.errors import UsageError, check_range
+from tdmarl.masks import blank
+
+
+class Inbox(NamedTuple):
+    """What has reached a channel's receivers.
+
+    Attributes:
+        messages: `[*B, M, packet_size]`, with zeros where nothing was sent.
+        sent: `[*B, M]`.
+        own: `[N]`: each receiver's slot among the senders, or `None` if they are two groups.
+    """
+
+    messages: Tensor
+    sent: Tensor
+    own: Tensor | None
+
+
+class Channel(nn.Module):
+    """The base of all channels, within a group and across groups.
+
+    As it is, each agent hears the mean of the others' messages. A subclass replaces any of `build`,
+    `send` and `receive`. To compile, those must have fixed shapes and read no tensor's value.
+
+    Args:
+        size: the numbers in a message.
+
+    Attributes:
+        packet_size: of all that one agent sends; `size`, unless `build` sets another.
+        width: of what one agent hears; likewise.
+        noise_size: how many uniform draws `send` gets for each message. Training repeats them.
+        entries: the keys within a group that `place` reads. An exported policy takes them too.
+        any_size: whether it works for any number of senders; `None` lets export find out.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import Actor
+        >>> class Loudest(Channel):
+        ...     def receive(self, features, place, inbox):
+        ...         return inbox.messages.amax(-2, keepdim=True).expand(*features.shape[:-1], -1)
+        >>> env = make_env("tdmarl/goal_swap")
+        >>> env.rollout(1, Actor(env, "agents", channel=Loudest(8)))["agents", "action"].shape
+        torch.Size([1, 1, 3])
+    """
+
+    noise_size = 0
+    entries: Sequence[tuple[str, ...]] = ()
+    any_size: bool | None = None
+
+    def __init__(self, size: int = 16) -> None:
+        super().__init__()
+        check_range("message size", size, 1)
+        self.size = self.packet_size = self.width = size
+
+    def needs_fixed_shapes(self) -> bool:
+        """Whether this call is being compiled or exported, so no shape may depend on values."""
+        return torch.compiler.is_compiling() or is_tracing()
+
+    def build(self, senders: int, sender_width: int, receiver_width: int, same_group: bool) -> None:
+        """Make the layers. An actor calls this once, with the slots and the features' widths."""
+        self.speak = nn.Linear(sender_width, self.size)
+
+    def place(self, agents: TensorDictBase) -> Tensor | None:
+        """`[*B, N, ...]`: what the channel needs to know of each agent, besides its features."""
+        return None
+
+    def send(self, features: Tensor, place: Tensor | None, noise: Tensor | None) -> Tensor:
+        """`[*B, M, packet_size]`. `noise` is `None` at execution."""
+        return self.speak(features)
+
+    def receive(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
+        """`[*B, N, width]`, for the receivers whose `features` these are."""
+        total = inbox.messages.sum(-2, keepdim=True)
+        count = inbox.sent.sum(-1, keepdim=True)
+        if inbox.own is not None:
+            total = total - inbox.messages.index_select(-2, inbox.own)
+            count = count - inbox.sent.index_select(-1, inbox.own).long()
+        return (total / count.clamp(min=1).unsqueeze(-1)).expand(*features.shape[:-1], -1)
+
+
+class ModuleChannel(Channel):
+    """A plain `module(features, mask) -> heard`. An agent sends its features as they are.
+
+    Across groups, each receiver is added to the senders as their last slot, and gets what the
+    module gives for that slot. The senders' features are first mapped to its width, if it differs.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def build(self, senders: int, sender_width: int, receiver_width: int, same_group: bool) -> None:
+        fits = sender_width == receiver_width
+        self.speak = nn.Identity() if fits else nn.Linear(sender_width, receiver_width)  # type: ignore[assignment]
+        self.size = self.packet_size = receiver_width
+        features = torch.zeros(2, senders + (not same_group), receiver_width)
+        heard = tried(self.module.cpu(), "channel", features, features[..., 0] == 0)
+        if not isinstance(heard, Tensor) or heard.shape[:-1] != features.shape[:-1]:
+            raise UsageError(
+                f"the channel gave {described(heard)} for features of {list(features.shape)}; "
+                "return [rows, slots, any width]"
+            )
+        self.width = heard.shape[-1]
+
+    def receive(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
+        messages, sent, own = inbox
+        anyone = sent.any(-1)
+        if own is None:
+            messages = messages.unsqueeze(-3).expand(*features.shape[:-1], -1, -1)
+            messages = torch.cat([messages, features.unsqueeze(-2)], -2)
+            sent = sent.unsqueeze(-2).expand(*features.shape[:-1], -1)
+            sent = torch.cat([sent, sent.new_ones(*features.shape[:-1], 1)], -1)
+        slots = sent.shape[-1]
+        heard = self.module(messages.reshape(-1, slots, self.size), sent.reshape(-1, slots))
+        heard = heard[:, -1] if own is None else heard.index_select(-2, own)
+        return blank(heard.reshape(*features.shape[:-1], self.width), anyone)

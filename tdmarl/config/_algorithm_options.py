@@ -1,0 +1,74 @@
+"""The algorithms' options as flat options of a run. They are declared in `tdmarl.algorithms`."""
+
+import copy
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from tdmarl._utils import Count, is_plugin, load_plugin
+from tdmarl.algorithms import BUILT_IN, Algorithm, Option
+
+AMOUNTS = ("epochs", "replay_ratio", "updates_per_batch")  # three ways to say how much to train
+RUN_WIDE = ("unit", "credit_after_exit", "team")  # a `Config` has these as options of its own
+
+
+def _declared() -> dict[str, dict[str, Option]]:
+    found: dict[str, dict[str, Option]] = {}
+    for algo, kind in BUILT_IN.items():
+        for name, declared in kind.options().items():
+            if name not in RUN_WIDE:
+                found.setdefault(name, {})[algo] = declared
+    return found
+
+
+DECLARED = _declared()  # by option, and by the built-in algorithms that have it
+# These stay `None` until it is known which algorithm they are for.
+OPEN = [
+    name
+    for name, by_algo in DECLARED.items()
+    if name in AMOUNTS or len({repr(each.default) for each in by_algo.values()}) > 1
+]
+
+
+def first_declared(name: str) -> Option:
+    return next(iter(DECLARED[name].values()))
+
+
+def flat_default(name: str) -> Any:
+    return None if name in OPEN else first_declared(name).default
+
+
+def flat_type(name: str) -> Any:
+    kind = first_declared(name).kind
+    kind = {int: Count, int | None: Count | None, list[int]: list[Count]}.get(kind, kind)
+    return kind | None if name in OPEN else kind
+
+
+class NotGiven:
+    """Stands for a default until a config knows its algorithm, whose own default may differ."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return repr(flat_default(self._name))
+
+
+AlgorithmOptions: Any = dataclasses.make_dataclass(
+    "AlgorithmOptions",
+    [(name, flat_type(name), None if name in OPEN else NotGiven(name)) for name in DECLARED],
+    frozen=True,
+    kw_only=True,
+)
+
+
+def algorithm_class(algo: str) -> type[Algorithm]:
+    """This runs the code of a plug-in."""
+    return load_plugin(algo, "algo", Algorithm) if is_plugin(algo) else BUILT_IN[algo]
+
+
+def own_defaults(algo: str, names: Iterable[str]) -> dict[str, Any]:
+    """Of those of `names` that the algorithm has."""
+    names = list(names)
+    declared = algorithm_class(algo).options() if names else {}
+    return {name: copy.copy(declared[name].default) for name in names if name in declared}

@@ -1,0 +1,56 @@
+"""Warning of options that have no effect on a run."""
+
+import warnings
+from collections.abc import Collection
+
+from tdmarl.algorithms import OffPolicyAlgorithm
+from tdmarl.config._algorithm_options import DECLARED, algorithm_class
+from tdmarl.config._config import Config, ReplayConfig
+from tdmarl.config._group_config import GROUP_OPTIONS, GroupConfig
+
+_OF_A_CHANNEL = (
+    "comm_kwargs",
+    "message_size",
+    "message_loss",
+    "rounds",
+    "comm_delay",
+    "hears",
+    "detach",
+)
+
+
+def warn_of_ignored(config: Config, groups: Collection[str]) -> None:
+    """Once for each option that was changed from its default, and that nothing reads."""
+    defaults, options = vars(GroupConfig()), {g: config.for_group(g) for g in groups}
+    for name in GROUP_OPTIONS:
+        own = [group for group in groups if name in config.per_group.get(group, {})]
+        reasons = {group: _why_ignored(name, options[group], config) for group in groups}
+        heirs = [reasons[group] for group in groups if group not in own]
+        if getattr(config, name) != defaults[name] and heirs and all(heirs):
+            _warn(name, heirs[0])
+        for group in own:
+            if config.per_group[group][name] != defaults[name] and reasons[group]:
+                _warn(f"{name} of group {group!r}", reasons[group])
+    kinds = [algorithm_class(each.algo) for each in options.values()]
+    if not any(issubclass(kind, OffPolicyAlgorithm) for kind in kinds):
+        for name, default in vars(ReplayConfig()).items():
+            if getattr(config.replay, name) != default:
+                _warn(f"replay.{name}", "without an off-policy algo")
+
+
+def _why_ignored(name: str, options: GroupConfig, config: Config) -> str | None:
+    kind = algorithm_class(options.algo)
+    declared = set(kind.options())
+    if not declared.isdisjoint(("epochs", "replay_ratio")):  # each stands for the other
+        declared |= {"epochs", "replay_ratio"}
+    if not kind.central and not config.credit_after_exit:
+        declared.discard("critic_input")
+    if name in DECLARED and name not in declared:
+        return f"on {options.algo}"
+    if name in _OF_A_CHANNEL and options.comm == "none":
+        return "without a channel in comm"
+    return "without an encoder" if name == "encoder_kwargs" and options.encoder is None else None
+
+
+def _warn(name: str, reason: str | None) -> None:
+    warnings.warn(f"{name} has no effect {reason}; leave it out", stacklevel=1)

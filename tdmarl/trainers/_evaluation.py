@@ -1,0 +1,92 @@
+"""Evaluating a run as it trains, and judging which of its policies is the best."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torchrl.envs import EnvBase
+from torchrl.trainers import Trainer
+
+from tdmarl import keys
+from tdmarl._utils import derived_seed, env_state, own_randomness
+from tdmarl.analysis import evaluate
+from tdmarl.comm_models import SuperAgent
+from tdmarl.config import Config, build_eval_env
+from tdmarl.errors import UsageError, check_choice
+from tdmarl.runs import fix_curricula, load_statistics
+from tdmarl.trainers._stepper import is_ending
+
+_EPISODES_TO_JUDGE = 100
+
+
+def eval_name(metric: str) -> str:
+    """`return` becomes `eval_return`, and `GROUP/return` becomes `GROUP/eval_return`."""
+    prefix, slash, name = metric.rpartition("/")
+    return f"{prefix}{slash}eval_{name}"
+
+
+class Evaluation:
+    """A source of metrics. It plays the same episodes each time, whatever a curriculum does."""
+
+    def __init__(self, config: Config, env: EnvBase, policy: SuperAgent, trainer: Trainer) -> None:
+        self._options, self._policy, self._trainer = config.eval, policy, trainer
+        self._training_env, self._seed = env, derived_seed(config.seed, "evaluation")
+        with own_randomness(self._seed):
+            self.env = build_eval_env(config, self._seed, config.eval.episodes)
+        self._before = trainer.collected_frames
+
+    def __call__(self) -> dict[str, float]:
+        options, now = self._options, self._trainer.collected_frames
+        assert options.every is not None
+        due, self._before = now // options.every > self._before // options.every, now
+        paused = (self._trainer._stop_reason or "").startswith("received")
+        if not due and (paused or not is_ending(self._trainer)):
+            return {}
+        load_statistics(env_state(self._training_env), self.env)
+        fix_curricula(self.env, self._trainer.total_frames)
+        result = evaluate(
+            self.env, self._policy, options.episodes, sample=options.sample, seed=self._seed
+        )
+        return {eval_name(name): value for name, value in result.items()}
+
+
+def best_metric(config: Config) -> str:
+    return config.best_metric or ("return" if config.eval.every is None else "eval_return")
+
+
+def check_best_metric(config: Config, env: EnvBase) -> None:
+    names = ["return", "length", *(f"{group}/return" for group in env.group_map)]
+    names += [keys.SUCCESS] * (keys.SUCCESS in env.observation_spec.keys())  # noqa: SIM118
+    names += [f"{keys.INFO}/{name}" for name in config.info_metrics]
+    evaluated = list(map(eval_name, names))
+    if config.best_metric in evaluated and config.eval.every is None:
+        raise UsageError(f"best_metric {config.best_metric} needs an evaluation; set eval.every")
+    check_choice("best_metric", best_metric(config), [*names, *evaluated])
+
+
+class BestScore:
+    """Follows one metric: each evaluation's, or its mean over 100 or more training episodes."""
+
+    def __init__(self, config: Config) -> None:
+        self._metric, self._sign = best_metric(config), 1 if config.best_mode == "max" else -1
+        self._is_evaluated = self._metric.rpartition("/")[2].startswith("eval_")
+        self.state: dict[str, Any] = {"score": None, "episodes": 0, "judged": 0, "total": 0.0}
+
+    def is_new_best(self, latest: Mapping[str, Any]) -> bool:
+        score, best = self._score(latest), self.state["score"]
+        if score is None or (best is not None and self._sign * score < self._sign * best):
+            return False
+        self.state["score"] = score
+        return True
+
+    def _score(self, latest: Mapping[str, Any]) -> float | None:
+        if self._is_evaluated:
+            return latest.get(self._metric)
+        state = self.state
+        state["total"] += (latest[self._metric] or 0) * (latest["episodes"] - state["episodes"])
+        state["episodes"] = latest["episodes"]
+        count = state["episodes"] - state["judged"]
+        is_last = state["score"] is None and latest.get("stop_reason") == "env_steps"
+        if count < (1 if is_last else _EPISODES_TO_JUDGE):
+            return None
+        score, state["total"], state["judged"] = state["total"] / count, 0.0, state["episodes"]
+        return score
