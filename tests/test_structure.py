@@ -23,7 +23,7 @@ def nodes(file, kind):
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__")
+    return name.startswith("_") and not name.endswith("__") and name != "_replace"  # a NamedTuple's
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)

@@ -31,7 +31,7 @@ def load_plugin(name: str, role: str, base: type | None = None) -> Any:
     where, _, attribute = name.rpartition(":")
     if not where:
         raise UsageError(f"{role} {name!r} names no plug-in; write FILE.py:NAME or MODULE:NAME")
-    if (found := _GIVEN.get(_version(name))) is None:
+    if (found := _GIVEN.get(_revision(name))) is None:
         is_file = where.endswith(".py")
         module = (
             _load_file(Path(where).expanduser(), role) if is_file else import_module(where, role)
@@ -63,11 +63,11 @@ def plugin_name(part: Any, role: str) -> str:
         if is_installed or path.with_name("__init__.py").exists():
             return f"{module.__name__}:{name}"
         cloudpickle.register_pickle_by_value(module)
-    _GIVEN[_version(f"{path}:{name}")] = part
+    _GIVEN[_revision(f"{path}:{name}")] = part
     return f"{path}:{name}"
 
 
-def _version(name: str) -> tuple[str, int]:
+def _revision(name: str) -> tuple[str, int]:
     path = Path(name.rpartition(":")[0])
     return name, path.stat().st_mtime_ns if path.suffix == ".py" and path.is_file() else 0
 

@@ -1,7 +1,9 @@
 """State as plain data, which `torch.load(weights_only=True)` accepts and any device can take."""
 
+import contextlib
+import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -104,11 +106,21 @@ def load_env_state(env: Any, saved: Mapping[str, Any], *, episodes: bool) -> Non
             own.materialize(value.shape, value.device, value.dtype)
         if not isinstance(own, Tensor) or own.shape[:1] == value.shape[:1]:
             state[key] = value
-    env.load_state_dict(state, **{"strict": False} if isinstance(env, TransformedEnv) else {})
+    with _quiet():
+        env.load_state_dict(state, **{"strict": False} if isinstance(env, TransformedEnv) else {})
 
 
 def _state_dict(env: Any) -> dict[str, Any]:
-    return env.state_dict(keep_vars=True) if isinstance(env, TransformedEnv) else env.state_dict()
+    with _quiet():
+        return env.state_dict(**{"keep_vars": True} if isinstance(env, TransformedEnv) else {})
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """VecNorm warns whenever it is saved or loaded before its first step, as in each new env."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*VecNorm")
+        yield
 
 
 def save_episodes(env: Any) -> list[Any] | None:

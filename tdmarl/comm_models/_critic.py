@@ -131,6 +131,11 @@ class _PopArt(PopArtValueNorm):
     def __init__(self, head: nn.Module) -> None:
         super().__init__(beta=0.9)  # updated once per batch, so it remembers about ten
         self._head = (head,)  # in a tuple: the layer belongs to the network, not to this module
+        self.double()  # the variance is a difference of squares, and values may be far from 0
+
+    def _running_stats(self) -> tuple[Tensor, Tensor]:
+        mean, variance = super()._running_stats()
+        return mean.float(), variance.float()
 
     @torch.no_grad()
     def update(self, value_target: Tensor) -> None:
@@ -138,6 +143,6 @@ class _PopArt(PopArtValueNorm):
         assert isinstance(head, Layer)
         zero = value_target.new_zeros(1)
         old_mean, old_scale = self.denormalize(zero), self.scale()
-        super().update(value_target)
+        super().update(value_target.double())
         head.weight.mul_(old_scale / self.scale())
         head.bias.copy_(self.normalize(head.bias * old_scale + old_mean))

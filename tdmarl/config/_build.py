@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torchrl.envs import EnvBase, Transform
 
-from tdmarl._utils import check_arguments, construct, described, load_plugin
+from tdmarl._utils import check_arguments, construct, described, load_plugin, takes
 from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm
 from tdmarl.comm_models import Actor, Graph, SuperAgent
 from tdmarl.config._algorithm_options import DECLARED, algorithm_class
@@ -94,6 +94,8 @@ def entry_factory(entry: Mapping[str, Any], role: str, base: type) -> Callable[[
             arguments[name] = [tuple(key) if isinstance(key, list) else key for key in value]
         elif isinstance(value, list) and "key" in name.split("_"):
             arguments[name] = tuple(value)
+    if takes(kind, "reduce_batch_dims"):  # VecNorm's statistics must serve any number of envs
+        arguments.setdefault("reduce_batch_dims", True)
     check_arguments(kind, "init_args", arguments)
     return functools.partial(construct, kind, "init_args", arguments)
 

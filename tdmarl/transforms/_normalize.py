@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite, Unbounded
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, VecNormV2
 
 from tdmarl import keys
 from tdmarl._utils import Standardizer, env_ids, recall, remember
@@ -65,7 +65,12 @@ def normalizers(env: EnvBase) -> list[_Normalizer]:
 
 @contextlib.contextmanager
 def frozen_statistics(env: EnvBase) -> Iterator[None]:
-    thawed = [normalizer for normalizer in normalizers(env) if not normalizer.frozen]
+    stock = [
+        each
+        for each in env.modules()
+        if isinstance(each, VecNormV2) and each.stateful and each.initialized
+    ]
+    thawed = [each for each in (*normalizers(env), *stock) if not each.frozen]
     for normalizer in thawed:
         normalizer.frozen = True
     try:

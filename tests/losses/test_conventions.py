@@ -131,7 +131,15 @@ def test_a_stock_trainer_says_so_if_the_targets_never_move(updater):
 
 
 def network(inputs, outputs, agents=3, central=False):
-    return MultiAgentMLP(inputs, outputs, agents, centralized=central, share_params=True, depth=1)
+    return MultiAgentMLP(
+        inputs,
+        outputs,
+        agents,
+        centralized=central,
+        share_params=True,
+        depth=2,
+        activation_class=nn.ReLU,
+    )
 
 
 class Joined(nn.Module):
@@ -241,12 +249,19 @@ def test_sac_learns_with_stock_networks_and_a_stock_updater():
     loss = SACLoss(actor, stock_critic(6, 1), gamma=0.9, n_steps=3)
     updater, optimizer = SoftUpdate(loss, tau=0.1), torch.optim.Adam(loss.parameters(), 0.01)
     replay = Replay(10_000)
-    for batch in Collector(env, actor, frames_per_batch=16, total_frames=4000):
+    for batch in Collector(env, actor, frames_per_batch=16, total_frames=8000):
         replay.extend(batch)
         terms = loss(replay.sample(128, n_steps=3), 1)
         optimizer.zero_grad()
         (terms["loss_actor"] + terms["loss_qvalue"] + terms["loss_alpha"]).backward()
         optimizer.step()
         updater.step()
-    random, trained = (evaluate(env, policy, 256, seed=0)["return"] for policy in (None, actor))
-    assert trained > 0.7 * random  # returns are costs
+
+    def to_the_goal(row):
+        velocity, offset = row[SEEN].chunk(2, -1)
+        return row.set(ACTION, (10 * offset - 3 * velocity).clamp(-1, 1))
+
+    random, trained, scripted = (
+        evaluate(env, p, 256, seed=0)["return"] for p in (None, actor, to_the_goal)
+    )
+    assert trained > random + 0.7 * (scripted - random)

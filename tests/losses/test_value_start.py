@@ -98,3 +98,9 @@ def test_bf16_keeps_the_small_differences_between_large_values():
     with torch.autocast("cpu", torch.bfloat16):
         rough = critic(row.copy())[VALUE]
     torch.testing.assert_close(rough, critic(row)[VALUE], atol=0.05, rtol=0)
+
+
+def test_the_spread_of_large_values_is_measured_well():
+    norm = Critic(make_env("vmas/simple"), "agents").value_norm
+    norm.update(10_000 + torch.tensor([[-0.5], [0.5]]))
+    assert norm.scale().item() == pytest.approx(0.5, rel=1e-3)

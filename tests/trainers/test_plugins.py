@@ -252,5 +252,5 @@ def test_a_class_that_cant_be_imported_later_is_refused():
     class Local(own_parts.Encoder):
         pass
 
-    with pytest.raises(ValueError, match="top level of a .py file"):
+    with pytest.raises(ValueError, match="defined at the top level of a"):
         Config(env="vmas/simple", encoder=Local)

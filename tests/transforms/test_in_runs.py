@@ -44,7 +44,7 @@ def test_a_run_with_a_transform_resumes_exactly_and_opens(name, tmp_path, monkey
 def test_stock_statistics_come_back_from_the_workers(tmp_path):
     train(config(TRANSFORMS, workers=2, frames=40), tmp_path)
     assert resume(tmp_path, frames=60)["eval_length"] == 3
-    assert load_run(tmp_path)[0].transform[2].loc.values(True, True)[0].any()
+    assert load_run(tmp_path)[0].transform[2].loc["agents", "observation"].any()
 
 
 def test_a_step_counter_truncates_the_living_alone():
