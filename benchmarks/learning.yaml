@@ -2,6 +2,8 @@
 navigation: &navigation
   env: vmas/navigation
   env_kwargs: {n_agents: 3, max_steps: 100}
+spread:
+  env: vmas/simple_spread
 balance:
   env: vmas/balance
 speaker_listener:

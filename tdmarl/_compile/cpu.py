@@ -56,11 +56,3 @@ class CpuKernels(TorchDispatchMode):
         if func in _FASTER and not kwargs and args[0].is_cpu and args[0].dtype != torch.float64:
             return _FASTER[func](*args)
         return func(*args, **(kwargs or {}))
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from giving a graph's buffers back after each call, only to fault them in again.
-
-    It keeps twice the largest block that it has freed, which counts up to 32 MiB.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")

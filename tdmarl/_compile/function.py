@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from tdmarl._compile.attributes import Attributes, Objects
-from tdmarl._compile.cpu import CpuKernels, keep_freed_memory
+from tdmarl._compile.cpu import CpuKernels
 from tdmarl._compile.program import Program, check_compiler
 from tdmarl._compile.rewrites import Rewrites
 from tdmarl._compile.tracer import Tracer, Untraceable
@@ -46,7 +46,6 @@ class Compiled:
         self, function: Function, what: str, *, tunable: Objects = tuple, watched: Objects = tuple
     ) -> None:
         check_compiler()
-        keep_freed_memory()
         self._function, self._what = function, what
         self._tunable, self._watched = tunable, watched
         self._graphs: dict[Hashable, list[_Graph]] = {}
