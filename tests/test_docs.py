@@ -1,10 +1,12 @@
 import importlib
+import pkgutil
 import re
 import shlex
 from pathlib import Path
 
 import pytest
 
+import tdmarl
 from tdmarl.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +41,7 @@ def test_the_api_page_lists_the_public_names():
         package: sorted(re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]+", text))))
         for package, text in zip(sections[::2], sections[1::2], strict=True)
     }
-    packages = ["", ".cli", ".collectors", ".comm_models", ".losses", ".trainers", ".transforms"]
-    modules = [importlib.import_module(f"tdmarl{name}") for name in packages]
+    packages = (each.name for each in pkgutil.iter_modules(tdmarl.__path__))
+    names = [f"tdmarl.{name}" for name in packages if name[0] != "_" and name != "keys"]
+    modules = [tdmarl, *map(importlib.import_module, names)]
     assert listed == {module.__name__: sorted(module.__all__) for module in modules}

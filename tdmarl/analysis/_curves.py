@@ -14,7 +14,17 @@ from tdmarl.errors import UsageError, check_choice
 from tdmarl.runs import RunFolder
 
 _POINTS = 100
-_NO_DIFFERENCE = ("seed", "frames", "stop", "eval", "checkpoint_seconds", "logger", "progress")
+_NO_DIFFERENCE = (
+    "seed",
+    "frames",
+    "stop",
+    "eval",
+    "checkpoint_seconds",
+    "logger",
+    "progress",
+    "best_metric",
+    "best_mode",
+)
 
 
 class Curve(NamedTuple):

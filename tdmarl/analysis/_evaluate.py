@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.collectors import bootstrap_estimate
 from torchrl.envs import EnvBase, ExplorationType
 
@@ -54,6 +54,10 @@ def evaluate(
     mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
     collector = Collector(env, policy, frames_per_batch=1, exploration_type=mode)
     with frozen_statistics(env), contextlib.ExitStack() as stack:
+        if isinstance(policy, nn.Module) and policy.training:  # for dropout and the like
+            modes = {module: module.training for module in policy.modules()}
+            stack.callback(lambda: [module.train(mode) for module, mode in modes.items()])
+            policy.eval()
         if seed is not None:
             stack.enter_context(own_randomness(seed))
             env.set_seed(seed)

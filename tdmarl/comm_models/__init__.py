@@ -1,6 +1,7 @@
 """Actors, channels and critics that run once per row for a whole team."""
 
-from tdmarl.comm_models._actor import Actor, distributions
+from tdmarl.comm_models._actor import Actor
+from tdmarl.comm_models._actor import distributions as distributions
 from tdmarl.comm_models._attention import Attention, Graph
 from tdmarl.comm_models._channel import Channel, Inbox
 from tdmarl.comm_models._channels import DIAL, CommNet, Concat, IC3Net
@@ -34,5 +35,4 @@ __all__ = [
     "QMix",
     "SuperAgent",
     "burn_in",
-    "distributions",
 ]

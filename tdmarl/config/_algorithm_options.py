@@ -2,8 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 from tdmarl._utils import Count, is_plugin, load_plugin
 from tdmarl.algorithms import BUILT_IN, Algorithm, Option
@@ -44,19 +44,24 @@ def flat_type(name: str) -> Any:
     return kind | None if name in OPEN else kind
 
 
-class NotGiven:
-    """Stands for a default until a config knows its algorithm, whose own default may differ."""
+def _field(name: str) -> Any:
+    default = flat_default(name)
+    return dataclasses.field(default_factory=default.copy) if isinstance(default, list) else default
 
-    def __init__(self, name: str) -> None:
-        self._name = name
 
-    def __repr__(self) -> str:
-        return repr(flat_default(self._name))
+class _NotesWhatIsGiven:
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        """For the options that are left out, a user's algorithm may have defaults of its own."""
+        self = super().__new__(cls)
+        if given:  # a copy has none, and no __post_init__ either
+            self.__dict__["_left_out"] = [n for n in DECLARED if n not in (*given, *OPEN)]
+        return self
 
 
 AlgorithmOptions: Any = dataclasses.make_dataclass(
     "AlgorithmOptions",
-    [(name, flat_type(name), None if name in OPEN else NotGiven(name)) for name in DECLARED],
+    [(name, flat_type(name), _field(name)) for name in DECLARED],
+    bases=(_NotesWhatIsGiven,),
     frozen=True,
     kw_only=True,
 )
@@ -67,8 +72,7 @@ def algorithm_class(algo: str) -> type[Algorithm]:
     return load_plugin(algo, "algo", Algorithm) if is_plugin(algo) else BUILT_IN[algo]
 
 
-def own_defaults(algo: str, names: Iterable[str]) -> dict[str, Any]:
+def own_defaults(algo: str, names: Sequence[str]) -> dict[str, Any]:
     """Of those of `names` that the algorithm has."""
-    names = list(names)
     declared = algorithm_class(algo).options() if names else {}
     return {name: copy.copy(declared[name].default) for name in names if name in declared}

@@ -18,14 +18,7 @@ from tdmarl._utils import (
 )
 from tdmarl.algorithms import OffPolicyAlgorithm
 from tdmarl.collectors import Budget, Workers
-from tdmarl.config._algorithm_options import (
-    AMOUNTS,
-    DECLARED,
-    OPEN,
-    NotGiven,
-    algorithm_class,
-    own_defaults,
-)
+from tdmarl.config._algorithm_options import AMOUNTS, OPEN, algorithm_class, own_defaults
 from tdmarl.config._group_config import GROUP_OPTIONS, PLUGINS, GroupConfig, named_plugins
 from tdmarl.envs import MAX_SEED
 from tdmarl.errors import UsageError, check_choice, check_range
@@ -183,7 +176,7 @@ class Config(Workers, GroupConfig):
 
     def __post_init__(self) -> None:
         own: Any = vars(self)  # it is frozen
-        left = [name for name in DECLARED if isinstance(own[name], NotGiven)]
+        left = own.get("_left_out", ())
         own["env"] = plugin_name(self.env, "env")
         own["init_from"] = self.init_from and os.fspath(self.init_from)
         own["device"] = str(self.device)

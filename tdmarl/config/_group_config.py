@@ -1,6 +1,5 @@
 """The model and learning options, which each group can set for itself."""
 
-import copy
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,9 +13,7 @@ from tdmarl.config._algorithm_options import (
     DECLARED,
     OPEN,
     AlgorithmOptions,
-    NotGiven,
     first_declared,
-    flat_default,
     own_defaults,
 )
 from tdmarl.errors import UsageError, check_choice, check_range
@@ -72,9 +69,7 @@ class GroupConfig(AlgorithmOptions):
         for name, built_in in {"algo": BUILT_IN, "comm": ["none", *CHANNELS]}.items():
             if not is_plugin(checked_type(name, own[name], str)):
                 check_choice(name, own[name], list(built_in))
-        left = [name for name in DECLARED if isinstance(own[name], NotGiven)]
-        own.update({name: copy.copy(flat_default(name)) for name in left})
-        own.update(own_defaults(self.algo, left))
+        own.update(own_defaults(self.algo, own.pop("_left_out", ())))
         check_types(self)
         for name in DECLARED:
             if own[name] is not None:

@@ -75,7 +75,7 @@ def export_run(path: str | Path, out: str | Path) -> dict[str, str]:
         normalizers = _normalizers(env)
         row = env.reset()[[0] * _ENVS]
         with set_exploration_type(ExplorationType.DETERMINISTIC):
-            module = _Program(policy.requires_grad_(False), normalizers, row)
+            module = _Program(policy.requires_grad_(False).eval(), normalizers, row)
             envs, shapes = Dim("envs"), {}
             for number, (group, actor) in enumerate(policy.actors.items()):
                 slots = {True: Dim(f"slots_{number}"), None: Dim.AUTO, False: Dim.STATIC}

@@ -1,5 +1,6 @@
 """Evaluating a run as it trains, and judging which of its policies is the best."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +11,9 @@ from tdmarl import keys
 from tdmarl._utils import derived_seed, env_state, own_randomness
 from tdmarl.analysis import evaluate
 from tdmarl.comm_models import SuperAgent
-from tdmarl.config import Config, build_eval_env
+from tdmarl.config import Config, build_eval_env, build_policy
 from tdmarl.errors import UsageError, check_choice
-from tdmarl.runs import fix_curricula, load_statistics
+from tdmarl.runs import fix_curricula, load_policy, load_statistics, policy_state
 from tdmarl.trainers._stepper import is_ending
 
 _EPISODES_TO_JUDGE = 100
@@ -53,7 +54,11 @@ def best_metric(config: Config) -> str:
     return config.best_metric or ("return" if config.eval.every is None else "eval_return")
 
 
-def check_best_metric(config: Config, env: EnvBase) -> None:
+def check_evaluation(config: Config, env: EnvBase, policy: SuperAgent) -> None:
+    """Refuse an evaluation env that the policy doesn't fit, and a `best_metric` that won't come."""
+    if config.eval.env_kwargs:
+        with own_randomness(0), contextlib.closing(build_eval_env(config, 0, 1)) as other:
+            load_policy(policy_state(other, policy), other, build_policy(other, config))
     names = ["return", "length", *(f"{group}/return" for group in env.group_map)]
     names += [keys.SUCCESS] * (keys.SUCCESS in env.observation_spec.keys())  # noqa: SIM118
     names += [f"{keys.INFO}/{name}" for name in config.info_metrics]

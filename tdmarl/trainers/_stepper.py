@@ -268,7 +268,15 @@ class ReplayStepper(Stepper):
         for learner in learners:
             learner.replay, learner.warmup = replay, warmup
         super().__init__(learners, compile=compile, precision=precision)
-        self.warmup = warmup
+
+    @property
+    def warmup(self) -> int:
+        return self.tied[0].first.warmup
+
+    @warmup.setter
+    def warmup(self, steps: int) -> None:
+        for tied in self.tied:
+            tied.first.warmup = steps
 
 
 def is_ending(trainer: Trainer) -> bool:

@@ -27,13 +27,13 @@ from tdmarl.trainers._assembly import (
     pause_on_signal,
 )
 from tdmarl.trainers._checkpointing import CheckpointHook
-from tdmarl.trainers._evaluation import Evaluation, best_metric
+from tdmarl.trainers._evaluation import Evaluation, best_metric, check_evaluation
 from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._plan import plan
 
 _MAY_CHANGE = (
-    *("frames", "stop", "eval", "checkpoint_seconds", "logger", "progress"),
-    *("device", "compile", "precision"),
+    *("frames", "stop", "eval", "best_metric", "best_mode", "checkpoint_seconds"),
+    *("logger", "progress", "device", "compile", "precision"),
     *WORKER_OPTIONS,
 )
 
@@ -77,8 +77,9 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
 
     Args:
         path: the run folder, or one of its checkpoints.
-        **changes: new values of `frames`, `stop`, `eval`, `checkpoint_seconds`, `logger`,
-            `progress`, `device`, `compile`, `precision`, or the options of the workers.
+        **changes: new values of `frames`, `stop`, `eval`, `best_metric`, `best_mode`,
+            `checkpoint_seconds`, `logger`, `progress`, `device`, `compile`, `precision`, or the
+            options of the workers.
     """
     run = RunFolder.holding(path)
     before = run.read_config()
@@ -101,7 +102,10 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
         if latest.get("env_steps", 0) >= config.frames or (by_rule and config.stop == before.stop):
             _say(f"{run.path} has finished; to go on, raise --frames or change a rule of --stop")
             return latest
-        scored_by = [(best_metric(each), each.eval.env_kwargs) for each in (config, began_with)]
+        scored_by = [
+            (best_metric(each), each.best_mode, each.eval.env_kwargs)
+            for each in (config, began_with)
+        ]
         if saved is not None and scored_by[0] != scored_by[1]:  # the old score says nothing now
             saved["training"]["best"] |= {"score": None, "total": 0.0}
             saved["training"]["best"] |= dict.fromkeys(("episodes", "judged"), latest["episodes"])
@@ -145,6 +149,7 @@ def _run(
         policy, critics = build_policy(env, config), None
         if saved is not None:
             load_policy(saved["policy"], env, policy)
+            check_evaluation(config, env, policy)
         elif config.init_from:
             critics = start_from(config.init_from, env, policy)
         stepper = build_stepper(env, policy, config, run.scratch)

@@ -13,13 +13,12 @@ from tdmarl import keys
 from tdmarl._utils import check_fits, own_randomness
 from tdmarl.algorithms import MAPPO, Algorithm, OffPolicyAlgorithm, checked_terms
 from tdmarl.collectors import Collector
-from tdmarl.config import Config, build_env, build_eval_env, build_policy, entry_factory, env_count
+from tdmarl.config import Config, build_env, build_policy, entry_factory, env_count
 from tdmarl.data import count
 from tdmarl.envs import SerialAdapter, checked_device, is_vectorised
 from tdmarl.masks import flag
-from tdmarl.runs import load_policy, policy_state
 from tdmarl.trainers._assembly import acting_policy, build_stepper
-from tdmarl.trainers._evaluation import check_best_metric
+from tdmarl.trainers._evaluation import check_evaluation
 from tdmarl.trainers._stepper import Stepper, checked_metrics
 
 _ENVS, _STRIDE = 16, 10
@@ -64,10 +63,7 @@ def run_trial(config: Config) -> Trial:
         stack.callback(env.close, raise_if_closed=False)
         policy = build_policy(env, config)
         stepper = build_stepper(env, policy, dataclasses.replace(config, compile=False))
-        check_best_metric(config, env)
-        if config.eval.env_kwargs:
-            other = stack.enter_context(contextlib.closing(build_eval_env(config, config.seed, 1)))
-            load_policy(policy_state(other, policy), other, build_policy(other, config))
+        check_evaluation(config, env, policy)
         envs, slots = env.batch_size[0], {g: len(agents) for g, agents in env.group_map.items()}
         flexible = vectorised or isinstance(getattr(env, "base_env", env), SerialAdapter)
         real_envs = env_count(config) if flexible else envs * max(1, config.workers)

@@ -29,7 +29,7 @@ class _Rearrange(Reshape):
             check_choice("group", group, sizes)
         self._plan = plan = self._make_plan(sizes)
         self._place = {
-            seat: (new, i) for new, table in plan.items() for i, seat in enumerate(table)
+            place: (new, i) for new, places in plan.items() for i, place in enumerate(places)
         }
         self._sources = {old for old, _ in self._place}
         for new in plan:
@@ -42,12 +42,12 @@ class _Rearrange(Reshape):
         plan = self._adopt({group: len(names) for group, names in group_map.items()})
         return {
             group: names for group, names in group_map.items() if group not in self._sources
-        } | {new: [group_map[old][slot] for old, slot in table] for new, table in plan.items()}
+        } | {new: [group_map[old][slot] for old, slot in places] for new, places in plan.items()}
 
     def _needs_action_mask(self, actions: Composite) -> list[str]:
         needy = []
-        for table in (self._plan or {}).values():
-            olds = list(dict.fromkeys(old for old, _ in table))
+        for places in (self._plan or {}).values():
+            olds = list(dict.fromkeys(old for old, _ in places))
             specs = [actions[old][(0,) * actions[old].ndim][keys.ACTION] for old in olds]
             masked = any(keys.ACTION_MASK in self.parent.observation_spec[old] for old in olds)
             if masked or any(spec != specs[0] for spec in specs):
@@ -57,27 +57,32 @@ class _Rearrange(Reshape):
     def _forward(self, data: TensorDictBase) -> TensorDictBase:
         plan = self._plan or self._adopt({g: data.get(g).shape[-1] for g in groups_in(data)})
         old = {group: data.pop(group) for group in self._sources if group in data}
-        for new, table in plan.items():
-            if any(group in old for group, _ in table):
-                data.set(new, _join(new, table, old, data))
+        for new, places in plan.items():
+            if any(group in old for group, _ in places):
+                data.set(new, _join(new, places, old, data))
         return data
 
     def _backward(self, data: TensorDictBase, group: str, key: Any, shape: torch.Size) -> Any:
-        table = [self._place[group, slot] for slot in range(shape[0])]
-        entries = {new: data.get(new).get(key, None) for new, _ in table}
+        places = [self._place[group, slot] for slot in range(shape[0])]
+        entries = {new: data.get(new).get(key, None) for new, _ in places}
         if any(entry is None for entry in entries.values()):
             return None
         crop = (..., *map(slice, shape[1:]))
-        return torch.stack([entries[new].select(data.ndim, i)[crop] for new, i in table], data.ndim)
+        return torch.stack(
+            [entries[new].select(data.ndim, i)[crop] for new, i in places], data.ndim
+        )
 
 
 def _join(
-    name: str, table: list[tuple[str, int]], old: Mapping[str, TensorDictBase], data: TensorDictBase
+    name: str,
+    places: list[tuple[str, int]],
+    old: Mapping[str, TensorDictBase],
+    data: TensorDictBase,
 ) -> TensorDictBase:
     """One group from the slots of others. Each entry is padded with zeros at its end."""
     dim = data.ndim
-    sources = {group: old[group] for group, _ in table if group in old}
-    joined = data.empty(batch_size=(*data.shape, len(table)))
+    sources = {group: old[group] for group, _ in places if group in old}
+    joined = data.empty(batch_size=(*data.shape, len(places)))
     paths = dict.fromkeys(key for agents in sources.values() for key in agents.keys(True, True))
     for key in paths:
         found = {g: agents.get(key) for g, agents in sources.items() if key in agents.keys(True)}
@@ -89,7 +94,7 @@ def _join(
             )
         shape = functools.reduce(_larger, (x.shape[dim + 1 :] for x in found.values()))
         entry = next(iter(found.values())).new_zeros((*joined.shape, *shape))
-        for i, (group, slot) in enumerate(table):
+        for i, (group, slot) in enumerate(places):
             if group in found:
                 value = found[group].select(dim, slot)
                 entry.select(dim, i)[(..., *map(slice, value.shape[dim:]))] = value
@@ -129,9 +134,9 @@ class Regroup(_Rearrange):
     def _make_plan(self, sizes: Mapping[str, int]) -> Plan:
         if self._group_map is None:
             raise UsageError("data holds no names of agents; give Regroup the env's group_map")
-        table = {n: (g, i) for g, names in self._group_map.items() for i, n in enumerate(names)}
-        wanted = checked_groups(self._wanted, table)
-        return {group: [table[name] for name in names] for group, names in wanted.items()}
+        places = {n: (g, i) for g, names in self._group_map.items() for i, n in enumerate(names)}
+        wanted = checked_groups(self._wanted, places)
+        return {group: [places[name] for name in names] for group, names in wanted.items()}
 
 
 class MergeGroups(_Rearrange):

@@ -8,9 +8,11 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from toy_envs import Scripted
 
 from tdmarl import make_env
-from tdmarl.comm_models import Actor
+from tdmarl.comm_models import Actor, SuperAgent
 from tdmarl.comm_models._distributions import Choices, SquashedNormal
 from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
+from tdmarl.trainers import evaluate
+from tdmarl.transforms import AddAgentIndex
 
 
 def env_with(space):
@@ -94,3 +96,25 @@ def test_the_network_equals_plain_layers(activation, slots):
         x = (layer.weight @ x.unsqueeze(-1)).squeeze(-1) + layer.bias
         x = x if layer is net.layers[-1] else ACTIVATIONS[activation](x)
     torch.testing.assert_close(net(inputs), x, atol=1e-5, rtol=1e-5)
+
+
+def test_an_encoder_is_built_from_one_agents_spec_and_gets_nested_rows():
+    class Nested(torch.nn.Module):
+        def __init__(self, spec):
+            super().__init__()
+            self.shapes = {key: tuple(leaf.shape) for key, leaf in spec.items()}
+            self.dropout = torch.nn.Dropout()
+
+        def forward(self, seen):
+            self.seen = seen
+            return self.dropout(torch.cat([seen["observation"][:, None], seen["agent_index"]], -1))
+
+    env = make_env("toy_envs:Matching", 3).append_transform(AddAgentIndex())
+    actor = Actor(env, "small", encoder=Nested)
+    actor(env.reset())
+    encoder = actor.features.module
+    assert (encoder.shapes, encoder.seen.shape) == ({"observation": (), "agent_index": (2,)}, (6,))
+    policy, modes = SuperAgent([actor, Actor(env, "large")]), set()
+    encoder.register_forward_hook(lambda module, *_: modes.add(module.dropout.training))
+    evaluate(env, policy, 3)
+    assert (modes, encoder.dropout.training) == ({False}, True)

@@ -12,6 +12,7 @@ from vmas.simulator.scenario import BaseScenario
 
 from tdmarl import make_env
 from tdmarl._compile import program
+from tdmarl.collectors import Collector
 from tdmarl.envs._vmas.checking import follow
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly", "ignore:.*one env at a time")
@@ -202,3 +203,19 @@ def test_vmas_is_left_unpatched(interpreted):
     env = make_env(Plain, num_envs=4, compile=True)
     assert dict(vars(World)) == before
     assert not any(map(callable, vars(env.raw_env.world).values()))
+
+
+@pytest.mark.filterwarnings("error:.*runs eagerly")
+def test_a_schedule_of_a_scenarios_number_needs_one_more_graph(interpreted):
+    rewards, graphs = [], []
+    for compile in (False, True):
+        env = make_env("vmas/navigation", 3, seed=0, n_agents=2, max_steps=7, compile=compile)
+        torch.manual_seed(0)
+        batches = iter(Collector(env, frames_per_batch=3))
+        for step in range(20):
+            env.set_parameters(pos_shaping_factor=1.0 + step)
+            rewards.append(next(batches)["next", "agents", "reward"].clone())
+            graphs.append(program.compile_count())
+    torch.testing.assert_close(rewards[20:], rewards[:20], atol=1e-4, rtol=1e-4)
+    assert graphs[23] == graphs[-1]
+    assert env._compiled.eager_steps <= 1

@@ -1,3 +1,4 @@
+import gymnasium
 import pytest
 from gymnasium import spaces
 from toy_envs import Scripted
@@ -53,3 +54,20 @@ def test_agents_with_unequal_spaces_get_a_group_each():
     action_spaces = {"a_0": spaces.Discrete(3), "a_1": spaces.Discrete(5)}
     env = make_env(Scripted, action_spaces=action_spaces)
     assert env.group_map == {"a_0": ["a_0"], "a_1": ["a_1"]}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_parameter_reaches_every_raw_env(workers):
+    env = make_env("toy_envs:Matching", 4, seed=0, workers=workers)
+    env.set_parameters(reward=5.0)
+    rewards = env.rollout(20, break_when_any_done=False)["next", "small", "reward"]
+    assert rewards.flatten(1).amax(1).tolist() == [5] * 4
+    with pytest.raises(ValueError, match="env parameter 'rewrd'; did you mean 'reward'"):
+        env.set_parameters(rewrd=1)
+    env.close(raise_if_closed=False)
+
+
+def test_a_parameter_reaches_the_envs_of_a_vector_env():
+    env = make_env(lambda: gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="sync"))
+    env.set_parameters(gravity=1.0)
+    assert [each.unwrapped.gravity for each in env.raw_env.envs] == [1, 1]

@@ -66,6 +66,8 @@ class VmasAdapter(TeamEnv):
 
     def _set_parameter(self, name: str, value: Any) -> None:
         scenario = self.raw_env.scenario
+        if self._compiled is not None and isinstance(value, float):  # or each needs a new graph
+            value = torch.full((), value, device=self.device)
         owners = [scenario] if hasattr(scenario, name) else [scenario, self.raw_env]
         set_attribute(owners, name, value)
 
