@@ -119,6 +119,7 @@ class ModuleChannel(Channel):
     def receive(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
         messages, sent, own = inbox
         anyone = sent.any(-1)
+        sent = sent | ~anyone[..., None]  # a mean or a softmax over nobody would give NaN gradients
         if own is None:
             messages = messages.unsqueeze(-3).expand(*features.shape[:-1], -1, -1)
             messages = torch.cat([messages, features.unsqueeze(-2)], -2)

@@ -67,7 +67,9 @@ class GroupConfig(AlgorithmOptions):
         own: Any = vars(self)  # it is frozen
         own.update(named_plugins({name: own[name] for name in PLUGINS}))
         for name, built_in in {"algo": BUILT_IN, "comm": ["none", *CHANNELS]}.items():
-            if not is_plugin(checked_type(name, own[name], str)):
+            if checked_type(name, own[name], str).endswith(".py"):
+                raise UsageError(f"{name} {own[name]!r} names only a file; write FILE.py:NAME")
+            if not is_plugin(own[name]):
                 check_choice(name, own[name], list(built_in))
         own.update(own_defaults(self.algo, own.pop("_left_out", ())))
         check_types(self)

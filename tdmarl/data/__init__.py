@@ -6,9 +6,8 @@ from tdmarl.data._counts import mark_idle as mark_idle
 from tdmarl.data._joining import cut_off as cut_off
 from tdmarl.data._joining import join as join
 from tdmarl.data._joining import padded as padded
-from tdmarl.data._minibatches import MinibatchSampler as MinibatchSampler
+from tdmarl.data._minibatches import MinibatchSampler, lean_rows, minibatches
 from tdmarl.data._minibatches import even_length as even_length
-from tdmarl.data._minibatches import lean_rows, minibatches
 from tdmarl.data._minibatches import take as take
 from tdmarl.data._replay import Replay
 from tdmarl.data._split import even_sizes as even_sizes

@@ -194,3 +194,26 @@ def test_an_encoder_runs_once_per_agent_per_step():
 def test_concat_refuses_another_team_size():
     with pytest.raises(ValueError, match="4 slots got 5; keep the team's size"):
         output(actor_with(Concat()), torch.zeros(1, 5, 4))
+
+
+class Mean(nn.Module):
+    def forward(self, features, mask):
+        total = (features * mask[..., None]).sum(1, keepdim=True)
+        return (total / mask.sum(1).view(-1, 1, 1)).expand_as(features)
+
+
+def test_a_plain_module_never_sees_a_row_in_which_nobody_speaks():
+    env = make_env("tdmarl/traffic_junction", 4)  # which starts with no car
+    actor = Actor(env, "car", channel=Mean())
+    actor.get_dist(env.reset()).entropy().sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in actor.parameters())
+
+
+def test_across_groups_a_plain_module_gets_the_senders_and_one_receiver():
+    env = make_env("vmas/simple_tag", 2, num_good_agents=2)
+    hunters, prey = Actor(env, "adversary"), Actor(env, "agents")
+    prey.listen_to(hunters, Mean())
+    said, own = torch.randn(2, 3, 64), torch.randn(2, 2, 64)
+    inbox = Inbox(said, torch.ones(2, 3, dtype=torch.bool), None)
+    heard = prey.links[0].channel.receive(own, None, inbox)
+    torch.testing.assert_close(heard, (said.sum(1, keepdim=True) + own) / 4)

@@ -216,6 +216,7 @@ def entry(name, **arguments):
         (["--encoder", "own_parts:Misfit"], "the encoder Misfit fails on the shape [3, 2]"),
         (["--encoder", "own_parts:Encoder", "--encoder_kwargs", '{"widht": 1}'], "mean 'width'"),
         (["--encoder", "own_parts:Pooling", "--encoder_kwargs", '{"size": 1}'], "of Pooling"),
+        (["--comm", "own_parts.py"], "names only a file"),
         (["--comm", "nowhere:Channel"], "no module named 'nowhere'"),
         (["--comm", "own_parts:Summing"], "return [rows, slots, any width]"),
         (["--comm", "own_parts:Narrow"], "Narrow.receive gave the shape [2, 2, 1]"),
