@@ -4,7 +4,8 @@ from helpers import collect, gradients, weights
 from torchrl.envs import check_env_specs
 
 from tdmarl import make_env
-from tdmarl.collectors import minibatches
+from tdmarl.collectors import Collector, minibatches
+from tdmarl.collectors._storage import Storage
 from tdmarl.comm_models import Actor, Critic
 from tdmarl.envs._vmas.checking import follow
 from tdmarl.losses import MAPPOLoss
@@ -84,3 +85,21 @@ def test_it_learns_compiled_and_in_bf16(tmp_path):
     options = {"device": "cuda", "compile": True, "precision": "bf16", "progress": False}
     train(Config(env="vmas/navigation", env_kwargs={"n_agents": 3}, **options), tmp_path)
     assert evaluate(*load_run(tmp_path))["return"] > 7
+
+
+@pytest.mark.filterwarnings("error:.*(runs eagerly|without a CUDA graph)")
+def test_a_compiled_batch_waits_for_the_gpu_once(monkeypatch):
+    env = make_env("vmas/navigation", 64, seed=0, device="cuda", compile=True, max_steps=20)
+    batches = iter(Collector(env, Actor(env, "agents"), frames_per_batch=64 * 8, compile=True))
+    next(batches), next(batches)
+    storage_write = Storage.write
+
+    def without_waits(self, t, row):  # from the end of the first step to the end of the last
+        torch.cuda.set_sync_debug_mode("error" if t < 7 else "default")
+        storage_write(self, t, row)
+
+    monkeypatch.setattr(Storage, "write", without_waits)
+    try:
+        assert next(batches)["next", "done"][:, 3].any()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

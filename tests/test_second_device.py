@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from helpers import weights
 
+from tdmarl._utils import reads
 from tdmarl.collectors import Budget
 from tdmarl.trainers import (
     Config,
@@ -75,9 +76,10 @@ def run_all(folder, device):
     assert export_run(folder / device / "qmix", folder / "policy.pt2")
 
 
-def test_runs_train_resume_evaluate_and_export_there_as_on_the_cpu(tmp_path):
+def test_runs_train_resume_evaluate_and_export_there_as_on_the_cpu(tmp_path, monkeypatch):
     variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     subprocess.run([sys.executable, __file__, tmp_path], env=variables, check=True)
+    monkeypatch.setattr(reads, "_FREE", ())  # a task draws new starts at each step there
     run_all(tmp_path, "cpu")
     for name in RUNS:
         got, wanted = (weights(tmp_path / device / name) for device in ("far", "cpu"))

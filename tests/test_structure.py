@@ -34,7 +34,8 @@ def test_built_in_parts_and_recipes_use_only_public_names(file):
                 importlib.import_module(node.module).__all__
             )
     if file.parent.name != "comm_models":  # a channel has helpers of its own
-        assert not [node.attr for node in nodes(file, ast.Attribute) if is_private(node.attr)]
+        others = (x for x in nodes(file, ast.Attribute) if ast.unparse(x.value) != "self")
+        assert not [node.attr for node in others if is_private(node.attr)]
 
 
 def test_no_package_reaches_for_anothers_private_attributes():

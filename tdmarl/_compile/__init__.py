@@ -6,11 +6,11 @@ caller must know when a trace still holds.
 """
 
 from tdmarl._compile.attributes import is_off
-from tdmarl._compile.function import Compiled, fall_back, put, written
+from tdmarl._compile.function import Compiled, fall_back, flat, put, written
 from tdmarl._compile.program import Program, check_compiler
 from tdmarl._compile.rewrites import Rewrites
 from tdmarl._compile.speed import Speed
-from tdmarl._compile.tracer import Tracer, Untraceable, is_tracing, require, storage_of
+from tdmarl._compile.tracer import Tracer, Untraceable, is_tracing, require
 
 __all__ = [
     "Compiled",
@@ -21,10 +21,10 @@ __all__ = [
     "Untraceable",
     "check_compiler",
     "fall_back",
+    "flat",
     "is_off",
     "is_tracing",
     "put",
     "require",
-    "storage_of",
     "written",
 ]

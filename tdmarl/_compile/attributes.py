@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+
+from tdmarl._utils import without_dispatch_modes
 
 Objects = Callable[[], Iterable[object]]
 
@@ -84,7 +85,7 @@ class Attributes:
             key = id(owner), name
             if id(owner) in self._tunable and _is_tunable(value):
                 if key not in self._floats:
-                    with _disable_current_modes():
+                    with without_dispatch_modes():
                         tensor = torch.full((), float(value), device=self._device)
                     self._floats[key] = [owner, name, value, tensor]
                 return self._floats[key][-1]

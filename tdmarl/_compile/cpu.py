@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from tdmarl._utils import TorchDispatchMode
 
 aten = torch.ops.aten
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from tdmarl._compile.attributes import Attributes, Objects
 from tdmarl._compile.cpu import CpuKernels
 from tdmarl._compile.program import Program, check_compiler
 from tdmarl._compile.rewrites import Rewrites
 from tdmarl._compile.tracer import Tracer, Untraceable
+from tdmarl._utils import tree_map_only
 
 Function = Callable[..., Mapping[Any, Tensor]]
 
@@ -109,11 +109,16 @@ def leaves(rows: Any) -> tuple[list[tuple[str, ...]], list[Tensor]]:
     return names, tensors
 
 
+def flat(rows: Any) -> dict[Any, Tensor]:
+    """The tensors by their full keys."""
+    return dict(zip(*leaves(rows), strict=True))
+
+
 def written(
     module: Callable[[TensorDictBase], TensorDictBase], rows: TensorDictBase
 ) -> dict[Any, Tensor]:
     """The entries that `module` sets in a copy of `rows`."""
-    before = dict(zip(*leaves(rows), strict=True))
+    before = flat(rows)
     after = zip(*leaves(module(rows.copy())), strict=True)
     return {name: tensor for name, tensor in after if tensor is not before.get(name)}
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tdmarl._compile.tracer import Tracer, Untraceable, place
+from tdmarl._utils import tree_leaves
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow", "and", "or")
 _ELEMENTWISE = {

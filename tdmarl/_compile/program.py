@@ -1,30 +1,25 @@
 """A finished trace, compiled and ready to run."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from tdmarl._compile.cuda import CudaGraph
+from tdmarl._compile.cuda import Kernel, captured
 from tdmarl._compile.tracer import Tracer, Untraceable
+from tdmarl._utils import compile_graph, compiler_names
 from tdmarl.errors import UsageError
 
-Kernel = Callable[..., Sequence[Tensor]]
-
 _KERNELS: dict[tuple[Any, ...], Kernel] = {}  # traces often differ only in what their inputs are
-# Inductor's patterns would undo `CpuKernels`.
-_OPTIONS: dict[str, Any] = dict.fromkeys(
-    ("size_asserts", "alignment_asserts", "scalar_asserts", "pattern_matcher"), False
-)
+_OPTIONS = dict.fromkeys(("size_asserts", "alignment_asserts", "scalar_asserts"), False)
+_ON_A_CPU: dict[str, Any] = {"pattern_matcher": False}  # its patterns would undo `CpuKernels`
 _FUSED_PRODUCTS = {"cpp.enable_floating_point_contract_flag": "fast"}
 
 
 def check_compiler() -> None:
-    from torch._inductor import config
-
-    names = list(filter(None, config.cpp.cxx))
+    names = compiler_names()
     if not any(map(shutil.which, names)):
         raise UsageError(
             f"compiling needs a C++ compiler, and {names[-1]} isn't installed; install one "
@@ -56,7 +51,7 @@ class Program:
         *,
         fused_products: bool = False,
     ) -> None:
-        self._options = _OPTIONS | (_FUSED_PRODUCTS if fused_products else {})
+        self._cpu_options = _ON_A_CPU | (_FUSED_PRODUCTS if fused_products else {})
         written, places = tracer.written(), {id(x): i for i, x in enumerate(arguments)}
         distinct = {id(x): x for x in (*outputs, *written)}
         self._module = tracer.finish(list(distinct.values()))
@@ -78,10 +73,13 @@ class Program:
         self.identity = self._module.code, *((x.shape, x.dtype, x.device) for x in inputs)
         self._kernel: Kernel | None = None
 
-    def __call__(self, arguments: Sequence[Tensor], *, draw: bool = True) -> list[Tensor] | None:
+    def __call__(
+        self, arguments: Sequence[Tensor], *, draw: bool = True, flags: list[Tensor] | None = None
+    ) -> list[Tensor] | None:
         """The outputs; or `None`, with nothing changed, if a guard fails.
 
-        Without `draw`, it uses the draws that the trace has made.
+        Without `draw`, it uses the draws that the trace has made. With `flags`, it doesn't wait for
+        its guards: it goes on as if they held, and appends a number that is 0 if they did.
         """
         inputs = self._inputs.copy()
         for i, place in self._given:
@@ -95,7 +93,9 @@ class Program:
         if self._kernel is None:
             self._kernel = self._compile(inputs)
         results = self._kernel(*inputs)
-        if self._guards and (failed := int(results[-1])):
+        if self._guards and flags is not None:
+            flags.append(results[-1])
+        elif self._guards and (failed := int(results[-1])):
             self.failure = self._guards[failed - 1]
             return None
         for target, index in self._writes:
@@ -103,26 +103,24 @@ class Program:
         return [results[i] for i in self._outputs]
 
     def _compile(self, inputs: list[Tensor]) -> Kernel:
-        key = *self.identity, torch.get_num_threads()
+        on_gpu = any(x.is_cuda for x in inputs)
+        key = *self.identity, torch.get_num_threads(), torch.get_float32_matmul_precision()
         if key not in _KERNELS:
             examples = [x.detach().clone() for x in inputs]
-            _KERNELS[key] = _inductor(self._module, examples, self._options)
+            _KERNELS[key] = _inductor(
+                self._module, examples, _OPTIONS | ({} if on_gpu else self._cpu_options)
+            )
         del self._module
-        if not any(x.is_cuda for x in inputs):
+        if not on_gpu:
             return _KERNELS[key]
         changing = [i for i, _ in (*self._given, *self._draws, *self._strided) if i is not None]
-        return CudaGraph(_KERNELS[key], inputs, changing)
+        return captured(_KERNELS[key], inputs, changing)
 
 
 def _inductor(module: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Kernel:
     """Inductor keeps what it compiles on disk, in `TORCHINDUCTOR_CACHE_DIR`."""
-    from torch._inductor import standalone_compile
-
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            options = {"config_patches": settings}
-            return standalone_compile(
-                module, inputs, dynamic_shapes="from_example_inputs", options=options
-            )
+            return compile_graph(module, inputs, settings)
     except Exception as error:
         raise Untraceable(f"Inductor fails on it ({str(error).strip().splitlines()[0]})") from error

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from tdmarl._compile.branches import removable_body
 from tdmarl._compile.masks import Selections
 from tdmarl._compile.tracer import Tracer, caller, place
+from tdmarl._utils import tree_leaves, without_dispatch_modes
 
 # These read a tensor's values without the dispatcher, where the tracer would see it.
 _READS = {"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"}
@@ -36,7 +35,7 @@ class Rewrites(TorchFunctionMode):
                 return True
         elif name in _READS:
             self._guard(args[0])
-            with _disable_current_modes():
+            with without_dispatch_modes():
                 return self._selections.call(func, args, kwargs)
         elif name in _FROM_LISTS:
             lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
@@ -46,7 +45,7 @@ class Rewrites(TorchFunctionMode):
         return self._selections.call(func, args, kwargs)
 
     def _guard(self, tensor: Tensor) -> None:
-        with _disable_current_modes():
+        with without_dispatch_modes():
             values = tensor.detach().clone()
         self._tracer.guard(tensor == torch.ops.aten.lift_fresh(values), place())
 

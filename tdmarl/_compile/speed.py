@@ -2,29 +2,43 @@
 
 import contextlib
 import functools
-import platform
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from tdmarl._utils import has_native_bf16
 from tdmarl.errors import check_choice
 
 
 @dataclass(frozen=True)
 class Speed:
-    """How models run. In bf16, matrix products are; weights and all that follows them are fp32."""
+    """How models run. `precision` is that of their matrix products; all else is fp32."""
 
     compile: bool = False
     precision: str = "fp32"
 
     def __post_init__(self) -> None:
-        check_choice("precision", self.precision, ("fp32", "bf16"))
+        check_choice("precision", self.precision, ("fp32", "tf32", "bf16"))
+
+    @contextlib.contextmanager
+    def products(self, device: torch.device | None) -> Iterator[None]:
+        """Goes round forward and backward passes, and compiled graphs. Only GPUs have TF32."""
+        if self.precision != "tf32" or device is None or device.type != "cuda":
+            yield
+            return
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
 
     def autocast(self, device: torch.device | None) -> Any:
         kind = "cpu" if device is None else device.type
-        if self.precision == "fp32" or (kind == "cpu" and not cpu_has_bf16()):
+        if self.precision != "bf16" or (kind == "cpu" and not cpu_has_bf16()):
             return contextlib.nullcontext()
         return torch.autocast(kind, torch.bfloat16, cache_enabled=False)
 
@@ -32,16 +46,10 @@ class Speed:
 @functools.cache
 def cpu_has_bf16() -> bool:
     """Warns, once, if it hasn't."""
-    on_x86 = platform.machine() in ("x86_64", "AMD64")
-    # On x86, oneDNN also says yes where it only emulates bf16.
-    if torch.cpu._is_avx512_bf16_supported() if on_x86 else _onednn_has_bf16():
+    if has_native_bf16():
         return True
     warnings.warn(
         "this CPU has no bf16 instructions, so the networks run in fp32, which is faster on it",
         stacklevel=2,
     )
     return False
-
-
-def _onednn_has_bf16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

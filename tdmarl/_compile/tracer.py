@@ -10,9 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
+
+from tdmarl._utils import (
+    TorchDispatchMode,
+    dispatch_modes,
+    schema_of,
+    storage_of,
+    tree_leaves,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
 _TORCH, _OWN = str(Path(torch.__file__).parent), str(Path(__file__).parent)
@@ -25,12 +32,12 @@ class Untraceable(Exception):
 
 
 def is_tracing() -> bool:
-    return any(isinstance(mode, Tracer) for mode in _get_current_dispatch_mode_stack())
+    return any(isinstance(mode, Tracer) for mode in dispatch_modes())
 
 
 def require(condition: Tensor) -> None:
     """While tracing: the graph only holds where this does. Elsewhere, the code runs eagerly."""
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in dispatch_modes():
         if isinstance(mode, Tracer):
             mode.guard(condition, "")
 
@@ -46,10 +53,6 @@ def caller() -> FrameType:
 def place() -> str:
     frame = caller()
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-
-
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 class Tracer(TorchDispatchMode):
@@ -243,8 +246,10 @@ def _renamed(graph: fx.Graph) -> fx.Graph:
 
 def targets_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that an operator writes to."""
-    if not func._schema.is_mutable:
+    if not schema_of(func).is_mutable:
         return []
-    given = {a.name: value for a, value in zip(func._schema.arguments, args, strict=False)} | kwargs
-    names = (a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write)
+    given = {
+        a.name: value for a, value in zip(schema_of(func).arguments, args, strict=False)
+    } | kwargs
+    names = (a.name for a in schema_of(func).arguments if a.alias_info and a.alias_info.is_write)
     return [x for x in tree_leaves([given.get(name) for name in names]) if isinstance(x, Tensor)]

@@ -1,7 +1,7 @@
 """Helpers that several packages share."""
 
 from tdmarl._utils.actions import choice_mask, random_actions
-from tdmarl._utils.by_env import ENV_IDS, env_ids, recall, remember
+from tdmarl._utils.by_env import ENV_IDS, env_ids, on_host, recall, remember
 from tdmarl._utils.moments import Moments, Standardizer
 from tdmarl._utils.names import RESERVED, Groups, check_group_name, checked_groups, name_of
 from tdmarl._utils.output import checked_output, replacing
@@ -17,8 +17,28 @@ from tdmarl._utils.plugins import (
     takes,
     tried,
 )
+from tdmarl._utils.private_torch import (
+    TorchDispatchMode,
+    compile_graph,
+    compiler_names,
+    dispatch_modes,
+    foreach_copy_,
+    foreach_lerp_,
+    foreach_mul,
+    has_native_bf16,
+    schema_of,
+    storage_of,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    version_of,
+    without_dispatch_modes,
+)
 from tdmarl._utils.ram import check_fits, readable
+from tdmarl._utils.reads import Pending, note, noted, reads_are_free, to_device
 from tdmarl._utils.saved import (
+    copied,
     env_state,
     load_env_state,
     load_episodes,
@@ -27,7 +47,14 @@ from tdmarl._utils.saved import (
     save_episodes,
     unpack,
 )
-from tdmarl._utils.seeds import derived_seed, or_random, own_randomness, seed_everything
+from tdmarl._utils.seeds import (
+    derived_seed,
+    generator_states,
+    or_random,
+    own_randomness,
+    seed_everything,
+    set_generator_states,
+)
 from tdmarl._utils.types import JSON, Count, JSONList, check_types, checked_type, expected
 
 __all__ = [
@@ -38,7 +65,9 @@ __all__ = [
     "Groups",
     "JSONList",
     "Moments",
+    "Pending",
     "Standardizer",
+    "TorchDispatchMode",
     "absolute",
     "check_arguments",
     "check_fits",
@@ -48,31 +77,54 @@ __all__ = [
     "checked_output",
     "checked_type",
     "choice_mask",
+    "compile_graph",
+    "compiler_names",
     "construct",
+    "copied",
     "derived_seed",
     "described",
+    "dispatch_modes",
     "env_ids",
     "env_state",
     "expected",
+    "foreach_copy_",
+    "foreach_lerp_",
+    "foreach_mul",
+    "generator_states",
+    "has_native_bf16",
     "import_module",
     "is_plugin",
     "load_env_state",
     "load_episodes",
     "load_plugin",
     "name_of",
+    "note",
+    "noted",
+    "on_host",
     "or_random",
     "own_randomness",
     "pack",
     "plugin_name",
     "random_actions",
     "readable",
+    "reads_are_free",
     "recall",
     "remember",
     "replacing",
     "restore_generator",
     "save_episodes",
+    "schema_of",
     "seed_everything",
+    "set_generator_states",
+    "storage_of",
     "takes",
+    "to_device",
+    "tree_flatten_with_path",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
     "tried",
     "unpack",
+    "version_of",
+    "without_dispatch_modes",
 ]

@@ -4,9 +4,12 @@
 were broken off gets a new id. Without the entry, each batch continues the one before it.
 """
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+
+from tdmarl._utils.reads import noted
 
 ENV_IDS = ("collector", "env_ids")
 
@@ -14,6 +17,13 @@ ENV_IDS = ("collector", "env_ids")
 def env_ids(batch: TensorDictBase) -> Tensor | None:
     ids = batch.get(ENV_IDS, None)
     return None if ids is None else ids[:, 0]
+
+
+def on_host(ids: Tensor) -> np.ndarray:
+    """Those of a collector's whole batch are known without a read."""
+    known = noted(ids)
+    is_whole = known is not None and (len(ids), ids.stride(0)) == (len(known), 1)
+    return known if is_whole else ids.cpu().numpy()
 
 
 def recall(table: Tensor, ids: Tensor | None) -> Tensor:
@@ -29,5 +39,5 @@ def remember(table: Tensor | None, ids: Tensor | None, values: Tensor) -> Tensor
     if ids is None:
         return values
     table = values[:0] if table is None else table.to(values.device)
-    more = values.new_zeros(max(0, int(ids.max()) + 1 - len(table)), *values.shape[1:])
+    more = values.new_zeros(max(0, int(on_host(ids).max()) + 1 - len(table)), *values.shape[1:])
     return torch.cat([table, more]).index_copy_(0, ids, values)

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torchrl.envs import TransformedEnv
 
+from tdmarl._utils.private_torch import tree_map_only
+
 _KIND = "tdmarl_kind"
 
 
@@ -24,6 +26,11 @@ def pack(value: Any, *, copy: bool = True) -> Any:
 def unpack(value: Any, device: torch.device | None, *, copy: bool = True) -> Any:
     """The reverse of `pack`, as another copy."""
     return _Copier(torch.device(device or "cpu"), copy).unpack(value)
+
+
+def copied(value: Any) -> Any:
+    """A copy in which each tensor stays on its device, so that nothing waits."""
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), value)
 
 
 class _Copier:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchrl.envs import EnvBase
 
+from tdmarl._utils import Pending
 from tdmarl.algorithms._option import Option, option
 from tdmarl.algorithms._tied import Step, TiedGroups, tie
 from tdmarl.comm_models import Actor, Critic, SuperAgent
@@ -304,7 +305,11 @@ class Algorithm:
         if self._means is None:
             means = [torch.stack(values).float().mean() for values in self._logged.values()]
             self._means = dict(
-                zip(self._logged, torch.stack(means).tolist() if means else (), strict=True)
+                zip(
+                    self._logged,
+                    Pending(torch.stack(means)).get().tolist() if means else (),
+                    strict=True,
+                )
             )
         counters = {name: getattr(self, name) for name in self.counters}
         return counters | {"lr": self.optimizer.param_groups[0]["lr"]} | self._means

@@ -12,7 +12,7 @@ from torch.nn.utils import get_total_norm
 
 from tdmarl import keys
 from tdmarl._compile import Compiled, Speed, is_tracing, put, written
-from tdmarl._utils import described
+from tdmarl._utils import described, foreach_mul
 from tdmarl.data import cut_off, mark_idle, padded, take
 from tdmarl.errors import UsageError
 from tdmarl.masks import blank
@@ -174,7 +174,7 @@ def _clipped(grads: list[Tensor], limit: float | None, like: Tensor) -> tuple[Te
     grads = [grad.contiguous() for grad in grads]
     if is_tracing():
         return norm, [grad * scale for grad in grads]
-    return norm, list(torch._foreach_mul(grads, scale))
+    return norm, list(foreach_mul(grads, scale))
 
 
 def _padded(rows: TensorDictBase, size: int) -> TensorDictBase:

@@ -177,11 +177,16 @@ class ExploringAlgorithm(OffPolicyAlgorithm):
         0.2, "The share of the run in which it goes from one to the other.", 0, 1
     )
 
+    _exploration: float | None = None
+
     def explore(self, progress: float) -> None:
         first, last, share = self.exploration_start, self.exploration_end, self.exploration_share
         if (amount := getattr(self.actor, "exploration", None)) is not None:
-            amount.fill_(first + (progress / share if progress < share else 1) * (last - first))
+            self._exploration = first + (progress / share if progress < share else 1) * (
+                last - first
+            )
+            amount.fill_(self._exploration)
 
     def metrics(self) -> dict[str, float]:
-        amount = getattr(self.actor, "exploration", None)
-        return super().metrics() | ({} if amount is None else {"exploration": float(amount)})
+        amount = self._exploration
+        return super().metrics() | ({} if amount is None else {"exploration": amount})

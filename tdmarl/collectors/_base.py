@@ -11,7 +11,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._utils import ENV_IDS, env_state, load_env_state, pack, unpack
+from tdmarl._utils import ENV_IDS, env_state, load_env_state, note, pack, to_device, unpack
 from tdmarl.collectors._budget import Budget, Quota, quotas
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import groups_in
@@ -63,8 +63,8 @@ class BudgetCollector(BaseCollector):
         self.waiting: list[str] = []
         self.restarted = False
         self._frames, self._next_id = 0, envs
-        self._ids = torch.arange(envs, device=env.device)
-        self._episodes = torch.zeros_like(self._ids)
+        self._ids = np.arange(envs)
+        self._episodes = torch.zeros(envs, dtype=torch.long, device=env.device)
 
     @abc.abstractmethod
     def _collect(self) -> TensorDictBase: ...
@@ -118,7 +118,10 @@ class BudgetCollector(BaseCollector):
         self._episodes[envs] = ended[:, -1]
         places = torch.arange(self.num_envs, device=done.device)[envs, None]
         batch.set(("collector", "traj_ids"), (ended - done) * self.num_envs + places)
-        batch.set(ENV_IDS, self._ids[envs, None].clone().expand(batch.shape))
+        ids = self._ids[envs].copy()
+        batch.set(
+            ENV_IDS, note(to_device(ids.copy(), done.device), ids)[:, None].expand(batch.shape)
+        )
         if keys.IDLE in batch:  # TorchRL's Trainer counts by this entry
             batch.set(("collector", "mask"), ~batch.get(keys.IDLE).squeeze(-1))
         return batch
@@ -126,13 +129,13 @@ class BudgetCollector(BaseCollector):
     def _break_off(self, envs: slice = ALL) -> None:
         """The episodes under way in `envs` won't go on."""
         first, self._next_id = self._next_id, self._next_id + len(self._ids[envs])
-        self._ids[envs] = torch.arange(first, self._next_id, device=self._ids.device)
+        self._ids[envs] = np.arange(first, self._next_id)
         self._episodes[envs] += 1
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "frames": self._frames,
-            "labels": pack((self._ids, self._episodes, self._next_id)),
+            "labels": pack((torch.from_numpy(self._ids), self._episodes, self._next_id)),
             "quotas": [quota.state_dict() for quota in self.quotas],
             "env": env_state(self.env),
             "env_parameters": pack(env_parameters(self.env)),
@@ -140,9 +143,9 @@ class BudgetCollector(BaseCollector):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._frames = state_dict["frames"]
-        ids, episodes, self._next_id = unpack(state_dict["labels"], self._ids.device)
+        ids, episodes, self._next_id = unpack(state_dict["labels"], self._episodes.device)
         if len(ids) == self.num_envs:
-            self._ids, self._episodes = ids, episodes
+            self._ids, self._episodes = ids.cpu().numpy(), episodes
         for quota, state in zip(self.quotas, state_dict["quotas"], strict=True):
             quota.load_state_dict(state)
         load_env_state(self.env, state_dict["env"], episodes=True)

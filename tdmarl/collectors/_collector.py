@@ -1,7 +1,7 @@
 """A synchronous collector that stays on the env's device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,23 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdmarl import keys
-from tdmarl._compile import Compiled, Speed, put, written
-from tdmarl._utils import load_episodes, pack, random_actions, save_episodes, unpack
+from tdmarl._compile import Compiled, Speed, flat, put, written
+from tdmarl._utils import (
+    Pending,
+    generator_states,
+    load_episodes,
+    pack,
+    random_actions,
+    save_episodes,
+    set_generator_states,
+    to_device,
+    unpack,
+)
 from tdmarl.collectors._base import BudgetCollector, Round, one_budget
 from tdmarl.collectors._budget import Budget
+from tdmarl.collectors._finite import all_finite
 from tdmarl.collectors._storage import Storage
-from tdmarl.data import count, mark_idle
+from tdmarl.data import count, mark_idle, note_full
 from tdmarl.errors import UsageError
 
 
@@ -38,13 +49,15 @@ class Collector(BudgetCollector):
         total_frames: env steps in all, rounded up likewise, or to whole batches of episodes. The
             last batch may be shorter. -1 never stops.
         exploration_type: how the policy chooses its actions.
-        compile: run the policy's step as one compiled graph. The policy may then depend on no
+        compile: run the policy's step as one compiled graph; and with a compiled env, make all of a
+            batch's steps without a wait for the device. The policy may then depend on no
             Python value that changes, other than its modules' attributes.
-        precision: `"fp32"`, or `"bf16"` for the policy's matrix products.
+        precision: `"fp32"`, or `"bf16"` or `"tf32"` for the policy's matrix products.
 
     Attributes:
         waiting: the groups whose own batch isn't full after the latest one. Out of lockstep, keep
             the batches for them, and join those along time once they no longer wait.
+        is_finite: all that the env gave in the latest batch is known to be finite.
 
     Examples:
         >>> from tdmarl import make_env
@@ -78,18 +91,25 @@ class Collector(BudgetCollector):
         self._compiled = (
             Compiled(self._written_by_policy, "the policy", watched=modules) if compile else None
         )
-        self._filled = 0
+        self._filled, self.is_finite = 0, False
         self._current: TensorDictBase | None = None
         self._storage: Storage | None = None
 
     def _collect(self) -> TensorDictBase:
-        self._filled = 0
+        self._filled, self.is_finite = 0, True
         self._fill()
-        return self._label(self._rows(0).copy())
+        batch = self._label(self._rows(0).copy())
+        if getattr(type(self.env), "is_always_full", False) and keys.IDLE not in batch:
+            note_full(batch)
+        return batch
 
     def _play(self, steps: int | None) -> Round:
-        start, cut_short = self._filled, False
-        with torch.no_grad(), set_exploration_type(self.exploration_type):
+        start, cut_short, device = self._filled, False, self.env.device
+        with (
+            torch.no_grad(),
+            set_exploration_type(self.exploration_type),
+            self._speed.products(device),
+        ):
             if steps is None:
                 self._play_episodes()
             else:
@@ -103,6 +123,7 @@ class Collector(BudgetCollector):
     def _step(self) -> TensorDictBase:
         current = self.env.reset() if self._current is None else self._current
         row, self._current = self.env.step_and_maybe_reset(self._act(current))
+        self.is_finite = False  # as far as is known
         return row
 
     def _act(self, row: TensorDictBase) -> TensorDictBase:
@@ -113,20 +134,60 @@ class Collector(BudgetCollector):
         put(row, self._compiled(seen, self.exploration_type))
         return row
 
-    def _written_by_policy(self, row: TensorDictBase, mode: ExplorationType) -> dict[Any, Tensor]:
+    def _written_by_policy(self, row: Any, mode: ExplorationType) -> dict[Any, Tensor]:
+        row = row if isinstance(row, TensorDictBase) else self._nested(row)
         with self._speed.autocast(row.device):
             return written(self.policy, row)
+
+    def _nested(self, entries: Mapping[Any, Tensor]) -> TensorDictBase:
+        assert self._current is not None
+        row = self._current.empty(recurse=True)
+        put(row, entries)
+        return row
 
     def _store(self, row: TensorDictBase) -> None:
         if self._storage is None:
             steps = min(self.frames_per_batch // self.num_envs, self._steps_to_go())
             self._storage = Storage(row, max(1, int(steps)))
-        self._storage.write(self._filled, row)
+        self._storage.write(self._filled, flat(row))
         self._filled += 1
+
+    def _roll_out(self, steps: int) -> bool:
+        """The steps of `_play_steps`, with one read of the device for them all.
+
+        Returns false, with nothing changed, if they can't be made so or a guard fails.
+        """
+        policy, storage = self._compiled, self._storage
+        assert storage is not None
+        if policy is None or policy.obstacle:
+            return False
+        can_start = hasattr(type(self.env), "start_rollout") and not self.budget.until_episode_end
+        if (rollout := self.env.start_rollout(steps) if can_start else None) is None:
+            return False
+        row, start = dict(sorted(flat(self._current).items())), self._filled
+        randomness, actions = generator_states(self.env.device), set(self.env.action_keys)
+        for t in range(start, start + steps):
+            row = row | policy(row, self.exploration_type)  # type: ignore[operator]
+            if (results := rollout.step(row)) is None:
+                break
+            storage.write(t, row | {(keys.NEXT, *key): x for key, x in results[0].items()})
+            row = {key: x for key, x in row.items() if key not in actions} | results[1]
+        is_finite = Pending(all_finite(storage.data[:, start : start + steps]))
+        if not rollout.finish():
+            set_generator_states(randomness)
+            return False
+        self._current, self._filled = self._nested(row), start + steps
+        self.is_finite &= bool(is_finite.get()[0])
+        return True
 
     def _play_steps(self, steps: int) -> bool:
         """Returns whether the end of an episode cut the batch short."""
-        for _ in range(steps):
+        has_tried = False
+        for left in range(steps, 0, -1):
+            if not has_tried and self._storage is not None and self._current is not None:
+                has_tried = True
+                if self._roll_out(left):
+                    break
             self._store(row := self._step())
             if self.budget.until_episode_end and row.get((keys.NEXT, keys.DONE)).any():
                 return True
@@ -139,7 +200,7 @@ class Collector(BudgetCollector):
         unstarted, self._current = quota.size - active.sum(), self.env.reset()
         while active.any():
             quota.check_limit(taken)
-            steps = torch.tensor(active, device=self._episodes.device)
+            steps = to_device(active.copy(), self._episodes.device)
             if not active.all():  # envs that can skip a step will
                 self._current.set("_step", steps)
             row = self._step().exclude("_step").copy()

@@ -1,7 +1,8 @@
 """Returns and lengths of episodes that span batches."""
 
+import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._utils import env_ids, pack, recall, remember
+from tdmarl._utils import Pending, env_ids, pack, recall, remember
 from tdmarl.masks import blank, env_rewards, flag, groups_in, present
+
+_GIVEN = "has_info"
 
 
 class EpisodeTracker:
@@ -45,6 +48,39 @@ class EpisodeTracker:
         self._groups, self._open = state_dict["groups"], state_dict["open"]
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        done, columns = self._columns(batch)
+        step, env = done.T.nonzero(as_tuple=True)
+        episodes = TensorDict({key: x[env, step] for key, x in columns.items()}, env.shape)
+        self._check_infos(episodes.get(_GIVEN, None), len(env))
+        return episodes.exclude(_GIVEN).set("env", env)
+
+    def means(self, batch: TensorDictBase) -> Callable[[], tuple[int, dict[Any, float]]]:
+        """Takes in a batch as a call does, but without a wait for the device.
+
+        The result gives the number of the episodes that end in it, and the mean of each entry.
+        """
+        done, columns = self._columns(batch)
+        sums = Pending(
+            blank(torch.stack([x.double() for x in (done, *columns.values())], -1), done).sum(
+                (0, 1)
+            )
+        )
+
+        def result() -> tuple[int, dict[Any, float]]:
+            count, *totals = sums.get().tolist()
+            means = {
+                key: x / count if count else math.nan
+                for key, x in zip(columns, totals, strict=True)
+            }
+            self._check_infos(
+                {key[1]: means.pop(key) for key in columns if key[0] == _GIVEN}, count
+            )
+            return int(count), means
+
+        return result
+
+    def _columns(self, batch: TensorDictBase) -> tuple[Tensor, dict[Any, Tensor]]:
+        """Where episodes end, and what the entries would be if they did: `[envs, time]` each."""
         following = batch.get(keys.NEXT)
         self._groups = self._groups or groups_in(batch)
         rewards = [env_rewards(batch, following, group).sum((-2, -1)) for group in self._groups]
@@ -60,36 +96,37 @@ class EpisodeTracker:
         at_last_end = padded.gather(1, last_end.unsqueeze(-1).expand_as(totals))
         self._open = remember(self._open, ids, (totals - at_last_end)[:, -1:])
         totals[:, 1:] -= at_last_end[:, :-1]
-        step, env = done.T.nonzero(as_tuple=True)
-        *returns, length = totals[env, step].unbind(-1)
-        episodes = TensorDict(
-            {
-                "env": env,
-                "length": length.long(),
-                "return": sum(returns),
-                "group_return": dict(zip(self._groups, returns, strict=True)),
-            },
-            batch_size=env.shape,
-        )
+        *returns, length = totals.unbind(-1)
+        columns: dict[Any, Any] = {"return": sum(returns), "length": length.long()}
         if keys.SUCCESS in following:
-            episodes.set(keys.SUCCESS, flag(following, keys.SUCCESS)[env, step])
-        if self.info_metrics:
-            self._add_infos(episodes, following[env, step])
-        return episodes
-
-    def _add_infos(self, episodes: TensorDictBase, last: TensorDictBase) -> None:
+            columns[keys.SUCCESS] = flag(following, keys.SUCCESS)
         for name in self.info_metrics:
-            columns = []
-            for agents in map(last.get, self._groups):
-                if (values := agents.get((keys.INFO, *name.split(".")), None)) is not None:
-                    values, there = values.reshape(agents.shape).double(), present(agents)
-                    columns.append(values if there is None else values.where(there, torch.nan))
-            means = torch.cat(columns, -1).nanmean(-1)
-            if not self._checked and len(means) and means.isnan().all():
+            means = self._info(following, name)
+            columns[keys.INFO, name], columns[_GIVEN, name] = (
+                blank(means, ~means.isnan()),
+                ~means.isnan(),
+            )
+        return done, columns | {
+            ("group_return", g): x for g, x in zip(self._groups, returns, strict=True)
+        }
+
+    def _info(self, following: TensorDictBase, name: str) -> Tensor:
+        parts = []
+        for agents in map(following.get, self._groups):
+            if (values := agents.get((keys.INFO, *name.split(".")), None)) is not None:
+                values, there = values.reshape(agents.shape).double(), present(agents)
+                parts.append(values if there is None else values.where(there, torch.nan))
+        return torch.cat(parts, -1).nanmean(-1)
+
+    def _check_infos(self, given: Any, episodes: float) -> None:
+        """`given` says by name whether, or how often, they had the info."""
+        if self._checked or not episodes:
+            return
+        self._checked = True
+        for name in self.info_metrics:
+            if not torch.as_tensor(given[name]).any():
                 warnings.warn(
                     f"no episode so far has ended with the info {name!r}, which counts as 0; "
                     "check its name in info_metrics",
                     stacklevel=1,
                 )
-            episodes.set((keys.INFO, name), blank(means, ~means.isnan()))
-        self._checked |= len(last) > 0

@@ -7,8 +7,21 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
+from tdmarl._compile import flat
 from tdmarl.errors import ContractError
 from tdmarl.masks import blank, groups_in, present, took_part
+
+_FROM_ENV = {keys.OBSERVATION, keys.REWARD, keys.STATE}
+
+
+def all_finite(batch: TensorDictBase) -> Tensor:
+    """True if all from the env is finite. Empty slots or an overflow may make it false."""
+    sums = [value.sum().float() for key, value in flat(batch).items() if _is_from_env(key, value)]
+    return torch.stack(sums).isfinite().all() if sums else torch.tensor(True)
+
+
+def _is_from_env(key: tuple[str, ...], value: Tensor) -> bool:
+    return value.is_floating_point() and not _FROM_ENV.isdisjoint(key)
 
 
 def check_finite(
@@ -18,15 +31,10 @@ def check_finite(
 
     Empty slots may hold anything. `steps_before` counts the env steps of earlier batches.
     """
-    entries = list(_entries(batch))
-    # A sum is finite unless a term isn't, or it overflows; and it is quick.
-    if (
-        not entries
-        or torch.stack([value.sum().float() for _, value, _ in entries]).isfinite().all()
-    ):
+    if all_finite(batch):
         return
     faults = []
-    for order, (key, value, there) in enumerate(entries):
+    for order, (key, value, there) in enumerate(_entries(batch)):
         for place in blank(~value.isfinite(), there).transpose(0, 1).nonzero()[:1].tolist():
             faults.append((place[0], order, key, place, value.transpose(0, 1)[tuple(place)].item()))
     if not faults:

@@ -1,16 +1,19 @@
 """Where a collector keeps a batch."""
 
-import torch
-from tensordict import NestedKey, TensorDictBase
+from collections.abc import Mapping
 
-from tdmarl._utils import check_fits
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from tdmarl._compile import flat
+from tdmarl._utils import check_fits, foreach_copy_
 
 
 class Storage:
     """`[envs, steps]` rows, shaped like the first one. It grows if a batch needs more."""
 
     def __init__(self, row: TensorDictBase, steps: int) -> None:
-        self._keys: list[NestedKey] = list(row.keys(include_nested=True, leaves_only=True))
+        self._keys = list(flat(row))
         self._allocate(row, steps)
 
     def _allocate(self, row: TensorDictBase, steps: int) -> None:
@@ -21,9 +24,10 @@ class Storage:
             zip(*(self.data.get(key).unbind(1) for key in self._keys), strict=True)
         )
 
-    def write(self, t: int, row: TensorDictBase) -> None:
+    def write(self, t: int, row: Mapping[tuple[str, ...], Tensor]) -> None:
+        """`row` has the tensors by their full keys."""
         if t == len(self._columns):
             old = self.data
-            self._allocate(row.select(*self._keys), t + t // 2 + 1)
+            self._allocate(old[:, 0], t + t // 2 + 1)
             self.data[:, :t].update_(old)
-        torch._foreach_copy_(self._columns[t], [row[key] for key in self._keys])
+        foreach_copy_(self._columns[t], [row[key] for key in self._keys])

@@ -243,10 +243,10 @@ class WorkerCollector(BudgetCollector):
             load_env_state(self.env, fragment.env_state, episodes=False)
             for normalizer, state in zip(normalizers(self.env), own, strict=True):
                 normalizer.set_extra_state(state)
-        return fragment.rows.to(self._ids.device)
+        return fragment.rows.to(self._episodes.device)
 
     def _stamp(self, batch: TensorDictBase, envs: slice, version: int) -> TensorDictBase:
-        versions = torch.full(batch.shape, version, device=self._ids.device)
+        versions = torch.full(batch.shape, version, device=self._episodes.device)
         return self._label(batch, envs).set(keys.POLICY_VERSION, versions)
 
     def metrics(self) -> dict[str, float]:

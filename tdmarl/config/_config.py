@@ -138,7 +138,8 @@ class Config(Workers, GroupConfig):
         seed: Seeds the envs, the weights and the exploration.
         device: Where envs, models and data live: cpu, cuda or cuda:N.
         compile: Compile the env's step, the policy's, the advantages and the updates.
-        precision: Run the networks' matrix products in bf16. All else stays in fp32.
+        precision: Run the networks' matrix products in bf16, or on a GPU in TF32. All else stays
+            in fp32.
         logger: Also send the metrics to this TorchRL logger.
         progress: Show a progress bar.
     """
@@ -170,7 +171,7 @@ class Config(Workers, GroupConfig):
     seed: int = 0
     device: str = "cpu"
     compile: bool = False
-    precision: Literal["fp32", "bf16"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16"] = "fp32"
     logger: Literal["none", "tensorboard", "csv", "wandb"] = "none"
     progress: bool = True
 

@@ -31,6 +31,8 @@ def warn_of_ignored(config: Config, groups: Collection[str]) -> None:
         for group in own:
             if config.per_group[group][name] != defaults[name] and reasons[group]:
                 _warn(f"{name} of group {group!r}", reasons[group])
+    if config.precision == "tf32" and not config.device.startswith("cuda"):
+        _warn("precision tf32", "without a GPU")
     kinds = [algorithm_class(each.algo) for each in options.values()]
     if not any(issubclass(kind, OffPolicyAlgorithm) for kind in kinds):
         for name, default in vars(ReplayConfig()).items():

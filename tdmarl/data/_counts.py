@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
+from tdmarl._utils import note, noted
 from tdmarl.masks import acting, blank, flag, groups_in, present
 
 
@@ -19,20 +21,13 @@ class AgentCounts(NamedTuple):
 
     @classmethod
     def of(cls, rows: TensorDictBase, groups: Sequence[str]) -> Self:
-        """In one read of the device."""
-        return cls.from_tally(
-            tally(rows, groups).reshape(-1, 1 + 2 * len(groups)).sum(0).tolist(), groups
-        )
+        """In at most one read of the device."""
+        return cls.from_tally(_totals(rows, groups), groups)
 
     @classmethod
     def from_tally(cls, totals: Sequence[int], groups: Sequence[str]) -> Self:
         halves = totals[1 : 1 + len(groups)], totals[1 + len(groups) :]
         return cls(*(dict(zip(groups, half, strict=True)) for half in halves))
-
-
-def env_steps(batch: TensorDictBase) -> int:
-    """The rows of `batch` that are transitions."""
-    return batch.numel() - (int(batch.get(keys.IDLE).sum()) if keys.IDLE in batch else 0)
 
 
 def head_count(batch: TensorDictBase, group: str, mask: Tensor | None) -> Tensor:
@@ -42,24 +37,56 @@ def head_count(batch: TensorDictBase, group: str, mask: Tensor | None) -> Tensor
     return mask.sum(-1)
 
 
+def note_full(batch: TensorDictBase) -> None:
+    """Record that all slots of `batch` act, so that nothing needs to read its masks."""
+    for group in groups_in(batch):
+        for key in (keys.ALIVE, keys.MASK):
+            note(batch.get((group, key)), True)
+
+
+def is_full(mask: Tensor | None) -> bool:
+    """Whether `mask` is known to hold everywhere."""
+    return mask is None or noted(mask) is True
+
+
+def _full_row(rows: TensorDictBase, groups: Sequence[str]) -> list[int] | None:
+    """What `tally` gives for each row, if that is known without a read."""
+    teams = [rows.get(group) for group in groups]
+    if keys.IDLE in rows or not all(is_full(of(x)) for x in teams for of in (acting, present)):
+        return None
+    return [1, *[agents.shape[-1] for agents in teams] * 2]
+
+
 def count(batch: TensorDictBase, groups: Iterable[str]) -> tuple[int, dict[str, int]]:
     """Env steps, and valid agent steps by group, in at most one read of the device."""
-    if not (names := list(groups)):
-        return env_steps(batch), {}
-    per_group = (head_count(batch, name, acting(batch.get(name))).sum() for name in names)
-    steps, *counts = torch.stack([(~flag(batch, keys.IDLE)).sum(), *per_group]).tolist()
-    return steps, dict(zip(names, counts, strict=True))
+    totals = _totals(batch, names := list(groups))
+    return totals[0], AgentCounts.from_tally(totals, names).acting
 
 
-def tally(rows: TensorDictBase, groups: Sequence[str]) -> Tensor:
-    """`[*B, 1 + 2 * groups]`: 1 for a transition; each group's acting agents; its present ones."""
+def _totals(rows: TensorDictBase, groups: Sequence[str]) -> list[int]:
+    if (each := _full_row(rows, groups)) is not None:
+        return [number * rows.numel() for number in each]
+    return _table(rows, groups).reshape(-1, 1 + 2 * len(groups)).sum(0).tolist()
+
+
+def tally(rows: TensorDictBase, groups: Sequence[str]) -> np.ndarray:
+    """`[*B, 1 + 2 * groups]`: 1 for a transition; each group's acting agents; its present ones.
+
+    It takes at most one read of the device, and may not be written to.
+    """
+    if (each := _full_row(rows, groups)) is not None:
+        return np.broadcast_to(each, (*rows.shape, len(each)))
+    return _table(rows, groups).cpu().numpy()
+
+
+def _table(rows: TensorDictBase, groups: Sequence[str]) -> Tensor:
     columns = [head_count(rows, g, of(rows.get(g))) for of in (acting, present) for g in groups]
     return torch.stack([(~flag(rows, keys.IDLE)).long(), *columns], -1)
 
 
 def with_gaps(masks: Iterable[tuple[str, Tensor | None]]) -> set[str]:
     """The names of the masks that don't hold everywhere, in at most one read of the device."""
-    given = [(name, mask.all()) for name, mask in masks if mask is not None]
+    given = [(name, mask.all()) for name, mask in masks if mask is not None and not is_full(mask)]
     full = torch.stack([holds for _, holds in given]).tolist() if given else []
     return {name for (name, _), holds in zip(given, full, strict=True) if not holds}
 

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase
 
 from tdmarl import keys
-from tdmarl._utils import env_ids
+from tdmarl._utils import env_ids, on_host
 from tdmarl.data._counts import mark_idle
 from tdmarl.masks import flag
 
@@ -18,7 +18,7 @@ def join(batches: Sequence[TensorDictBase]) -> TensorDictBase:
     by_envs: dict[tuple[int, ...], list[TensorDictBase]] = {}
     for batch in batches:
         ids = env_ids(batch)
-        by_envs.setdefault(() if ids is None else tuple(ids.tolist()), []).append(batch)
+        by_envs.setdefault(() if ids is None else tuple(on_host(ids).tolist()), []).append(batch)
     parts = [torch.cat(same, -1) for same in by_envs.values()]
     if len({part.shape[1] for part in parts}) > 1:
         longest = max(part.shape[1] for part in parts)

@@ -10,11 +10,12 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl.data._counts import AgentCounts, tally, with_gaps
+from tdmarl._utils import to_device
+from tdmarl.data._counts import AgentCounts, is_full, tally, with_gaps
 from tdmarl.data._joining import padded
 from tdmarl.data._split import REMAINDERS, partition
 from tdmarl.errors import UsageError, check_choice, check_range
-from tdmarl.masks import acting, groups_in
+from tdmarl.masks import acting, flag, groups_in
 
 
 def minibatches(
@@ -66,7 +67,7 @@ class Minibatch(NamedTuple):
 class MinibatchSampler:
     """What `minibatches` is made of, for code that needs to know the agents in each minibatch.
 
-    It counts the agents of all rows in one read of the device, and needs no other.
+    It counts the agents of all rows in at most one read of the device, and needs no other.
 
     Args:
         batch, groups, sequence_length: as for `minibatches`.
@@ -86,9 +87,8 @@ class MinibatchSampler:
         for group in self._groups:
             check_choice("group", group, groups_in(batch))
         self.items = batch.reshape(-1) if sequence_length is None else _cut(batch, sequence_length)
-        table = tally(self.items, self._groups)
-        self._device = table.device
-        counts = table.view(len(self.items), -1, table.shape[-1]).sum(1).cpu().numpy()
+        table, self._device = tally(self.items, self._groups), flag(batch, keys.IDLE).device
+        counts = table.reshape(len(self.items), -1, table.shape[-1]).sum(1)
         (self._real,) = np.nonzero(counts[:, 0])
         self._counts = counts[self._real]
         _, self.env_steps, self.agents = self._minibatch(torch.empty(0), self._counts)
@@ -103,8 +103,8 @@ class MinibatchSampler:
         columns = slice(1) if unit == "env_steps" else slice(1, 1 + len(self._groups))
         parts = partition(self._counts[:, columns].sum(-1), size, remainder, unit)
         parts = list(map(np.sort, parts))  # rows are gathered faster in the order of their memory
-        order = torch.from_numpy(self._real[np.concatenate(parts)])
-        indices = order.to(self._device, non_blocking=True).split([len(part) for part in parts])
+        order = to_device(self._real[np.concatenate(parts)], self._device)
+        indices = order.split([len(part) for part in parts])
         pairs = zip(indices, parts, strict=True)
         return [self._minibatch(i, self._counts.take(part, 0)) for i, part in pairs if len(part)]
 
@@ -119,10 +119,12 @@ class MinibatchSampler:
 def lean_rows(batch: TensorDictBase, *, keep_masks: bool = False) -> TensorDictBase:
     """`batch` without what follows each step, and without the masks of complete groups.
 
-    A loss that reads neither is the same on it, and faster.
+    A loss that reads neither is the same on it, and faster. With `keep_masks`, only groups that are
+    always complete lose theirs, so that each batch has the same entries.
     """
     groups = groups_in(batch)
-    gaps = groups if keep_masks else with_gaps((g, acting(batch.get(g))) for g in groups)
+    masks = [(group, acting(batch.get(group))) for group in groups]
+    gaps = {g for g, mask in masks if not is_full(mask)} if keep_masks else with_gaps(masks)
     needless = [(g, key) for g in groups if g not in gaps for key in (keys.ALIVE, keys.MASK)]
     return batch.exclude(
         keys.NEXT, "collector", *needless, *((g, keys.NEXT_MEMORY) for g in groups)

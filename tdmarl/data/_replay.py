@@ -13,7 +13,18 @@ from torchrl import logger
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 
 from tdmarl import keys
-from tdmarl._utils import env_ids, pack, recall, remember, unpack
+from tdmarl._utils import (
+    Pending,
+    env_ids,
+    noted,
+    on_host,
+    pack,
+    reads_are_free,
+    recall,
+    remember,
+    to_device,
+    unpack,
+)
 from tdmarl.data._counts import AgentCounts, tally, with_gaps
 from tdmarl.data._minibatches import take
 from tdmarl.data._priorities import SumTree
@@ -65,7 +76,7 @@ class Replay:
         self.buffer: ReplayBuffer | None = None
         self._trees: dict[tuple[str, ...], SumTree] = {}
         self._highest: dict[tuple[str, ...], float] = {}
-        self._errors: list[tuple[tuple[str, ...], Tensor, Tensor]] = []
+        self._errors: list[tuple[tuple[str, ...], Pending, Pending]] = []
         self._waits: dict[str, Tensor] = {}
         self._longest_wait: dict[str, int] = {}
         self._complete: list[str] = []  # the groups in which all have always been there and acted
@@ -95,20 +106,30 @@ class Replay:
         self._note_waits(batch)
         steps = max(1, self.capacity // len(batch))
         rows = stored_part(batch)[:, -steps:].transpose(0, 1).reshape(-1)
-        counts = tally(rows, self._groups).cpu().numpy()
+        counts = tally(batch, self._groups)[:, -steps:].transpose(1, 0, 2).reshape(len(rows), -1)
         self._write(rows.detach())
-        places = self._ring.add(list(range(len(batch))) if ids is None else ids.tolist(), counts)
+        places = self._ring.add(
+            list(range(len(batch))) if ids is None else on_host(ids).tolist(), counts
+        )
         for groups, tree in self._trees.items():
             tree.set(places, self._highest[groups] * counts[:, 0])
 
     def _write(self, rows: TensorDictBase) -> None:
+        """By slices: `buffer.extend` writes by an index, and then reads that from the device."""
         assert self.buffer is not None
-        level = logger.level
+        written, level = self.buffer.write_count, logger.level
+        start = self.buffer.writer.state_dict()["_cursor"]
+        room = min(len(rows), self.capacity - start)
         logger.setLevel(max(level, logging.WARNING))  # TorchRL announces each new storage
         try:
-            self.buffer.extend(rows)
+            for place, part in (start, rows[:room]), (0, rows[room:]):
+                if len(part):
+                    self.buffer.storage.set(slice(place, place + len(part)), part)
         finally:
             logger.setLevel(level)
+        self.buffer.writer.load_state_dict(
+            {"_cursor": (start + len(rows)) % self.capacity, "_write_count": written + len(rows)}
+        )
         self._rows = self.buffer.storage[:]
         self._lean_rows = self._rows.exclude(*_needless(self._complete))
 
@@ -148,6 +169,8 @@ class Replay:
         following, masks = batch.get(keys.NEXT), []
         over = flag(following, keys.TERMINATED)[..., None]  # then nothing of `following` counts
         for group in self._complete:
+            if noted(batch.get((group, keys.MASK), over)):  # its env is always full
+                continue
             ahead = would_act(following, group)
             masks += [
                 (group, acting(batch.get(group))),
@@ -236,7 +259,7 @@ class Replay:
         if self.alpha:
             priorities = self._tree(names).weights[starts]
             weight *= (priorities.min() / priorities)[:, None] ** self.beta
-        places = torch.from_numpy(index.reshape(-1)).to(self._rows.device, non_blocking=True)
+        places = to_device(index.reshape(-1), self._rows.device)
         windows = take(self._lean_rows if lean else self._rows, places, index.shape, "time")
         extra = {
             keys.WEIGHT: weight[..., None],
@@ -244,7 +267,7 @@ class Replay:
             keys.REPLAY_INDEX: starts.repeat(index.shape[1]).reshape(index.shape),
         }
         for key, value in extra.items():
-            windows.set(key, torch.from_numpy(value))
+            windows.set(key, to_device(value, self._rows.device))
         counts = self._ring.counts[index[trained]].sum(0).tolist()
         windows = windows.to(self._device) if windows.device != self._device else windows
         return windows, AgentCounts.from_tally(counts, self._groups)
@@ -296,16 +319,14 @@ class Replay:
         if not totals:
             raise UsageError("the sample has no td_error; call the loss on it first")
         error = torch.stack(totals).sum(0) / torch.stack(counts).sum(0).clamp(min=1)
-        self._errors.append((names, windows.get(keys.REPLAY_INDEX)[:, 0], error))
-        if error.is_cpu:
+        self._errors.append((names, Pending(windows.get(keys.REPLAY_INDEX)[:, 0]), Pending(error)))
+        if reads_are_free(error.device):
             self._apply_priorities()
 
     def _apply_priorities(self) -> None:
         for groups, index, error in self._errors:
-            weights = (
-                np.nan_to_num(error.cpu().double().numpy(), posinf=0) + _LEAST_PRIORITY
-            ) ** self.alpha
-            self._tree(groups).set(index.cpu().numpy(), weights)
+            weights = (np.nan_to_num(error.get(), posinf=0) + _LEAST_PRIORITY) ** self.alpha
+            self._tree(groups).set(index.get().astype(int), weights)
             self._highest[groups] = max(self._highest[groups], float(weights.max()))
         self._errors.clear()
 

@@ -2,6 +2,7 @@
 
 from tdmarl.envs._base import Entries as Entries
 from tdmarl.envs._base import Group, TeamEnv
+from tdmarl.envs._base import Rollout as Rollout
 from tdmarl.envs._host.adapter import SerialAdapter as SerialAdapter
 from tdmarl.envs._host.layout import NoRosterError as NoRosterError
 from tdmarl.envs._make import env_from as env_from

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -47,6 +47,19 @@ class Group:
         self.action = list(leaves(self.action_space, owner))
 
 
+class Rollout(Protocol):
+    """Steps of a compiled env, with their resets, on plain tensors.
+
+    The host learns at the end whether they hold: whether all guards passed, for one.
+    """
+
+    def step(self, row: Entries) -> tuple[Entries, Entries] | None:
+        """What follows `row`, and the same after any resets. `None` if the steps can't hold."""
+
+    def finish(self) -> bool:
+        """Whether they hold. If not, the env is as it was before them."""
+
+
 class TeamEnv(EnvBase):
     """A batch of multi-agent envs in the layout of `tdmarl.keys`: the base of every adapter.
 
@@ -65,11 +78,13 @@ class TeamEnv(EnvBase):
         group_map: the slots' names by group.
         layouts: `groups`.
         info_metrics: the entries of the infos that metrics and evaluations report.
+        is_always_full: a class attribute: every slot has an agent that acts, at every step.
         changed_parameters: all that `set_parameters` has been given.
     """
 
     _eager_because = "compile is false"
     info_metrics: Sequence[str] = ()
+    is_always_full = False
 
     def __init__(
         self,
@@ -141,6 +156,15 @@ class TeamEnv(EnvBase):
 
     def append_transform(self, transform: Any) -> EnvBase:
         return ending_lives(super().append_transform(transform))
+
+    @property
+    def rollout_obstacle(self) -> str | None:
+        """Why the host must look at each step, even if that is compiled; or `None`."""
+        return "the env runs on the host"
+
+    def start_rollout(self, steps: int) -> "Rollout | None":
+        """The next `steps`, without a wait for the device; or `None` if they can't be made so."""
+        return None
 
     def compile_step(self) -> None:
         self._eager_because = "only VMAS scenarios and tasks have a step of tensor code"

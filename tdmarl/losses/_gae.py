@@ -1,6 +1,7 @@
 """Generalised advantage estimation for each agent's own life."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl._compile import is_tracing, require
+from tdmarl._utils import reads_are_free
 from tdmarl.masks import blank, groups_in, took_part
 
 
@@ -98,24 +100,34 @@ def next_values(
 ) -> Tensor:
     """The value `[*B, T, N]` of each row's `next`.
 
-    That is the next row's value, so `critic` only runs where the two differ and it matters: on the
-    last step and on truncations. Finding those rows waits for the device, once.
+    That is the next row's value, so `critic` only needs to run where the two differ and it matters:
+    on the last step and on truncations. Where finding those rows would be a wait, it runs on all.
     """
     needed = truncated.any(-1)
     needed[..., -1] = True
-    rank = needed.flatten().cumsum(0)
-    rows = _with_fixed_count(rank, needed.shape) if is_tracing() else needed.nonzero(as_tuple=True)
-    following = batch.get(keys.NEXT)[rows]
-    following.names = None
+    rank, picks = needed.flatten().cumsum(0), reads_are_free(value.device)
+    rows: Any = slice(None)
+    if picks:
+        rows = (
+            _with_fixed_count(rank, needed.shape) if is_tracing() else needed.nonzero(as_tuple=True)
+        )
+    following = _unnamed(batch.get(keys.NEXT)[rows])
     for group in groups_in(following):
         if (memory := batch.get((group, keys.NEXT_MEMORY), None)) is not None:
-            following.get(group).set(keys.MEMORY, memory[rows])
+            following.get(group).set(keys.MEMORY, _unnamed(memory[rows]))
         # A stock env has no `alive`, and clears `mask` beside an agent's last observation.
         if (there := took_part(batch, batch.get(keys.NEXT), group)) is not None:
             following.get(group).setdefault(keys.ALIVE, there[rows])
     values = critic(following)
-    own = values[(rank - 1).clamp(0, len(values) - 1)].view_as(value)
+    own = values[(rank - 1).clamp(0, len(values) - 1)].view_as(value) if picks else values
     return own.where(needed[..., None], value.roll(-1, -2))
+
+
+def _unnamed(rows: TensorDictBase) -> TensorDictBase:
+    """Without a dimension named "time", memory takes each row as one step."""
+    rows = rows.copy()
+    rows.names = None
+    return rows
 
 
 def _with_fixed_count(rank: Tensor, shape: torch.Size) -> tuple[Tensor, ...]:

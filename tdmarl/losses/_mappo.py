@@ -15,6 +15,7 @@ from torchrl.objectives import LossModule
 from tdmarl import keys
 from tdmarl._compile import is_off
 from tdmarl.comm_models import Critic
+from tdmarl.data import is_full
 from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.losses import _ppo
 from tdmarl.losses._entries import inputs_for, read, with_usual_keys
@@ -237,10 +238,13 @@ class MAPPOLoss(LossModule):
         """The rest of `compute_advantages`: add the targets in `batch` to the statistics."""
         agents = batch.get(self.group)
         if (norm := getattr(self.team_critic_network, "value_norm", None)) is not None:
-            norm.update(agents.get(keys.TEAM_VALUE_TARGET)[..., 0, :][~flag(batch, keys.IDLE)])
+            target = agents.get(keys.TEAM_VALUE_TARGET)[..., 0, :]
+            norm.update(
+                target[~flag(batch, keys.IDLE)] if keys.IDLE in batch else target.reshape(-1, 1)
+            )
         if self.value_norm is not None:
             target, mask = batch.get(self.tensor_keys.value_target), acting(agents)
-            if (samples := target if mask is None else target[mask]).numel():
+            if (samples := target if is_full(mask) else target[mask]).numel():
                 self.value_norm.update(samples.reshape(-1, 1))
 
     def _team_steps(self, batch: TensorDictBase) -> _Steps:

@@ -15,7 +15,7 @@ from torchrl.objectives.utils import distance_loss
 
 from tdmarl import keys
 from tdmarl._compile import is_tracing
-from tdmarl._utils import Moments
+from tdmarl._utils import Moments, foreach_lerp_
 from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.losses._entries import read, with_usual_keys
 from tdmarl.losses._gae import team_reward
@@ -164,7 +164,7 @@ class TDLoss(LossModule):
         """Call this after each optimiser step: it moves the target networks `tau` of the way."""
         self._updates, self._moved_by_hand = self._updates + 1, True
         if (share := self.tau if tau is None else tau) and self._pairs[0]:
-            torch._foreach_lerp_(*self._pairs, share)
+            foreach_lerp_(*self._pairs, share)
 
     def _note_call(self) -> None:
         """Count the updates under a stock updater, and notice if nothing moves the targets."""

@@ -8,11 +8,10 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torch.export import Dim
-from torch.utils._pytree import tree_flatten_with_path, tree_map
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdmarl import keys
-from tdmarl._utils import checked_output, replacing
+from tdmarl._utils import checked_output, replacing, tree_flatten_with_path, tree_map
 from tdmarl.comm_models import Actor, SuperAgent
 from tdmarl.envs import transforms_of
 from tdmarl.errors import UsageError

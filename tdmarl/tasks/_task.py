@@ -12,8 +12,16 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl._compile import Compiled
-from tdmarl._utils import described, or_random, pack, restore_generator, unpack
-from tdmarl.envs import Entries, Group, TeamEnv, checked_device
+from tdmarl._utils import (
+    described,
+    or_random,
+    pack,
+    reads_are_free,
+    restore_generator,
+    to_device,
+    unpack,
+)
+from tdmarl.envs import Entries, Group, Rollout, TeamEnv, checked_device
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import blank
 from tdmarl.tasks._canvas import Canvas
@@ -22,6 +30,7 @@ from tdmarl.tasks._canvas import Canvas
 State = dict[str, Tensor]
 
 _TURN_FLAGS = (keys.CAN_SPEAK, keys.CAN_HEAR)
+_BYPASSED = "step", "_step", "reset", "_reset", "step_and_maybe_reset"  # by a rollout
 _STATE = "_state"  # in the place of a group's name
 
 
@@ -194,9 +203,23 @@ class Task(TeamEnv):
     def _restart(self, envs: np.ndarray) -> TensorDictBase:
         if not self._row:
             return self.nest(self._run(self._first, {}))
-        fresh = torch.from_numpy(envs).to(self.device, non_blocking=True)
-        before = self._row | _entries(self._state)
-        return self.nest(self._run(self._begin, {"fresh": fresh, "before": before}))
+        return self.nest(self._restarted(to_device(envs, self.device)))
+
+    def _restarted(self, fresh: Tensor) -> Entries:
+        return self._run(self._begin, {"fresh": fresh, "before": self._row | _entries(self._state)})
+
+    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if reads_are_free(self.device) or self.rollout_obstacle:
+            return super().maybe_reset(tensordict)
+        return tensordict.update(self.nest(self._restarted(tensordict.get(keys.DONE).reshape(-1))))
+
+    @property
+    def rollout_obstacle(self) -> str | None:
+        own = [name for name in _BYPASSED if getattr(type(self), name) is not getattr(Task, name)]
+        return f"the task has its own {own[0]}" if own else None
+
+    def start_rollout(self, steps: int) -> Rollout | None:
+        return None if self.compile_fallback or self.rollout_obstacle else _TaskRollout(self)
 
     def _first(self, given: object = None) -> Entries:
         nobody = self.zeros(*self.team_shape, dtype=torch.bool)
@@ -214,7 +237,10 @@ class Task(TeamEnv):
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         action = tensordict.get(self._group).get(keys.ACTION)
-        return self.nest(self._run(self._play, {"state": self._state, "action": action}))
+        return self.nest(self._stepped(action))
+
+    def _stepped(self, action: Tensor) -> Entries:
+        return self._run(self._play, {"state": self._state, "action": action})
 
     def _play(self, given: dict[str, Any]) -> Entries:
         state = {key: value.clone() for key, value in given["state"].items()}
@@ -272,6 +298,21 @@ class Task(TeamEnv):
                 f"{type(self).__name__}.{method} gave {described(value)} as {what}; return a "
                 f"tensor of {list(shape)}, with the envs first"
             )
+
+
+class _TaskRollout(NamedTuple):
+    task: Task
+
+    def step(self, row: Entries) -> tuple[Entries, Entries]:
+        task = self.task
+        following = task._stepped(row[task._group, keys.ACTION])
+        done = following[keys.DONE,].reshape(-1)
+        if not reads_are_free(task.device) or done.any():
+            task._restarted(done)
+        return following, task._row
+
+    def finish(self) -> bool:
+        return True
 
 
 def _entries(state: State) -> Entries:

@@ -7,7 +7,7 @@ from typing import Any
 from torchrl.checkpoint import GlobalRNGState
 from torchrl.trainers import Trainer
 
-from tdmarl._utils import derived_seed, pack
+from tdmarl._utils import copied, derived_seed, pack
 from tdmarl.comm_models import SuperAgent
 from tdmarl.config import Config
 from tdmarl.errors import UsageError
@@ -51,7 +51,7 @@ class CheckpointHook:
                     f"{latest['env_steps']}; check the env for NaN or inf, or lower lr"
                 )
         if self._best.is_new_best(latest):
-            self._unsaved = latest["env_steps"], pack(self._weights())
+            self._unsaved = latest["env_steps"], copied(self._weights())
         due = latest["seconds"] - self._saved_at >= self._config.checkpoint_seconds
         if due or is_ending(self._trainer):
             self.save()
@@ -71,7 +71,7 @@ class CheckpointHook:
         parts = self._weights() | {"training": own | {"hooks": hooks}}
         with self._run.writing():
             if self._unsaved is not None:
-                self._run.best.write(*self._unsaved)
+                self._run.best.write(self._unsaved[0], pack(self._unsaved[1]))
             self._run.checkpoints.write(steps, parts)
         self._saved_at, self._unsaved = self._metrics.latest["seconds"], None
 

@@ -8,12 +8,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import torch
 from tensordict import TensorDictBase
 from torchrl.trainers import Trainer, TrainerHookBase
 from tqdm import tqdm
 
-from tdmarl import keys
 from tdmarl.collectors import EpisodeTracker
 from tdmarl.data import count
 from tdmarl.masks import groups_in
@@ -51,6 +49,7 @@ class Metrics(TrainerHookBase):
         self._tracker.info_metrics = list(getattr(env, "info_metrics", ()))
         trainer.register_module(name, self)
         trainer.register_op("setup", self._start)
+        trainer.register_op("pre_steps_log", self._track)
         trainer.register_op("post_steps_log", self._report)
         trainer.register_op("shutdown", lambda: self._bar.close())
 
@@ -87,24 +86,19 @@ class Metrics(TrainerHookBase):
             self._bar.set_postfix_str(f"return {self.latest['return']:.2f}", refresh=False)
         self._bar.update(min(self._totals["env_steps"], self._bar.total) - self._bar.n)
 
+    def _track(self, batch: TensorDictBase) -> None:
+        """Before the updates, so that these sums come with the read of theirs."""
+        self._episodes = self._tracker.means(batch)
+
     def _count(self, batch: TensorDictBase) -> dict[str, float]:
         """Adds the batch to the totals. Returns means over the episodes that ended, or NaN."""
-        # Groups that don't learn count too.
-        groups = groups_in(batch)
-        episodes = self._tracker(batch)
-        means = {"return": episodes["return"].mean(), "length": episodes["length"].double().mean()}
-        if keys.SUCCESS in episodes:
-            means[keys.SUCCESS] = episodes[keys.SUCCESS].double().mean()
-        means |= {
-            f"{keys.INFO}/{n}": episodes[keys.INFO, n].mean() for n in self._tracker.info_metrics
-        }
-        means |= {f"{group}/return": episodes["group_return", group].mean() for group in groups}
-        steps, by_group = count(batch, groups)
-        added = {"env_steps": steps, "episodes": len(episodes)}
+        episodes, means = self._episodes()
+        steps, by_group = count(batch, groups_in(batch))  # groups that don't learn count too
+        added = {"env_steps": steps, "episodes": episodes}
         added |= {f"{group}/agent_steps": number for group, number in by_group.items()}
         for key, number in added.items():
             self._totals[key] = self._totals.get(key, 0) + number
-        return dict(zip(means, torch.stack(list(means.values())).tolist(), strict=True))
+        return {_name(key): mean for key, mean in means.items()}
 
     def state_dict(self) -> dict[str, Any]:
         tracker = self._tracker.state_dict()
@@ -113,6 +107,13 @@ class Metrics(TrainerHookBase):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._totals, self.latest = dict(state_dict["totals"]), state_dict["latest"]
         self._tracker.load_state_dict(state_dict["tracker"])
+
+
+def _name(key: Any) -> str:
+    """Of an entry of `EpisodeTracker`."""
+    if isinstance(key, str):
+        return key
+    return f"{key[1]}/return" if key[0] == "group_return" else "/".join(key)
 
 
 def _file_safe(key: str) -> str:

@@ -25,11 +25,13 @@ class Plan:
     memory_bytes: int
     estimate: bool
     notes: list[str]
+    path: str = ""
 
     def __str__(self) -> str:
         lines = [f"{self.env_steps:,} env steps in {self.envs:,} envs"]
         lines += [f"group {group}:\n{own}" for group, own in self.groups.items()]
         lines.append(f"memory: about {readable(self.memory_bytes)} for data and models")
+        lines.append(f"path: {self.path}")
         return "\n".join([*lines, *self.notes])
 
 
@@ -68,7 +70,9 @@ def plan(config: Config) -> Plan:
         notes.append("target_kl may skip epochs.")
     if config.stop != type(config.stop)(window=config.stop.window):
         notes.append("A rule in stop may end the run sooner.")
-    return Plan(trial.envs, steps * trial.envs, groups, memory, bool(doubts), notes)
+    return Plan(
+        trial.envs, steps * trial.envs, groups, memory, bool(doubts), notes, _path(config, trial)
+    )
 
 
 def _memory(config: Config, trial: Trial, groups: dict[str, GroupPlan]) -> int:
@@ -101,6 +105,27 @@ def _steps_per_batch(quota: Quota, trial: Trial) -> int:
             "raise batch.max_env_steps"
         )
     return min(steps, limit)
+
+
+def _path(config: Config, trial: Trial) -> str:
+    """How an iteration runs, and what makes the host wait for the device within it."""
+    if not config.compile:
+        return "eager, as compile is false"
+    algorithms, batch = trial.stepper.algorithms.values(), config.batch
+    waits = {
+        f"at each step, as {trial.rollout_obstacle}": trial.rollout_obstacle,
+        "at each step, as the batch ends with episodes": batch.unit == "episodes"
+        or batch.until_episode_end,
+        "to count the agent steps of a batch": batch.unit == "agent_steps" or batch.min_per_group,
+        "for the batches of the workers": config.workers,
+        "after each epoch, for target_kl": any(
+            getattr(x, "target_kl", None) is not None for x in algorithms
+        ),
+    }
+    reasons = [reason for reason, holds in waits.items() if holds]
+    if not reasons:
+        return "compiled; the host waits for no step and no update, if the env compiles"
+    return f"compiled; the host waits {', and '.join(reasons)}"
 
 
 def _doubts(config: Config, trial: Trial) -> list[str]:

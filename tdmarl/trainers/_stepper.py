@@ -35,7 +35,7 @@ class Stepper(OptimizationStepper):
     Args:
         algorithms: one for each group that learns.
         compile: run the advantages, and each step's gradients, as compiled graphs.
-        precision: `"fp32"`, or `"bf16"` for the networks' matrix products.
+        precision: `"fp32"`, or `"bf16"` or `"tf32"` for the networks' matrix products.
 
     Attributes:
         algorithms: by group.
@@ -61,7 +61,8 @@ class Stepper(OptimizationStepper):
     def __init__(
         self, algorithms: Sequence[Algorithm], *, compile: bool = False, precision: str = "fp32"
     ) -> None:
-        self.tied = tie(algorithms, Speed(compile, precision))
+        self._speed = Speed(compile, precision)
+        self.tied = tie(algorithms, self._speed)
         self.algorithms = self.learners = {each.group: each for each in algorithms}
         self.losses = nn.ModuleList(each.networks for each in algorithms)
         self._sharing = [t for t in self.tied if not getattr(t.first, "owns_replay", True)]
@@ -103,7 +104,8 @@ class Stepper(OptimizationStepper):
     def _check(self, batch: TensorDictBase) -> TensorDictBase:
         env = getattr(self._trainer.collector, "env", None)
         self._steps_before = self._trainer.collected_frames
-        check_finite(batch, getattr(env, "group_map", {}), self._steps_before)
+        if not getattr(self._trainer.collector, "is_finite", False):
+            check_finite(batch, getattr(env, "group_map", {}), self._steps_before)
         return batch
 
     def _receive(self, batch: TensorDictBase) -> None:
@@ -130,7 +132,9 @@ class Stepper(OptimizationStepper):
             own, tied.gradients.may_grow = batch, tied in self._sharing or not is_ending(trainer)
             if tied in self._kept:
                 own, self._kept[tied], tied.has_normalized = join(self._kept[tied]), [], False
-            self._returned[tied.first.group] = checked_metrics(tied.first, tied.first.update(own))
+            with self._speed.products(own.device):
+                metrics = tied.first.update(own)
+            self._returned[tied.first.group] = checked_metrics(tied.first, metrics)
             if not tied.has_normalized:
                 tied.update_normalization(own)
         mean = TensorDict(loss=torch.stack(self._totals).mean()) if self._totals else None

@@ -15,7 +15,7 @@ from tdmarl.algorithms import MAPPO, Algorithm, OffPolicyAlgorithm, checked_term
 from tdmarl.collectors import Collector
 from tdmarl.config import Config, build_env, build_policy, entry_factory, env_count
 from tdmarl.data import count
-from tdmarl.envs import SerialAdapter, checked_device, is_vectorised
+from tdmarl.envs import SerialAdapter, TeamEnv, checked_device, is_vectorised
 from tdmarl.masks import flag
 from tdmarl.trainers._assembly import acting_policy, build_stepper
 from tdmarl.trainers._evaluation import check_evaluation
@@ -36,6 +36,7 @@ class Trial:
         episode_length: at least `steps` of one env, if no episode ended.
         stepper: built for the small env.
         activations: the bytes that the backward pass keeps for each row, by group.
+        rollout_obstacle: why the host would look at each step of a compiled run.
     """
 
     envs: int
@@ -48,6 +49,7 @@ class Trial:
     row_bytes: float
     weight_bytes: int
     activations: dict[str, float]
+    rollout_obstacle: str | None
 
 
 def run_trial(config: Config) -> Trial:
@@ -87,6 +89,9 @@ def run_trial(config: Config) -> Trial:
             fixed=fixed,
             episode_length=steps / (episodes or envs),
             stepper=stepper,
+            rollout_obstacle=env.rollout_obstacle
+            if isinstance(env, TeamEnv)
+            else "the env has transforms, or is TorchRL's",
             row_bytes=batch.bytes() / batch.numel(),
             weight_bytes=_BYTES_PER_WEIGHT * sum(p.numel() for p in stepper.losses.parameters()),
             activations={g: _activations(each, batch) for g, each in stepper.algorithms.items()},

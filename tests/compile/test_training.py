@@ -1,13 +1,14 @@
 """A compiled run is the eager one, up to rounding."""
 
 import dataclasses
+import types
 
 import pytest
 import torch
 from helpers import collect, logged, weights
 
 from tdmarl import make_env
-from tdmarl._compile import cpu, program, speed
+from tdmarl._compile import cpu, cuda, program, speed
 from tdmarl.algorithms._gradients import Gradients
 from tdmarl.cli import main
 from tdmarl.collectors import Budget, Collector
@@ -105,8 +106,7 @@ def test_bf16_changes_the_products_and_nothing_that_is_kept(name, tmp_path, monk
 
 
 def test_a_cpu_without_bf16_stays_in_fp32_and_says_so(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    monkeypatch.setattr(speed, "_onednn_has_bf16", lambda: False)
+    monkeypatch.setattr(speed, "has_native_bf16", lambda: False)
     monkeypatch.setattr(speed, "cpu_has_bf16", speed.cpu_has_bf16.__wrapped__)
     with pytest.warns(match="no bf16 instructions"), speed.Speed(precision="bf16").autocast(None):
         assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
@@ -161,3 +161,46 @@ def test_the_fast_tanh_is_as_good_as_fp32():
     x = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([torch.inf, torch.nan])])
     torch.testing.assert_close(cpu.tanh(x), x.tanh(), atol=4e-7, rtol=0, equal_nan=True)
     assert cpu.tanh(x[:-1]).abs().max() <= 1
+
+
+def test_a_run_with_workers_is_the_eager_one(interpreted, tmp_path):
+    """The worker is a new process, so it does use Inductor."""
+    options = config(**SWAP, **ON, frames=64, workers=1)
+    train(options, tmp_path / "eager")
+    train(dataclasses.replace(options, compile=True), tmp_path / "compiled")
+    got, wanted = weights(tmp_path / "compiled"), weights(tmp_path / "eager")
+    torch.testing.assert_close(got, wanted, atol=2e-4, rtol=1e-3)
+
+
+def test_the_graph_channel_takes_the_fp32_sums_of_a_gpus_autocast(tmp_path, monkeypatch):
+    usual = torch.Tensor.sum
+
+    def in_fp32(x, *args, **kwargs):
+        return usual(x.float() if x.dtype == torch.bfloat16 else x, *args, **kwargs)
+
+    monkeypatch.setattr(speed, "cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "sum", in_fp32)
+    train(config(**CARS, **ON, comm="graph", frames=32, precision="bf16"), tmp_path)
+    assert weights(tmp_path).isfinite().all()
+
+
+def test_tf32_holds_on_a_gpu_only_and_only_for_the_runs_own_work(tmp_path):
+    fast = speed.Speed(precision="tf32")
+    for device, wanted in ("cuda", "high"), ("cpu", "highest"):
+        with fast.products(torch.device(device)):
+            assert torch.get_float32_matmul_precision() == wanted
+        assert torch.get_float32_matmul_precision() == "highest"
+    with pytest.warns(match="tf32.*without a GPU"):
+        train(config(**SWAP, frames=32, precision="tf32"), tmp_path)
+
+
+def test_a_cuda_graph_that_cant_be_made_gives_the_plain_kernel_and_says_why(monkeypatch):
+    def failing(*_):
+        raise RuntimeError("operation not permitted when stream is capturing\nand more")
+
+    monkeypatch.setattr(cuda, "CudaGraph", failing)
+    on_gpu = types.SimpleNamespace(is_cuda=True)
+    for inputs, reason in ([on_gpu], "is capturing$"), ([on_gpu, torch.ones(1)], "on the CPU$"):
+        with pytest.warns(match=f"without a CUDA graph: .*{reason}") as caught:
+            assert cuda.captured(abs, inputs, []) is abs
+        assert len(caught) == 1

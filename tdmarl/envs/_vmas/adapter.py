@@ -1,5 +1,6 @@
 """A VMAS env in the common layout."""
 
+import functools
 from collections.abc import Mapping
 from functools import reduce
 from operator import getitem
@@ -13,20 +14,23 @@ from torch import Tensor
 from vmas.simulator.environment import Environment
 
 from tdmarl import keys
-from tdmarl._utils import pack, unpack
-from tdmarl.envs._base import Entries, Group, TeamEnv, set_attribute
+from tdmarl._utils import pack, to_device, unpack
+from tdmarl.envs._base import Entries, Group, Rollout, TeamEnv, set_attribute
 from tdmarl.envs._groups import group_agents
 from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._vmas import saving
 from tdmarl.envs._vmas.compiled import CompiledStep
 from tdmarl.envs._vmas.probe import HIDDEN_STATE, random_step
 from tdmarl.envs._vmas.resets import Resetter
+from tdmarl.envs._vmas.rollout import Rollouts
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
 from tdmarl.errors import UsageError, check_choice
 
 
 class VmasAdapter(TeamEnv):
     """All agents are there, and act, from the first step of an episode to its last."""
+
+    is_always_full = True
 
     def __init__(
         self, env: Environment, resetter: Resetter, stream: RandomStream, options: EnvOptions
@@ -116,13 +120,12 @@ class VmasAdapter(TeamEnv):
         before = None if envs.all() else self._latest
         if before is not None and not envs.any():
             return self.nest({k: v for k, v in before.items() if k[1:] != (keys.REWARD,)})
-        rows = torch.from_numpy(np.flatnonzero(envs)).to(self.device, non_blocking=True)
+        rows = to_device(np.flatnonzero(envs), self.device)
         with self._stream.active():
             reset = self._resetter
             seen = reset.reset_all() if before is None else reset.reset(envs, rows)
         if seen is not self._starts[0]:  # a pool gives the same ones until it is drawn anew
-            no = torch.zeros(self.batch_size, dtype=torch.bool, device=self.device)
-            self._starts = seen, self._entries(self._stack(seen), ~no, no, no)
+            self._starts = seen, self._first_row(seen)
         entries = self._starts[1]
         if before is not None:
             entries = {
@@ -131,11 +134,29 @@ class VmasAdapter(TeamEnv):
             }
         return self._to_rows(entries)
 
+    def _first_row(self, observations: list[Any]) -> Entries:
+        no = torch.zeros(self.batch_size, dtype=torch.bool, device=self.device)
+        return self._entries(self._stack(observations), ~no, no, no)
+
+    @property
+    def rollout_obstacle(self) -> str | None:
+        if self.batch_size[0] == 1:
+            return "a single env is reset by VMAS"
+        return self.reset_fallback and f"the envs are reset one at a time: {self.reset_fallback}"
+
+    def start_rollout(self, steps: int) -> Rollout | None:
+        return (
+            None if self.compile_fallback or self.rollout_obstacle else self._rollouts.start(steps)
+        )
+
     def compile_step(self) -> None:
         name = type(self.raw_env.scenario).__name__
         self._compiled = CompiledStep(self.raw_env, self._simulate, self._stream, name)
         self._compiled.start(self._random_actions)
-        self._latest = None
+        self._latest, keep = None, functools.partial(setattr, self, "_latest")
+        self._rollouts = Rollouts(
+            self._compiled, self._resetter, list(self._indices), self._first_row, keep
+        )
 
     @property
     def compile_fallback(self) -> str | None:

@@ -13,6 +13,7 @@ from vmas.simulator.environment import Environment
 
 from tdmarl import keys
 from tdmarl._compile import Untraceable
+from tdmarl._utils import storage_of
 from tdmarl.envs._vmas.snapshot import Path, Snapshot, describe
 from tdmarl.envs._vmas.stream import unseeded
 
@@ -24,7 +25,7 @@ _OUTLIERS = 0.01  # the share of env steps in which rounding may tip a threshold
 def sharing(tensors: Sequence[Tensor]) -> list[int]:
     """For each tensor, the first that is the same object; then the first on the same memory."""
     first: dict[int, int] = {}
-    memories = [tensor.untyped_storage()._cdata for tensor in tensors]
+    memories = [storage_of(tensor) for tensor in tensors]
     return [
         *map(first.setdefault, map(id, tensors), itertools.count()),
         *map(first.setdefault, memories, itertools.count()),

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from vmas.simulator.environment import Environment
 
-from tdmarl._compile import Program, Tracer, Untraceable, check_compiler, fall_back, storage_of
+from tdmarl._compile import Program, Tracer, Untraceable, check_compiler, fall_back
+from tdmarl._utils import storage_of
 from tdmarl.envs._base import Entries
 from tdmarl.envs._vmas import checking
 from tdmarl.envs._vmas.contacts import VmasRewrites
@@ -21,6 +22,7 @@ class _Trace(NamedTuple):
     program: Program
     names: list[tuple[str, ...]]  # of its first outputs
     replaced: list[int]  # the env's tensors that its other outputs take the place of
+    successors: dict[bool, Any]  # the traces of the next step, by whether a reset comes between
 
 
 class CompiledStep:
@@ -116,6 +118,16 @@ class CompiledStep:
             self._traces[layout] = self._trace(self._watch, actions, tensors)
         return self._watch, tensors, self._traces[layout]
 
+    def find_or_give_up(
+        self, actions: list[Tensor]
+    ) -> tuple[Watch, Sequence[Tensor], _Trace | str]:
+        try:
+            return self.find(actions)
+        except Untraceable as reason:
+            self.give_up(str(reason))
+            assert self._watch is not None
+            return self._watch, (), str(reason)
+
     def is_new(self, actions: list[Tensor]) -> bool:
         """Whether the env as it is now needs a graph that it didn't need before."""
         known = len(self._graphs)
@@ -157,7 +169,7 @@ class CompiledStep:
             before.restore()
             self.stream.load(stream)
         self._graphs.add(program.identity)
-        return _Trace(program, list(entries), replaced)
+        return _Trace(program, list(entries), replaced, {})
 
     def _simulate_within(self, tracer: Tracer, actions: list[Tensor], before: Snapshot) -> Entries:
         try:

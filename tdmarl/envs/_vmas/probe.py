@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from vmas.simulator.environment import Environment
 
+from tdmarl._utils import TorchDispatchMode, tree_leaves
 from tdmarl.envs._vmas.snapshot import Path, Snapshot, describe
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
 

@@ -1,5 +1,6 @@
 """Resetting some envs of a VMAS batch while the others play on."""
 
+import dataclasses
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,11 @@ from vmas.simulator.environment import Environment
 
 from tdmarl.envs._vmas.probe import Findings, shared
 from tdmarl.envs._vmas.snapshot import Path, Snapshot, is_broadcast
-from tdmarl.envs._vmas.stream import unseeded
+from tdmarl.envs._vmas.stream import RandomStream, unseeded
 
 
 @dataclass
-class _Pool:
+class Pool:
     """One start state for each env, from a full reset that was undone again."""
 
     origin: Snapshot  # the env that it was drawn from
@@ -23,6 +24,8 @@ class _Pool:
     in_place: set[Path]  # the reset wrote into these tensors, and replaced the others
     observations: list[Any]
     used: np.ndarray
+    stream_after: Any = None  # of one that was drawn ahead
+    entries: dict[Any, Tensor] = dataclasses.field(default_factory=dict)  # for `Rollouts`
 
 
 class Resetter:
@@ -36,7 +39,9 @@ class Resetter:
     def __init__(self, env: Environment, name: str, findings: Findings) -> None:
         self.obstacle = findings.obstacle
         self._env, self._name, self._findings = env, name, findings
-        self._pool: _Pool | None = None
+        self._pool: Pool | None = None
+        self._ahead: list[Pool] = []
+        self._stream_before: Any = None  # that those were drawn from
         self._warned = False
 
     def reset_all(self) -> list[Any]:
@@ -58,7 +63,7 @@ class Resetter:
         self.obstacle, self._pool = state["obstacle"], None
         if state["pool"] is not None:
             starts, in_place, observations, used = state["pool"]
-            self._pool = _Pool(Snapshot(self._env), starts, set(in_place), observations, used)
+            self._pool = Pool(Snapshot(self._env), starts, set(in_place), observations, used)
 
     def reset(self, envs: np.ndarray, rows: Tensor) -> list[Any]:
         """Reset `envs` (a mask; `rows` are its indices). Returns observations, right in `rows`."""
@@ -72,14 +77,54 @@ class Resetter:
                 return self._pool.observations
         return self._reset_one_by_one(envs)
 
-    def _is_stale(self, pool: _Pool, now: Snapshot, envs: np.ndarray) -> bool:
+    @property
+    def inputs(self) -> frozenset[Path]:
+        """The tensors whose contents a reset depends on."""
+        return self._findings.inputs
+
+    def pools_ahead(self, count: int, stream: RandomStream) -> tuple[list[Pool], np.ndarray]:
+        """The present pool and the next `count`, and the envs that have used the first.
+
+        The stream stays where it is, so this changes no result. Call it outside the stream.
+        """
+        now, nobody = Snapshot(self._env), np.zeros(self._env.num_envs, bool)
+        start = stream.state()
+        if self._stream_before is not start or any(
+            self._is_stale(p, now, nobody) for p in self._ahead
+        ):
+            self._ahead, self._stream_before = [], start
+        if self._pool is not None and self._is_stale(self._pool, now, nobody):
+            self._pool = None
+        while len(self._ahead) < count and self.obstacle is None:
+            with stream.detour(self._ahead[-1].stream_after if self._ahead else start):
+                with stream.active():
+                    pool = self._draw_pool()
+                if pool is not None:
+                    pool.stream_after = stream.state()
+                    self._ahead.append(pool)
+        if self.obstacle is not None:
+            return [], nobody
+        if self._pool is None:  # which is like one that all have used
+            return [self._ahead[0], *self._ahead], ~nobody
+        return [self._pool, *self._ahead], self._pool.used.copy()
+
+    def advance(self, count: int, used: np.ndarray, stream: RandomStream) -> None:
+        """Go on as if `count` of the pools ahead had been drawn, and `used` had used the last."""
+        if count:
+            self._pool, self._ahead = self._ahead[count - 1], self._ahead[count:]
+            stream.move_to(self._pool.stream_after)
+            self._stream_before = stream.state()
+        if self._pool is not None:
+            self._pool.used = used
+
+    def _is_stale(self, pool: Pool, now: Snapshot, envs: np.ndarray) -> bool:
         return bool(
             (pool.used & envs).any()
             or pool.origin.other_change(now) is not None
             or not all(pool.origin.same_tensor(now, path) for path in self._findings.inputs)
         )
 
-    def _draw_pool(self) -> _Pool | None:
+    def _draw_pool(self) -> Pool | None:
         """Sets `obstacle` instead, if the reset does something that the probe didn't see."""
         before = Snapshot(self._env, restorable=True)
         try:
@@ -98,7 +143,7 @@ class Resetter:
         finally:
             before.restore()
         used = np.zeros(self._env.num_envs, bool)
-        return _Pool(Snapshot(self._env), starts, in_place, observations, used)
+        return Pool(Snapshot(self._env), starts, in_place, observations, used)
 
     def _has_rows(self, before: Snapshot, after: Snapshot, path: Path) -> bool:
         old, new = before.tensors[path], after.tensors[path]

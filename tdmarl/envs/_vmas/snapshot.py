@@ -10,6 +10,8 @@ import numpy as np
 from torch import Tensor
 from vmas.simulator.environment import Environment
 
+from tdmarl._utils import version_of
+
 Path = tuple[Any, ...]
 
 _PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, np.generic)
@@ -36,7 +38,7 @@ class Snapshot:
         self.objects: dict[Path, Any] = {}
         self._contents: list[tuple[Any, Any]] | None = [] if restorable else None
         self._walk(env)
-        self.versions = {path: tensor._version for path, tensor in self.tensors.items()}
+        self.versions = {path: version_of(tensor) for path, tensor in self.tensors.items()}
         self.copies = {p: t.detach().clone() for p, t in self.tensors.items()} if restorable else {}
 
     def _walk(self, env: Environment) -> None:
@@ -108,7 +110,7 @@ class Snapshot:
             holder.clear()
             (holder.update if isinstance(holder, dict | set) else holder.extend)(contents)
         for path, tensor in self.tensors.items():
-            if tensor._version != self.versions[path] and not is_broadcast(tensor):
+            if version_of(tensor) != self.versions[path] and not is_broadcast(tensor):
                 tensor.detach().copy_(self.copies[path])
 
 

@@ -42,6 +42,18 @@ class RandomStream:
             restore_generator(generator := torch.Generator(self._cuda), state[3 % len(state)])
             self._state.append(generator.get_state())
 
+    def move_to(self, state: list[Any]) -> None:
+        """To one that `state()` has given."""
+        self._state = state
+
+    @contextlib.contextmanager
+    def detour(self, state: list[Any]) -> Iterator[None]:
+        before, self._state = self._state, state
+        try:
+            yield
+        finally:
+            self._state = before
+
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """For calls to the scenario, and to `Environment` methods through `unseeded`."""

@@ -6,7 +6,7 @@ import operator
 import pickle
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ class Watch:
     def can_put(self, number: int) -> bool:
         return not isinstance(self._places[number][0], tuple)
 
-    def put(self, numbers: list[int], tensors: list[Tensor]) -> None:
+    def put(self, numbers: Sequence[int], tensors: Sequence[Tensor]) -> None:
         for number, tensor in zip(numbers, tensors, strict=True):
             holder, key = self._places[number]
             holder[key] = tensor

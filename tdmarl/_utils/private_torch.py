@@ -1,0 +1,54 @@
+"""Every private name of torch that tdmarl uses. Check these when a new version comes out."""
+
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _python_dispatch, _pytree
+
+TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
+without_dispatch_modes = _python_dispatch._disable_current_modes
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+
+tree_flatten_with_path = _pytree.tree_flatten_with_path
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+tree_map_only = _pytree.tree_map_only
+
+foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul = torch._foreach_mul
+
+
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def version_of(tensor: Tensor) -> int:
+    """Each write in place advances it."""
+    return tensor._version
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def has_native_bf16() -> bool:
+    if platform.machine() in ("x86_64", "AMD64"):  # there, oneDNN also says yes where it emulates
+        return torch.cpu._is_avx512_bf16_supported()
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def compiler_names() -> list[str]:
+    """The C++ compilers that Inductor looks for."""
+    from torch._inductor import config
+
+    return list(filter(None, config.cpp.cxx))
+
+
+def compile_graph(module: torch.fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Any:
+    from torch._inductor import standalone_compile
+
+    options = {"config_patches": settings}
+    return standalone_compile(module, inputs, dynamic_shapes="from_example_inputs", options=options)

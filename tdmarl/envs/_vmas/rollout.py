@@ -1,0 +1,215 @@
+"""Compiled steps of a VMAS env, with resets that the device chooses.
+
+The resets are exactly those of `Resetter`. Its next few pools are drawn before they are needed, and
+the device keeps count of the pool that it has reached, and of the envs that have used that one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tdmarl import keys
+from tdmarl._compile import Compiled, Untraceable
+from tdmarl._utils import Pending, reads_are_free, to_device, version_of
+from tdmarl.envs._base import Entries
+from tdmarl.envs._vmas.compiled import CompiledStep
+from tdmarl.envs._vmas.resets import Pool, Resetter
+from tdmarl.envs._vmas.snapshot import is_broadcast
+
+_POOL, _USED = ("_pool",), ("_used",)
+_STATE = "_state"  # in the place of a group's name
+_LONGEST_PAUSE = 64
+
+
+class _Misfit(Exception):
+    """A reset gives a tensor another shape than it has after this step."""
+
+
+class Rollouts:
+    """Makes the `Rollout`s of one env, one after another.
+
+    Args:
+        step: the env's compiled step.
+        resetter: its pools.
+        groups: its groups, in the order of the step's actions.
+        first_row: the entries of a row that starts with a pool's observations.
+        keep: gets the last row of a rollout that holds.
+
+    Attributes:
+        undone: how many haven't held.
+    """
+
+    def __init__(
+        self,
+        step: CompiledStep,
+        resetter: Resetter,
+        groups: Sequence[str],
+        first_row: Callable[[list[Any]], Entries],
+        keep: Callable[[Entries], object],
+    ) -> None:
+        self._keep = keep
+        self._step, self._resetter, self._first_row = step, resetter, first_row
+        self._action_keys = [(group, keys.ACTION) for group in groups]
+        self._device, self.undone = step.env.device, 0
+        self._depth, self._pause, self._next_pause = 0, 0, 0
+        self._position: Entries = {}
+        self._buffers: Entries = {}  # [pools, envs, ...]
+        self._select = Compiled(self._selected, "the reset")
+
+    def start(self, steps: int) -> Self | None:
+        """After one that fails, the next few aren't tried, as they would likely fail too."""
+        self._pause -= 1
+        if self._pause >= 0:
+            return None
+        self._steps, self._may_look = steps, reads_are_free(self._device)
+        self._depth = max(self._depth, steps // int(self._step.env.max_steps or steps) + 1)
+        self._trace: Any = None
+        self._tensors: list[Tensor] = []
+        self._was_reset = False
+        self._pools: list[Pool] = []
+        self._flags: list[Tensor] = []
+        self._holds = True
+        return self
+
+    def step(self, row: Entries) -> tuple[Entries, Entries] | None:
+        following = self._advance([row[key] for key in self._action_keys])
+        start = following and self._reset(following)
+        if not (following and start):
+            self._holds = False
+            return None
+        self._latest = start
+        return following, start
+
+    def _advance(self, actions: list[Tensor]) -> Entries | None:
+        # A trace depends on which tensors share memory. That follows from the step before, and
+        # from whether a reset came after it, so it is looked at only once for each such case.
+        trace = self._trace and self._trace.successors.get(self._was_reset)
+        if trace is None:
+            self._watch, tensors, trace = self._step.find_or_give_up(actions)
+            if self._trace is None:
+                self._tensors, self._before = list(tensors), tuple(tensors)
+                self._versions, self._copies = (
+                    list(map(version_of, tensors)),
+                    [x.clone() for x in tensors],
+                )
+            if isinstance(trace, str) or trace.program.draws:  # the pools would come out of turn
+                return None
+            if self._trace is not None:
+                self._trace.successors[self._was_reset] = trace
+        flags = None if self._may_look else self._flags
+        try:
+            outputs = trace.program((*actions, *self._tensors), flags=flags)
+        except Untraceable as reason:  # its first call compiles it
+            self._step.give_up(str(reason))
+            return None
+        if outputs is None:
+            return None
+        self._put(trace.replaced, outputs[len(trace.names) :])
+        self._trace, self._was_reset = trace, False
+        return dict(zip(trace.names, outputs, strict=False))
+
+    def _put(self, numbers: Sequence[int], tensors: Sequence[Tensor]) -> None:
+        self._watch.put(numbers, tensors)
+        for number, tensor in zip(numbers, tensors, strict=True):
+            self._tensors[number] = tensor
+
+    def _reset(self, following: Entries) -> Entries | None:
+        row = {key: value for key, value in following.items() if key[-1] != keys.REWARD}
+        # The first call compiles the selection, so that no later batch has to.
+        if self._may_look and self._buffers and not row[keys.DONE,].any():
+            return row
+        if not self._pools and not self._load_pools():
+            return None
+        state = {(_STATE, str(i)): self._tensors[i] for i, *_ in self._targets}
+        try:
+            new = self._select(row | state | self._position, len(self._buffers[keys.DONE,]))
+        except _Misfit:
+            return None
+        self._position = {key: new[key] for key in (_POOL, _USED)}
+        # As in `Resetter`: written in place or replaced, and names of one tensor stay so.
+        merged: dict[tuple[int, int], Tensor] = {}
+        for key, (number, in_place, source) in zip(state, self._targets, strict=True):
+            if not in_place:
+                self._put([number], [merged.setdefault((id(state[key]), source), new[key])])
+            elif not is_broadcast(state[key]):
+                state[key].copy_(new[key])
+        self._was_reset = True
+        return {key: new[key] for key in row}
+
+    def _load_pools(self) -> bool:
+        pools, used = self._resetter.pools_ahead(self._depth, self._step.stream)
+        if not pools:
+            return False
+        first, numbers = pools[-1], {path: i for i, path in enumerate(self._watch.paths)}
+        if any(
+            (p.starts.keys(), p.in_place) != (first.starts.keys(), first.in_place) for p in pools
+        ):
+            return False
+        starts = first.starts.items()
+        self._targets = sorted((numbers[path], path in first.in_place, id(x)) for path, x in starts)
+        self._inputs = [numbers[path] for path in self._resetter.inputs if path in numbers]
+        for pool in pools:
+            if not pool.entries:
+                state = {(_STATE, str(numbers[path])): x for path, x in pool.starts.items()}
+                pool.entries = self._first_row(pool.observations) | state
+        room = max(8, 1 << self._depth.bit_length())  # so that few depths need a graph of their own
+        like = {key: (room, *x.shape, x.dtype) for key, x in first.entries.items()}
+        if like != {key: (*x.shape, x.dtype) for key, x in self._buffers.items()}:
+            self._buffers = {key: x.new_zeros(room, *x.shape) for key, x in first.entries.items()}
+            self._select = Compiled(self._selected, "the reset")
+        for key, buffer in self._buffers.items():
+            torch.stack([pool.entries[key] for pool in pools], out=buffer[: len(pools)])
+        zero = torch.zeros((), dtype=torch.long, device=self._device)
+        self._pools, self._position = pools, {_POOL: zero, _USED: to_device(used, self._device)}
+        return True
+
+    def _selected(self, given: Entries, room: int) -> Entries:
+        done, used = given[keys.DONE,].reshape(-1), given[_USED]
+        needs_new = done.all() | (used & done).any()
+        pool = given[_POOL] + needs_new
+        new: Entries = {_POOL: pool, _USED: (used & ~needs_new) | done}
+        for key, buffer in self._buffers.items():
+            if buffer.shape[1:] != given[key].shape:
+                raise _Misfit
+            start = buffer.index_select(0, pool.clamp(max=room - 1).view(1))[0]
+            new[key] = torch.where(done.view(-1, *[1] * (start.ndim - 1)), start, given[key])
+        return new
+
+    def finish(self) -> bool:
+        if self._holds and self._has_held():
+            self._next_pause = 0
+            self._keep(self._latest)
+            return True
+        for old, version, saved in zip(self._before, self._versions, self._copies, strict=True):
+            if version_of(old) != version and not is_broadcast(old):
+                old.copy_(saved)
+        changed = [i for i, old in enumerate(self._before) if old is not self._tensors[i]]
+        self._put(changed, [self._before[i] for i in changed])
+        self._pause, self._next_pause = (
+            self._next_pause,
+            min(2 * self._next_pause + 1, _LONGEST_PAUSE),
+        )
+        self.undone += 1
+        return False
+
+    def _has_held(self) -> bool:
+        guards = Pending(torch.stack(self._flags).any()) if self._flags else None
+        position = [Pending(self._position[key]) for key in (_POOL, _USED) if self._pools]
+        if guards is not None and guards.get().any():
+            return False
+        if not position:
+            return True
+        if any(  # the later pools would have been drawn from another state
+            self._tensors[i] is not self._before[i]
+            or version_of(self._before[i]) != self._versions[i]
+            for i in self._inputs
+        ):
+            return False
+        reached = int(position[0].get()[0])
+        self._depth = max(self._depth, min(self._steps, reached + reached // 2))
+        if reached >= len(self._pools):
+            return False
+        self._resetter.advance(reached, position[1].get() > 0, self._step.stream)
+        return True

@@ -1,0 +1,180 @@
+"""Steps without a wait for the device give exactly the rows of steps with one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import logged, weights
+
+from tdmarl import make_env
+from tdmarl._utils import reads
+from tdmarl.collectors import Budget, Collector
+from tdmarl.comm_models import Actor, SuperAgent
+from tdmarl.tasks import GoalSwap
+from tdmarl.trainers import Config, plan, train
+
+pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
+
+
+@pytest.fixture(params=["reads are free", "reads are waits"])
+def device(request, monkeypatch):
+    """Makes the CPU take the way of a GPU too."""
+    if request.param == "reads are waits":
+        monkeypatch.setattr(reads, "_FREE", ())
+
+
+def collector_for(source, roll_out, steps=6, **options):
+    torch.manual_seed(0)
+    env = make_env(source, num_envs=5, seed=0, compile=True, **options)
+    policy = SuperAgent(Actor(env, group, hidden=[4], memory="gru") for group in env.group_map)
+    collector, made = Collector(env, policy, frames_per_batch=5 * steps, compile=True), []
+    usual = collector._roll_out
+    collector._roll_out = lambda steps: roll_out and (made.append(usual(steps)) or made[-1])
+    return collector, made
+
+
+def batches_of(source, roll_out, count=5, before_each=lambda env, number: None, **options):
+    collector, made = collector_for(source, roll_out, **options)
+    batches = []
+    for number, batch in zip(range(count), collector, strict=False):
+        batches.append(batch.clone())
+        before_each(collector.env, number)
+    return torch.stack(batches), made
+
+
+def out_of_step(env, number):
+    if number == 0:
+        env.raw_env.steps += torch.arange(5) % 3
+
+
+@pytest.mark.parametrize("before_each", [lambda *_: None, out_of_step], ids=["together", "apart"])
+@pytest.mark.parametrize("scenario", ["navigation", "simple_tag"])
+def test_the_rows_of_a_scenario_are_the_same(scenario, before_each, interpreted, device):
+    options = {"max_steps": 4, "before_each": before_each}
+    options |= (
+        {"n_agents": 2} if scenario == "navigation" else {"num_adversaries": 1, "num_landmarks": 0}
+    )
+    (got, made), (wanted, _) = (batches_of(f"vmas/{scenario}", x, **options) for x in (True, False))
+    assert made == [True] * 5
+    assert (got == wanted).all()
+
+
+@pytest.mark.parametrize("task", ["goal_swap", "traffic_junction"])
+def test_those_of_a_task_too(task, interpreted, device):
+    (got, made), (wanted, _) = (batches_of(f"tdmarl/{task}", x) for x in (True, False))
+    assert made == [True] * 5
+    assert (got == wanted).all()
+
+
+def test_a_tasks_own_step_is_never_skipped(interpreted, device):
+    class Doubling(GoalSwap):
+        def _step(self, tensordict):
+            return super()._step(tensordict).apply(lambda x: 2 * x if x.is_floating_point() else x)
+
+    (got, made), (wanted, _) = (batches_of(Doubling, x) for x in (True, False))
+    assert made == [False] * 5
+    assert (got == wanted).all()
+
+
+def test_too_few_pools_undo_the_steps(interpreted, device):
+    def short_episodes(env, number):
+        env.raw_env.scenario.done = lambda: env.raw_env.steps >= 1 + torch.arange(5) % 2
+
+    options = {"n_agents": 1, "before_each": lambda env, n: n or short_episodes(env, n), "count": 8}
+    (got, made), (wanted, _) = (batches_of("vmas/navigation", x, **options) for x in (True, False))
+    assert (False in made, made[-1]) == (True, True)
+    assert (got == wanted).all()
+
+
+def test_a_guard_that_fails_undoes_the_steps(interpreted, device):
+    from vmas.scenarios.mpe.simple import Scenario
+
+    class Branching(Scenario):
+        def reward(self, agent):
+            if agent.state.vel.abs().max() > 50:
+                return super().reward(agent) - 100
+            return super().reward(agent)
+
+    def push(env, number):
+        if number == 1:
+            env.raw_env.world.agents[0].state.vel[0] = 70.0 / 0.75**2
+
+    options = {"max_steps": 9, "before_each": push}
+    (got, made), (wanted, _) = (batches_of(Branching, x, **options) for x in (True, False))
+    assert made == [True, True, False, True, True]
+    assert (got == wanted).all()
+    assert got["next", "agents", "reward"].min() < -100
+
+
+def test_a_run_is_the_same_whichever_way_it_takes(interpreted, tmp_path, monkeypatch):
+    options = {"env_kwargs": {"max_steps": 5}, "num_envs": 4, "frames": 96, "critic_memory": "gru"}
+    config = Config(
+        env="vmas/simple", batch=Budget(size=32), epochs=1, compile=True, progress=False, **options
+    )
+    train(config, tmp_path / "free")
+    monkeypatch.setattr(reads, "_FREE", ())
+    train(config, tmp_path / "waits")
+    torch.testing.assert_close(
+        weights(tmp_path / "waits"), weights(tmp_path / "free"), atol=1e-4, rtol=1e-4
+    )
+    assert logged(tmp_path / "waits")[-1]["episodes"] == 16
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"compile": False}, "eager, as compile is false"),
+        ({}, "waits for no step and no update"),
+        ({"env": "toy_envs:Scripted"}, "at each step, as the env runs on the host"),
+        ({"env": "vmas/simple_push"}, "reset one at a time"),
+        ({"transforms": ["tdmarl.transforms:FrameStack"]}, "the env has transforms"),
+        ({"batch": Budget(unit="episodes"), "target_kl": 0.1}, "episodes, and after each epoch"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:VMAS scenario")
+def test_the_plan_says_which_path_a_run_takes(options, words):
+    assert words in str(
+        plan(Config(**{"env": "vmas/simple", "compile": True, "frames": 256} | options))
+    )
+
+
+def test_a_steady_iteration_reads_from_the_device_at_most_twice(tmp_path):
+    """On the pretend device, whose import changes torch for good."""
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    subprocess.run([sys.executable, __file__, tmp_path], env=variables, check=True)
+
+
+VMAS = "simulator/", "scenarios/", "environment/"
+
+
+def count_reads(folder):
+    import pretend_device
+
+    from tdmarl._compile import program
+    from tdmarl.trainers import Metrics, ReplayConfig
+
+    program._inductor = lambda module, *_: torch.no_grad()(module.forward)
+    by_iteration, report = [], Metrics._report
+
+    def reporting(self, batch):
+        report(self, batch)
+        # VMAS's own are those of drawing start states, which no step waits for.
+        own = {where: n for where, n in pretend_device.WAITS.items() if not where.startswith(VMAS)}
+        by_iteration.append(own)
+        pretend_device.WAITS.clear()
+
+    Metrics._report = reporting
+    for algo in ("mappo", "qmix", "masac"):
+        options = {"n_agents": 2, "max_steps": 5, "continuous_actions": algo != "qmix"}
+        small = {"hidden": [4], "num_envs": 4, "frames": 32 * 4, "minibatch": 16, "epochs": 2}
+        small |= {} if algo == "mappo" else {"replay": ReplayConfig(warmup=0, alpha=0.6)}
+        small |= {"batch": Budget(size=32), "device": "far", "compile": True, "progress": False}
+        train(Config(env="vmas/navigation", env_kwargs=options, algo=algo, **small), folder / algo)
+        assert 0 < sum(by_iteration[-1].values()) <= 2, (algo, by_iteration[-1])
+
+
+if __name__ == "__main__":
+    count_reads(Path(sys.argv[1]))
