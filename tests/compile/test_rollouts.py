@@ -143,7 +143,7 @@ def test_the_plan_says_which_path_a_run_takes(options, words):
 
 def test_a_steady_iteration_reads_from_the_device_at_most_twice(tmp_path):
     """On the pretend device, whose import changes torch for good."""
-    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, __file__, tmp_path], env=variables, check=True)
 
 
