@@ -63,6 +63,7 @@ traffic_junction_none: &traffic_junction
   activation: relu
   entropy_coeff: 0.02
   clip_reward: 2
+  value_start: false
   evaluation: {episodes: 5000}
 traffic_junction_attention: {<<: *traffic_junction, comm: attention, comm_kwargs: {heads: 4}}
 

@@ -43,6 +43,9 @@ class MAPPO(Algorithm):
     normalize_value: bool = option(
         True, "The critic learns standardised values (PopArt).", fixed=True
     )
+    value_start: bool = option(
+        True, "Start the critic at the level of the first batch's rewards, not at 0.", fixed=True
+    )
     normalize_advantage: Literal["agent", "group", "none"] = option(
         "agent", "Standardise advantages for each agent slot, over the group, or not."
     )
@@ -77,6 +80,7 @@ class MAPPO(Algorithm):
             entropy_coeff=self.entropy_coeff,
             critic_coeff=self.critic_coeff,
             normalize_advantage=self.normalize_advantage,
+            value_start=self.value_start,
             **self.build_credit(normalize=self.normalize_value),
         )
 

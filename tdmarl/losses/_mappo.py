@@ -61,6 +61,7 @@ class MAPPOLoss(LossModule):
             later rewards. `Critic(..., team=True)`, or any module that writes their expected
             sum to every slot of `(group, "team_value")`. Its error is part of `loss_critic`.
         team: the groups whose mean reward is the team's. All by default.
+        value_start: let `start_values` move the critics to the level of the first batch.
 
     Examples:
         >>> from tdmarl import make_env
@@ -104,6 +105,7 @@ class MAPPOLoss(LossModule):
         value_norm: ValueNorm | None = None,
         team_critic: TensorDictModuleBase | None = None,
         team: Sequence[str] | None = None,
+        value_start: bool = True,
     ) -> None:
         super().__init__()
         check_range("gamma", gamma, 0, 1)
@@ -126,7 +128,7 @@ class MAPPOLoss(LossModule):
         self.clip_epsilon, self.clip_value = clip_epsilon, clip_value
         self.entropy_coeff, self.critic_coeff = entropy_coeff, critic_coeff
         self.loss_critic_type, self.normalize_advantage = loss_critic_type, normalize_advantage
-        self._tensor_keys, self._values_started = self.default_keys(), False
+        self._tensor_keys, self._values_started = self.default_keys(), not value_start
 
     def default_keys(self) -> _AcceptedKeys:
         group, actor = self.group, self.actor_network

@@ -7,6 +7,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.modules import MultiAgentMLP
 
 from tdmarl import make_env
+from tdmarl.algorithms import MAPPO
 from tdmarl.comm_models import Actor, Critic
 from tdmarl.losses import MAPPOLoss
 
@@ -104,3 +105,11 @@ def test_the_spread_of_large_values_is_measured_well():
     norm = Critic(make_env("vmas/simple"), "agents").value_norm
     norm.update(10_000 + torch.tensor([[-0.5], [0.5]]))
     assert norm.scale().item() == pytest.approx(0.5, rel=1e-3)
+
+
+@pytest.mark.parametrize("value_start", [True, False])
+def test_it_can_be_turned_off(value_start):
+    env = make_env("vmas/simple_spread", 4, seed=0)
+    mappo = MAPPO(env, "agents", value_start=value_start)
+    mappo.compute_advantages(batch := collect(env, mappo.actor, 6))
+    assert (batch[VALUE].mean() < -100) if value_start else (batch[VALUE].abs().max() < 1)
