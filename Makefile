@@ -21,8 +21,8 @@ lint: .venv/installed-dev
 # In an environment of your own, with a CUDA build of torch and the dev extra.
 gpu:
 	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
-	$(PYTHON) -m pytest -q -m cuda
-	$(PYTHON) benchmarks/throughput.py --device cuda --envs 4096 32768 --batches 10
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 -m cuda tests/test_cuda.py
+	$(PYTHON) benchmarks/gpu.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

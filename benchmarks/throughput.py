@@ -11,6 +11,7 @@ tdmarl's turns have the seeds 0, 1 and 2. Returns are the means of each run's la
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -39,7 +40,7 @@ def sides(args: argparse.Namespace) -> dict[str, list[object]]:
 def measure(command: list[object], cache: Path | None = None) -> dict[str, float]:
     variables = os.environ | ({"TORCHINDUCTOR_CACHE_DIR": str(cache)} if cache else {})
     result = subprocess.run(list(map(str, command)), env=variables, capture_output=True, text=True)
-    if result.returncode or "runs eagerly" in result.stderr:
+    if result.returncode or re.search("runs eagerly|without a CUDA graph", result.stderr):
         sys.exit(result.stderr)
     return json.loads(result.stdout.splitlines()[-1])
 

@@ -25,7 +25,8 @@ from torchrl.modules import ProbabilisticActor, QValueModule, TanhNormal
 import tdmarl
 from tdmarl.collectors import Collector, Replay
 from tdmarl.comm_models import Actor, QActor, QCritic, QMix
-from tdmarl.losses import QLoss, SACLoss
+from tdmarl.losses import QLoss, SACLoss, TDLoss
+from tdmarl.trainers import ReplayLearner, ReplayStepper
 
 GROUP, MINIBATCH, TAU, TURN = "agents", 256, 0.01, 50
 SEEN, ACTION, STORED = (GROUP, "observation"), (GROUP, "action"), (GROUP, "stored_action")
@@ -129,14 +130,34 @@ def stock_updates(env: EnvBase, batch: TensorDictBase, algo: str) -> Step:
     return updating(loss, replay.sample, targets.step)
 
 
-def our_updates(env: EnvBase, batch: TensorDictBase, algo: str) -> Step:
-    replay = Replay(batch.numel())
-    replay.extend(batch)
+def our_loss(env: EnvBase, algo: str) -> TDLoss:
     if algo == "qmix":  # stock TorchRL's QMIX has no double Q-learning
-        loss = QLoss(QActor(env, GROUP, dueling=False), QMix(env, GROUP), double=False, tau=TAU)
-    else:
-        loss = SACLoss(Actor(env, GROUP), [QCritic(env, GROUP) for _ in range(2)], tau=TAU)
+        return QLoss(QActor(env, GROUP, dueling=False), QMix(env, GROUP), double=False, tau=TAU)
+    return SACLoss(Actor(env, GROUP), [QCritic(env, GROUP) for _ in range(2)], tau=TAU)
+
+
+def our_updates(env: EnvBase, batch: TensorDictBase, algo: str) -> Step:
+    replay, loss = Replay(batch.numel()), our_loss(env, algo)
+    replay.extend(batch)
     return updating(loss, lambda: replay.sample(MINIBATCH, lean=True), loss.update_targets)
+
+
+def compiled_updates(env: EnvBase, batch: TensorDictBase, algo: str) -> Step:
+    """As `OffPolicyAlgorithm.update` makes them in a run with `compile`."""
+    replay, loss = Replay(batch.numel()), our_loss(env, algo)
+    replay.extend(batch)
+    optimizer = torch.optim.Adam(
+        [p for p in loss.parameters() if p.requires_grad], 1e-3, fused=True
+    )
+    learner = ReplayLearner(loss, optimizer, minibatch=MINIBATCH, replay_ratio=1, max_grad_norm=1)
+    ReplayStepper([learner], replay, compile=True)
+
+    def update() -> None:
+        learner.clear_metrics()
+        learner.step(*learner.sample())
+        learner.update_targets()
+
+    return update
 
 
 def prioritised_draws(rows: int) -> Step:
@@ -174,8 +195,9 @@ def main() -> None:
     for algo in ("qmix", "masac"):
         env = tdmarl.make_env("vmas/navigation", 256, 0, continuous_actions=algo == "masac")
         batch = next(iter(Collector(env, frames_per_batch=256 * 200)))
-        sides = (side(env, batch, algo) for side in (stock_updates, our_updates))
-        lines.append("| {} | {:.0f} | {:.0f} | {:.2f} |".format(algo, *rates(*sides, turns)))
+        for name, ours in {"eager": our_updates, "compiled": compiled_updates}.items():
+            figures = rates(stock_updates(env, batch, algo), ours(env, batch, algo), turns)
+            lines.append("| {}, {} | {:.0f} | {:.0f} | {:.2f} |".format(algo, name, *figures))
     print(*lines, sep="\n")
     large, small, ratio = rates(prioritised_draws(10**6), prioritised_draws(10**5), turns)
     print("\n| draws per second | 100,000 rows | 1,000,000 rows | ratio |\n" + "| --- " * 4 + "|")

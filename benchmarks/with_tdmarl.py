@@ -43,16 +43,19 @@ def config_for(work: Workload, **options: object) -> Config:
 
 
 def measure(config: Config) -> dict[str, float]:
+    """The rate leaves out the first batch, and on a GPU those that capture CUDA graphs."""
     start, resident = time.perf_counter(), psutil.Process().memory_info().rss
     with tempfile.TemporaryDirectory() as out:
         last = train(config, out)
         lines = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
-    first, late = lines[0], lines[-6:]
+    first, late = lines[0 if config.device == "cpu" else min(5, len(lines) - 2)], lines[-6:]
     total = sum((b["return"] or 0) * (b["episodes"] - a["episodes"]) for a, b in pairwise(late))
     seconds = last["seconds"] - first["seconds"]
     return {
         "env_steps_per_second": (last["env_steps"] - first["env_steps"]) / seconds,
         "start_seconds": time.perf_counter() - start - seconds,
+        "seconds": seconds,
+        "ended": time.time(),
         "return": total / max(1, last["episodes"] - late[0]["episodes"]),
         "bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident,
     }

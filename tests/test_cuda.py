@@ -70,12 +70,14 @@ def test_a_step_in_a_cuda_graph_matches_vmas():
     assert eager == 0
 
 
-@pytest.mark.filterwarnings("error:.*runs eagerly")
+@pytest.mark.filterwarnings("error:.*(runs eagerly|without a CUDA graph)")
 @pytest.mark.parametrize("algo", ["mappo", "qmix"])
 def test_a_run_in_cuda_graphs_is_the_eager_one(algo, tmp_path):
     options = {"env": "tdmarl/goal_swap", "algo": algo, "replay": ReplayConfig(warmup=0)}
     for name, compile in (("eager", False), ("compiled", True)):
-        config = Config(**options, frames=512, device="cuda", compile=compile, progress=False)
+        config = Config(
+            **options, frames=1024, minibatch=128, device="cuda", compile=compile, progress=False
+        )
         train(config, tmp_path / name)
     got, wanted = weights(tmp_path / "compiled"), weights(tmp_path / "eager")
     torch.testing.assert_close(got, wanted, atol=5e-3, rtol=1e-2)
@@ -88,18 +90,18 @@ def test_it_learns_compiled_and_in_bf16(tmp_path):
 
 
 @pytest.mark.filterwarnings("error:.*(runs eagerly|without a CUDA graph)")
-def test_a_compiled_batch_waits_for_the_gpu_once(monkeypatch):
-    env = make_env("vmas/navigation", 64, seed=0, device="cuda", compile=True, max_steps=20)
-    batches = iter(Collector(env, Actor(env, "agents"), frames_per_batch=64 * 8, compile=True))
-    next(batches), next(batches)
-    storage_write = Storage.write
-
-    def without_waits(self, t, row):  # from the end of the first step to the end of the last
-        torch.cuda.set_sync_debug_mode("error" if t < 7 else "default")
-        storage_write(self, t, row)
-
-    monkeypatch.setattr(Storage, "write", without_waits)
-    try:
-        assert next(batches)["next", "done"][:, 3].any()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+@pytest.mark.parametrize("source", ["vmas/navigation", "tdmarl/traffic_junction"])
+def test_a_batch_in_one_cuda_graph_has_the_rows_of_single_steps(source, monkeypatch):
+    played, writes, write = [], [], Storage.write
+    monkeypatch.setattr(Storage, "write", lambda *args: writes.append(1) or write(*args))
+    for replayed in (False, True):
+        torch.manual_seed(0)
+        env = make_env(source, 64, seed=0, device="cuda", compile=True, max_steps=20)
+        actor = Actor(env, next(iter(env.group_map)))
+        collector = Collector(env, actor, frames_per_batch=64 * 8, compile=True)
+        if not replayed:
+            collector._roll_out = lambda steps: False
+        batches = iter(collector)
+        played.append(torch.stack([next(batches).clone() for _ in range(10)]))
+    assert len(writes) <= 8 * (10 + 6)
+    assert (played[0] == played[1]).all()

@@ -6,19 +6,23 @@ caller must know when a trace still holds.
 """
 
 from tdmarl._compile.attributes import is_off
-from tdmarl._compile.function import Compiled, fall_back, flat, put, written
+from tdmarl._compile.cuda import Replayed, can_replay
+from tdmarl._compile.function import Compiled, fall_back
 from tdmarl._compile.program import Program, check_compiler
 from tdmarl._compile.rewrites import Rewrites
+from tdmarl._compile.rows import flat, put, written
 from tdmarl._compile.speed import Speed
 from tdmarl._compile.tracer import Tracer, Untraceable, is_tracing, require
 
 __all__ = [
     "Compiled",
     "Program",
+    "Replayed",
     "Rewrites",
     "Speed",
     "Tracer",
     "Untraceable",
+    "can_replay",
     "check_compiler",
     "fall_back",
     "flat",

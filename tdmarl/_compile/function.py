@@ -5,13 +5,13 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl._compile.attributes import Attributes, Objects
 from tdmarl._compile.cpu import CpuKernels
 from tdmarl._compile.program import Program, check_compiler
 from tdmarl._compile.rewrites import Rewrites
+from tdmarl._compile.rows import leaves
 from tdmarl._compile.tracer import Tracer, Untraceable
 from tdmarl._utils import tree_map_only
 
@@ -61,6 +61,16 @@ class Compiled:
                 fall_back(self._what, reason)
         return self._function(rows, *options)
 
+    def version(self) -> Hashable | None:
+        """Equal for as long as calls run the same graphs; `None` if a call needs the host.
+
+        It brings the tensors of the tunable attributes up to date, as a call does.
+        """
+        graphs = [graph for alike in self._graphs.values() for graph in alike]
+        if self.obstacle or any(g.program.has_guards or g.program.mixes_devices for g in graphs):
+            return None
+        return self, *(graph.attributes.changed() for graph in graphs)
+
     def _attempt(self, rows: Any, options: tuple[Any, ...]) -> Mapping[Any, Tensor] | None:
         names, tensors = leaves(rows)
         alike = self._graphs.setdefault(
@@ -95,34 +105,3 @@ class Compiled:
             raise Untraceable("it changes a tensor in place")
         program = Program(tracer, leaves(own)[1], list(outputs.values()), fused_products=True)
         return _Graph(program, list(outputs), attributes)
-
-
-def leaves(rows: Any) -> tuple[list[tuple[str, ...]], list[Tensor]]:
-    names, tensors, waiting = [], [], [(tuple[str, ...](), rows)]
-    for prefix, entries in waiting:
-        for key, value in entries.items():
-            if isinstance(value, Tensor):
-                names.append((*prefix, key))
-                tensors.append(value)
-            else:
-                waiting.append(((*prefix, key), value))
-    return names, tensors
-
-
-def flat(rows: Any) -> dict[Any, Tensor]:
-    """The tensors by their full keys."""
-    return dict(zip(*leaves(rows), strict=True))
-
-
-def written(
-    module: Callable[[TensorDictBase], TensorDictBase], rows: TensorDictBase
-) -> dict[Any, Tensor]:
-    """The entries that `module` sets in a copy of `rows`."""
-    before = flat(rows)
-    after = zip(*leaves(module(rows.copy())), strict=True)
-    return {name: tensor for name, tensor in after if tensor is not before.get(name)}
-
-
-def put(rows: TensorDictBase, entries: Mapping[tuple[str, ...], Tensor]) -> None:
-    for name, tensor in entries.items():
-        rows.set(name, tensor)

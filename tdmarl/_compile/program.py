@@ -1,20 +1,25 @@
 """A finished trace, compiled and ready to run."""
 
+import platform
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from tdmarl._compile.cuda import Kernel, captured
+from tdmarl._compile.cuda import Replayed, can_replay
 from tdmarl._compile.tracer import Tracer, Untraceable
 from tdmarl._utils import compile_graph, compiler_names
 from tdmarl.errors import UsageError
 
+Kernel = Callable[..., Sequence[Tensor]]
+
 _KERNELS: dict[tuple[Any, ...], Kernel] = {}  # traces often differ only in what their inputs are
 _OPTIONS = dict.fromkeys(("size_asserts", "alignment_asserts", "scalar_asserts"), False)
 _ON_A_CPU: dict[str, Any] = {"pattern_matcher": False}  # its patterns would undo `CpuKernels`
+if platform.machine() == "x86_64":  # test builds for each instruction set would take ten seconds
+    _ON_A_CPU["cpp.vec_isa_ok"] = True
 _FUSED_PRODUCTS = {"cpp.enable_floating_point_contract_flag": "fast"}
 
 
@@ -40,6 +45,7 @@ class Program:
     Attributes:
         identity: equal for programs that share their compiled code.
         held: those other tensors.
+        mixes_devices: a CUDA graph would keep its inputs from the CPU as they were when captured.
         failure: where the guard is that failed in the latest call.
     """
 
@@ -69,7 +75,8 @@ class Program:
         ]
         self.held = [x for x in tracer.outside() if id(x) not in places]
         self._guards, self.failure = [where for _, where in tracer.guards], ""
-        self.draws = bool(tracer.draws)
+        self.draws, self.has_guards = bool(tracer.draws), bool(tracer.guards)
+        self.mixes_devices = len({x.device for x in inputs}) > 1
         self.identity = self._module.code, *((x.shape, x.dtype, x.device) for x in inputs)
         self._kernel: Kernel | None = None
 
@@ -103,18 +110,31 @@ class Program:
         return [results[i] for i in self._outputs]
 
     def _compile(self, inputs: list[Tensor]) -> Kernel:
-        on_gpu = any(x.is_cuda for x in inputs)
+        on_cpu = all(x.is_cpu for x in inputs)
         key = *self.identity, torch.get_num_threads(), torch.get_float32_matmul_precision()
         if key not in _KERNELS:
             examples = [x.detach().clone() for x in inputs]
             _KERNELS[key] = _inductor(
-                self._module, examples, _OPTIONS | ({} if on_gpu else self._cpu_options)
+                self._module, examples, _OPTIONS | (self._cpu_options if on_cpu else {})
             )
         del self._module
-        if not on_gpu:
+        if not any(can_replay(x.device) for x in inputs):
             return _KERNELS[key]
         changing = [i for i, _ in (*self._given, *self._draws, *self._strided) if i is not None]
-        return captured(_KERNELS[key], inputs, changing)
+        return _replayed(_KERNELS[key], changing)
+
+
+def _replayed(kernel: Kernel, changing: list[int]) -> Kernel:
+    """Only the `changing` inputs may be other tensors at a later call."""
+    replayed = Replayed("a compiled graph")
+
+    def call(*inputs: Tensor) -> Sequence[Tensor]:
+        def run(given: dict[int, Tensor]) -> dict[int, Tensor]:
+            return dict(enumerate(kernel(*(given.get(i, x) for i, x in enumerate(inputs)))))
+
+        return list(replayed(run, {i: inputs[i] for i in changing}, (), held=inputs).values())
+
+    return call
 
 
 def _inductor(module: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Kernel:

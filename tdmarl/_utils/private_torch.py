@@ -52,3 +52,9 @@ def compile_graph(module: torch.fx.GraphModule, inputs: list[Any], settings: dic
 
     options = {"config_patches": settings}
     return standalone_compile(module, inputs, dynamic_shapes="from_example_inputs", options=options)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a step runs any Python but the optimiser's own."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or "step" in vars(optimizer))

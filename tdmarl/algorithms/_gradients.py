@@ -1,5 +1,6 @@
-"""From a minibatch to clipped gradients, eagerly or by one compiled graph."""
+"""From a minibatch to an optimiser step, eagerly or by one compiled graph."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
 from tdmarl import keys
-from tdmarl._compile import Compiled, Speed, is_tracing, put, written
+from tdmarl._compile import Compiled, Replayed, Speed, can_replay, is_tracing, put, written
 from tdmarl._utils import described, foreach_mul
+from tdmarl.algorithms._capturable import CapturableAdam
 from tdmarl.data import cut_off, mark_idle, padded, take
 from tdmarl.errors import UsageError
 from tdmarl.masks import blank
@@ -36,7 +38,7 @@ def parameters_of(algorithm: Any) -> list[Tensor]:
 
 
 class Gradients:
-    """Sets the gradients of tied algorithms, each clipped by its own norm.
+    """Steps the optimisers of tied algorithms. The gradients of each are clipped by their own norm.
 
     A compiled run pads its minibatches to one size. One that is larger in the last iteration, or in
     which one of the groups doesn't act, runs eagerly: each would need a graph of its own.
@@ -57,6 +59,8 @@ class Gradients:
         self.memo: dict[str, Any] = {}
         self._update = self._compiled(self._compute, "the update") if speed.compile else None
         self._writers: dict[Any, Compiled] = {}
+        self._replayed = Replayed("the update")
+        self._adams = {each.group: CapturableAdam(each.optimizer) for each in algorithms}
 
     def _compiled(self, function: Callable[..., Any], what: str) -> Compiled:
         algorithms = self._algorithms.values()
@@ -73,26 +77,44 @@ class Gradients:
             self.rows.fit(rows, varies=varies)
 
     def __call__(
-        self, rows: TensorDictBase, groups: tuple[str, ...]
+        self, rows: TensorDictBase, groups: tuple[str, ...], moved: tuple[str, ...]
     ) -> tuple[Tensor, dict[str, dict[str, Tensor]]]:
-        """The loss of the `groups` that act, and metrics by group. `rows` get any `td_error`."""
-        size = len(rows)
+        """Step the `moved` groups on the loss of the `groups` that act.
+
+        Returns that loss, and metrics by group. `rows` get any `td_error`.
+        """
+        size, update = len(rows), self._update
         self.expect(size, varies=False)
         results: Mapping[Any, Tensor]
-        if self._update is None or size > self.rows.size or len(groups) < len(self._algorithms):
-            results = self._compute(rows, groups)
+        if update is None or size > self.rows.size or len(groups) < len(self._algorithms):
+            results = self._step(self._compute(rows, groups), moved)
         else:
-            results = self._update(_padded(rows, self.rows.size), groups)
+            with contextlib.ExitStack() as stack:
+                versions: list[Any] = [None]
+                if can_replay(rows.device):
+                    versions = [stack.enter_context(self._adams[g].ready()) for g in moved]
+                    versions.append(update.version())
+                results = self._replayed(
+                    lambda rows: self._step(update(rows, groups), moved),
+                    _padded(rows, self.rows.size),
+                    None if None in versions else (*versions, moved),
+                )
         metrics: dict[str, dict[str, Tensor]] = {group: {} for group in self._algorithms}
-        for group, parameters in self._parameters.items():
-            for number, parameter in enumerate(parameters):
-                parameter.grad = results.get((group, number))
         for (group, name), value in results.items():
             if name == keys.TD_ERROR:
                 rows.set((group, name), value[:size])
-            elif group is not None and isinstance(name, str):
+            elif group is not None:
                 metrics[group][name] = value
         return results[None, "loss"], metrics
+
+    def _step(self, results: Mapping[Any, Tensor], moved: tuple[str, ...]) -> dict[Any, Tensor]:
+        """Uses the gradients among `results`, and returns the rest."""
+        for group, parameters in self._parameters.items():
+            for number, parameter in enumerate(parameters):
+                parameter.grad = results.get((group, number))
+        for group in moved:
+            self._algorithms[group].optimizer.step()
+        return {key: value for key, value in results.items() if isinstance(key[1], str)}
 
     def _compute(self, rows: TensorDictBase, groups: tuple[str, ...]) -> dict[Any, Tensor]:
         """By group and name the metrics, and by group and number each parameter's gradient."""

@@ -92,17 +92,16 @@ class TiedGroups:
         # A group that isn't there takes no step: momentum alone would move its weights.
         moved = {g for own in active for g in self._shares[own]}
         moved |= {g for own in active for g in self._hears[own] if counts.present[g]}
-        step = Step(minibatch, {})
+        step, stepping = Step(minibatch, {}), tuple(g for g in self.groups if g in moved)
 
         def train(rows: TensorDictBase) -> Tensor:
             nonlocal step
-            total, metrics = self.gradients(rows, active)
-            step = Step(rows, {group: metrics[group] for group in self.groups if group in moved})
+            total, metrics = self.gradients(rows, active, stepping)
+            step = Step(rows, {group: metrics[group] for group in stepping})
             for each in self:
                 each.trained_steps += counts.acting[each.group]
                 if each.group in moved:
                     each._log(metrics[each.group])
-                    each.optimizer.step()
                     each.updates += 1
             return total
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdmarl import keys
-from tdmarl._compile import Compiled, Speed, flat, put, written
+from tdmarl._compile import Compiled, Replayed, Speed, can_replay, flat, put, written
 from tdmarl._utils import (
     Pending,
     generator_states,
@@ -91,6 +91,7 @@ class Collector(BudgetCollector):
         self._compiled = (
             Compiled(self._written_by_policy, "the policy", watched=modules) if compile else None
         )
+        self._replayed = Replayed("a batch's collection")
         self._filled, self.is_finite = 0, False
         self._current: TensorDictBase | None = None
         self._storage: Storage | None = None
@@ -164,19 +165,37 @@ class Collector(BudgetCollector):
         can_start = hasattr(type(self.env), "start_rollout") and not self.budget.until_episode_end
         if (rollout := self.env.start_rollout(steps) if can_start else None) is None:
             return False
-        row, start = dict(sorted(flat(self._current).items())), self._filled
-        randomness, actions = generator_states(self.env.device), set(self.env.action_keys)
-        for t in range(start, start + steps):
-            row = row | policy(row, self.exploration_type)  # type: ignore[operator]
-            if (results := rollout.step(row)) is None:
-                break
-            storage.write(t, row | {(keys.NEXT, *key): x for key, x in results[0].items()})
-            row = {key: x for key, x in row.items() if key not in actions} | results[1]
-        is_finite = Pending(all_finite(storage.data[:, start : start + steps]))
+        start, actions = self._filled, set(self.env.action_keys)
+        randomness = generator_states(self.env.device)
+        versions = policy.version(), rollout.version(), storage.version(start + steps)
+        is_replayed = can_replay(self.env.device) and None not in versions
+
+        def play(given: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
+            row = _part(given, "row")
+            if is_replayed:
+                rollout.state = _part(given, "env")
+            for t in range(start, start + steps):
+                row = row | policy(row, self.exploration_type)  # type: ignore[operator]
+                if (results := rollout.step(row)) is None:
+                    break
+                storage.write(t, row | {(keys.NEXT, *key): x for key, x in results[0].items()})
+                row = {key: x for key, x in row.items() if key not in actions} | results[1]
+            is_finite = all_finite(storage.data[:, start : start + steps])
+            return _parts(row=row, env=rollout.state if is_replayed else {}, finite={(): is_finite})
+
+        given = _parts(
+            row=dict(sorted(flat(self._current).items())), env=rollout.state if is_replayed else {}
+        )
+        key = (*versions, start, steps, self.exploration_type) if is_replayed else None
+        ends = self._replayed(play, given, key, generators=rollout.generators)
+        if is_replayed:
+            rollout.state = _part(ends, "env")
+            storage.note_writes()
+        is_finite = Pending(ends["finite", ()])
         if not rollout.finish():
             set_generator_states(randomness)
             return False
-        self._current, self._filled = self._nested(row), start + steps
+        self._current, self._filled = self._nested(_part(ends, "row")), start + steps
         self.is_finite &= bool(is_finite.get()[0])
         return True
 
@@ -232,3 +251,11 @@ class Collector(BudgetCollector):
         self._current = None if self.restarted else unpack(under_way[1], self.env.device)
         if self.restarted:
             self._break_off()
+
+
+def _parts(**parts: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
+    return {(name, key): x for name, entries in parts.items() for key, x in entries.items()}
+
+
+def _part(joined: Mapping[Any, Tensor], name: str) -> dict[Any, Tensor]:
+    return {key: x for (own, key), x in joined.items() if own == name}

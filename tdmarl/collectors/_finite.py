@@ -17,7 +17,7 @@ _FROM_ENV = {keys.OBSERVATION, keys.REWARD, keys.STATE}
 def all_finite(batch: TensorDictBase) -> Tensor:
     """True if all from the env is finite. Empty slots or an overflow may make it false."""
     sums = [value.sum().float() for key, value in flat(batch).items() if _is_from_env(key, value)]
-    return torch.stack(sums).isfinite().all() if sums else torch.tensor(True)
+    return torch.stack(sums).isfinite().all() if sums else torch.ones((), device=batch.device) > 0
 
 
 def _is_from_env(key: tuple[str, ...], value: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """Where a collector keeps a batch."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -31,3 +32,11 @@ class Storage:
             self._allocate(old[:, 0], t + t // 2 + 1)
             self.data[:, :t].update_(old)
         foreach_copy_(self._columns[t], [row[key] for key in self._keys])
+
+    def version(self, steps: int) -> Hashable | None:
+        """Equal while its tensors stay where they are; `None` if it must grow to hold `steps`."""
+        return len(self._columns) if steps <= len(self._columns) else None
+
+    def note_writes(self) -> None:
+        """After a CUDA graph's, which torch doesn't see."""
+        torch.autograd.graph.increment_version(list(self._columns[0]))

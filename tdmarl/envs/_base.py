@@ -1,7 +1,7 @@
 """What the adapters share: specs in the common layout, and resets of some envs of a batch."""
 
 import abc
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -51,7 +51,17 @@ class Rollout(Protocol):
     """Steps of a compiled env, with their resets, on plain tensors.
 
     The host learns at the end whether they hold: whether all guards passed, for one.
+
+    Attributes:
+        state: all tensors that the steps carry along. A CUDA graph sets them in the steps' place.
+        generators: those of its own that the steps draw from.
     """
+
+    state: Entries
+    generators: Sequence[torch.Generator]
+
+    def version(self) -> Hashable | None:
+        """Equal for rollouts that launch the same work; `None` if that isn't known."""
 
     def step(self, row: Entries) -> tuple[Entries, Entries] | None:
         """What follows `row`, and the same after any resets. `None` if the steps can't hold."""

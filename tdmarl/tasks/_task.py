@@ -1,7 +1,7 @@
 """The base of batched envs that are written in torch."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -193,8 +193,10 @@ class Task(TeamEnv):
         return next(filter(None, (each.obstacle for each in self._compiled.values())), None)
 
     def _run(self, function: Callable[..., Entries], given: dict[str, Any]) -> Entries:
-        """Keeps the new state and row, which the function gives as one dict. Returns the row."""
-        results = self._compiled.get(function.__name__, function)(given)
+        return self._keep(self._compiled.get(function.__name__, function)(given))
+
+    def _keep(self, results: Mapping[Any, Tensor]) -> Entries:
+        """Keeps a new state and row, which come as one dict. Returns the row."""
         self._state = {key[1]: value for key, value in results.items() if key[0] == _STATE}
         row = {key: value for key, value in results.items() if key[0] != _STATE}
         self._row = {key: value for key, value in row.items() if key[1:] != (keys.REWARD,)}
@@ -300,8 +302,21 @@ class Task(TeamEnv):
             )
 
 
-class _TaskRollout(NamedTuple):
-    task: Task
+class _TaskRollout:
+    def __init__(self, task: Task) -> None:
+        self.task, self.generators = task, [task.generator]
+
+    @property
+    def state(self) -> Entries:
+        return self.task._row | _entries(self.task._state)
+
+    @state.setter
+    def state(self, entries: Entries) -> None:
+        self.task._keep(entries)
+
+    def version(self) -> Hashable | None:
+        versions = tuple(each.version() for each in self.task._compiled.values())
+        return None if None in versions else versions
 
     def step(self, row: Entries) -> tuple[Entries, Entries]:
         task = self.task

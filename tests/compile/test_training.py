@@ -1,14 +1,13 @@
 """A compiled run is the eager one, up to rounding."""
 
 import dataclasses
-import types
 
 import pytest
 import torch
 from helpers import collect, logged, weights
 
 from tdmarl import make_env
-from tdmarl._compile import cpu, cuda, program, speed
+from tdmarl._compile import cpu, program, speed
 from tdmarl.algorithms._gradients import Gradients
 from tdmarl.cli import main
 from tdmarl.collectors import Budget, Collector
@@ -90,8 +89,8 @@ def test_bf16_changes_the_products_and_nothing_that_is_kept(name, tmp_path, monk
     monkeypatch.setattr(speed, "cpu_has_bf16", lambda: True)
     seen, update = set(), Gradients.__call__
 
-    def spying(self, rows, groups):
-        total, metrics = update(self, rows, groups)
+    def spying(self, rows, *groups):
+        total, metrics = update(self, rows, *groups)
         (algorithm,) = self._algorithms.values()
         state = algorithm.optimizer.state.values()
         tensors = total, *rows.values(True, True), *(x for each in state for x in each.values())
@@ -192,15 +191,3 @@ def test_tf32_holds_on_a_gpu_only_and_only_for_the_runs_own_work(tmp_path):
         assert torch.get_float32_matmul_precision() == "highest"
     with pytest.warns(match="tf32.*without a GPU"):
         train(config(**SWAP, frames=32, precision="tf32"), tmp_path)
-
-
-def test_a_cuda_graph_that_cant_be_made_gives_the_plain_kernel_and_says_why(monkeypatch):
-    def failing(*_):
-        raise RuntimeError("operation not permitted when stream is capturing\nand more")
-
-    monkeypatch.setattr(cuda, "CudaGraph", failing)
-    on_gpu = types.SimpleNamespace(is_cuda=True)
-    for inputs, reason in ([on_gpu], "is capturing$"), ([on_gpu, torch.ones(1)], "on the CPU$"):
-        with pytest.warns(match=f"without a CUDA graph: .*{reason}") as caught:
-            assert cuda.captured(abs, inputs, []) is abs
-        assert len(caught) == 1

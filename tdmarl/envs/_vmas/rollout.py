@@ -4,7 +4,7 @@ The resets are exactly those of `Resetter`. Its next few pools are drawn before 
 the device keeps count of the pool that it has reached, and of the envs that have used that one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import torch
@@ -18,7 +18,7 @@ from tdmarl.envs._vmas.compiled import CompiledStep
 from tdmarl.envs._vmas.resets import Pool, Resetter
 from tdmarl.envs._vmas.snapshot import is_broadcast
 
-_POOL, _USED = ("_pool",), ("_used",)
+_POOL, _USED, _FAILED = ("_pool",), ("_used",), ("_failed",)
 _STATE = "_state"  # in the place of a group's name
 _LONGEST_PAUSE = 64
 
@@ -41,6 +41,8 @@ class Rollouts:
         undone: how many haven't held.
     """
 
+    generators: Sequence[torch.Generator] = ()
+
     def __init__(
         self,
         step: CompiledStep,
@@ -57,6 +59,7 @@ class Rollouts:
         self._position: Entries = {}
         self._buffers: Entries = {}  # [pools, envs, ...]
         self._select = Compiled(self._selected, "the reset")
+        self._actions: list[Tensor] = []  # the latest, for their shapes
 
     def start(self, steps: int) -> Self | None:
         """After one that fails, the next few aren't tried, as they would likely fail too."""
@@ -70,14 +73,44 @@ class Rollouts:
         self._was_reset = False
         self._pools: list[Pool] = []
         self._flags: list[Tensor] = []
-        self._holds = True
+        self._holds, self._first, self._latest = True, None, {}
+        if self._actions and not self._may_look:  # so that the steps do nothing but launch work
+            self._first = self._find(self._actions)
+            self._holds = not isinstance(self._first, str) and self._load_pools()
         return self
 
+    def version(self) -> Hashable | None:
+        if not (self._holds and self._first) or self._first.program.mixes_devices:
+            return None
+        select = self._select.version()
+        return select and (self._first.program, select, *(each[:2] for each in self._targets))
+
+    @property
+    def state(self) -> Entries:
+        failed = {_FAILED: torch.stack(self._flags).any()} if self._flags else {}
+        tensors = {(_STATE, str(i)): x for i, x in enumerate(self._tensors)}
+        return self._latest | self._position | tensors | failed
+
+    @state.setter
+    def state(self, entries: Entries) -> None:
+        rest = dict(entries)
+        self._flags = [rest.pop(_FAILED)] if _FAILED in rest else []
+        self._position = {key: rest.pop(key) for key in (_POOL, _USED)}
+        self._replace([rest.pop((_STATE, str(i))) for i in range(len(self._tensors))])
+        self._latest, self._trace, self._was_reset = rest, None, False
+
+    def _replace(self, tensors: Sequence[Tensor]) -> None:
+        changed = [i for i, x in enumerate(tensors) if x is not self._tensors[i]]
+        changed, self._tensors = list(filter(self._watch.can_put, changed)), list(tensors)
+        self._watch.put(changed, [tensors[i] for i in changed])
+
     def step(self, row: Entries) -> tuple[Entries, Entries] | None:
-        following = self._advance([row[key] for key in self._action_keys])
+        self._actions = [row[key] for key in self._action_keys]
+        following = self._advance(self._actions) if self._holds else None
         start = following and self._reset(following)
         if not (following and start):
             self._holds = False
+            self._flags.append(torch.ones((), device=self._device))  # a replay keeps only this
             return None
         self._latest = start
         return following, start
@@ -85,15 +118,9 @@ class Rollouts:
     def _advance(self, actions: list[Tensor]) -> Entries | None:
         # A trace depends on which tensors share memory. That follows from the step before, and
         # from whether a reset came after it, so it is looked at only once for each such case.
-        trace = self._trace and self._trace.successors.get(self._was_reset)
-        if trace is None:
-            self._watch, tensors, trace = self._step.find_or_give_up(actions)
-            if self._trace is None:
-                self._tensors, self._before = list(tensors), tuple(tensors)
-                self._versions, self._copies = (
-                    list(map(version_of, tensors)),
-                    [x.clone() for x in tensors],
-                )
+        trace = self._trace.successors.get(self._was_reset) if self._trace else self._first
+        if trace is None or trace is self._first:
+            trace = trace or self._find(actions)
             if isinstance(trace, str) or trace.program.draws:  # the pools would come out of turn
                 return None
             if self._trace is not None:
@@ -109,6 +136,14 @@ class Rollouts:
         self._put(trace.replaced, outputs[len(trace.names) :])
         self._trace, self._was_reset = trace, False
         return dict(zip(trace.names, outputs, strict=False))
+
+    def _find(self, actions: list[Tensor]) -> Any:
+        self._watch, tensors, trace = self._step.find_or_give_up(actions)
+        if self._trace is None:
+            self._tensors, self._before = list(tensors), tuple(tensors)
+            self._versions = list(map(version_of, tensors))
+            self._copies = [x.clone() for x in tensors]
+        return trace
 
     def _put(self, numbers: Sequence[int], tensors: Sequence[Tensor]) -> None:
         self._watch.put(numbers, tensors)
@@ -185,8 +220,7 @@ class Rollouts:
         for old, version, saved in zip(self._before, self._versions, self._copies, strict=True):
             if version_of(old) != version and not is_broadcast(old):
                 old.copy_(saved)
-        changed = [i for i, old in enumerate(self._before) if old is not self._tensors[i]]
-        self._put(changed, [self._before[i] for i in changed])
+        self._replace(self._before)
         self._pause, self._next_pause = (
             self._next_pause,
             min(2 * self._next_pause + 1, _LONGEST_PAUSE),
