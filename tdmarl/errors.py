@@ -6,6 +6,26 @@ from collections.abc import Collection
 
 __all__ = ["UsageError", "check_choice", "check_range"]
 
+_MOST = 2**63 - 1  # of any whole number that has no limit of its own
+# By the name that `check_range` gets. `docs/limits.md` lists them.
+_LIMITS: dict[str, float] = {
+    "the number of nested config files": 20,
+    **dict.fromkeys(("rounds", "critics", "the number of hidden layers"), 1000),
+    **dict.fromkeys(("workers", "heads", "n_steps", "burn_in", "stacked frames"), 10**4),
+    **dict.fromkeys(("max_agents", "n_agents", "max_cars", "neighbours", "epochs"), 10**5),
+    **dict.fromkeys(("message_size", "message size", "reading.max_entities"), 10**5),
+    **dict.fromkeys(
+        ("num_envs of a host env", "a scenario's number of entities", "length", "replay_ratio"),
+        10**5,
+    ),
+    **dict.fromkeys(("each hidden size", "off-policy sequence_length", "updates_per_batch"), 10**6),
+    **dict.fromkeys(("an index's number of values", "pool"), 10**6),
+    "reading.max_edges": 10**7,
+    **dict.fromkeys(("num_envs", "stop.window", "episodes", "eval.episodes"), 10**8),
+    **dict.fromkeys(("frames", "total_frames"), math.inf),
+}
+_LISTED, _SIMILAR = 8, 0.6
+
 
 class UsageError(ValueError):
     """Bad input. The message is one line: the thing, the cause and the way out."""
@@ -19,15 +39,25 @@ class ContractError(UsageError):
 
 
 def unknown(kind: str, name: object, choices: Collection[str]) -> UsageError:
-    """The error for a name that isn't among `choices`, with the nearest one."""
-    message = f"unknown {kind} {name!r}"
+    """The error for a name that isn't among `choices`, with the nearest one if that is near."""
+    message, folded = f"unknown {kind} {name!r}", {str(c).casefold(): c for c in choices}
     if not choices:
         return UsageError(f"{message}; remove it")
-    (nearest,) = difflib.get_close_matches(str(name), choices, n=1, cutoff=0)
-    message += f"; did you mean {nearest!r}?"
-    if 1 < len(choices) <= 8:
-        message += f" (choices: {', '.join(choices)})"
-    return UsageError(message)
+    listed = ", ".join(map(str, choices)) if len(choices) <= _LISTED else ""
+    given = str(name).strip().casefold()
+    near = difflib.get_close_matches(given, folded, n=1, cutoff=_SIMILAR)
+    if near := near or [c for c in folded if len(given) > 2 and given in c][:1]:
+        others = f" (choices: {listed})" if listed and len(choices) > 1 else ""
+        return UsageError(f"{message}; did you mean {folded[near[0]]!r}?{others}")
+    return UsageError(f"{message}; {f'use one of: {listed}' if listed else 'check its spelling'}")
+
+
+def chosen(kind: str, name: object, choices: Collection[str]) -> str:
+    """The choice that `name` is, whatever its letter case and the spaces around it."""
+    for choice in choices:
+        if str(name).strip().casefold() == choice.casefold():
+            return choice
+    raise unknown(kind, name, choices)
 
 
 def check_choice(kind: str, name: object, choices: Collection[str]) -> None:
@@ -37,7 +67,15 @@ def check_choice(kind: str, name: object, choices: Collection[str]) -> None:
 
 
 def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
-    """Refuse a number outside `[low, high]`, or one that isn't finite. `None` passes."""
-    if value is not None and not (low <= value <= high and math.isfinite(value)):
+    """Refuse a number outside `[low, high]`, one that isn't finite, or a size past its limit.
+
+    `None` passes.
+    """
+    if value is None:
+        return
+    if not (low <= value <= high and abs(value) != math.inf):
         allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
         raise UsageError(f"{name} must be {allowed}, not {value}")
+    limit = _LIMITS.get(name, _MOST if isinstance(value, int) else math.inf)
+    if high == math.inf and value > limit:
+        raise UsageError(f"{name} is {value:,}, and its limit is {limit:,}; lower it")

@@ -16,6 +16,11 @@ __all__ = [
     "CAN_SPEAK",
     "COMM",
     "DONE",
+    "EDGES",
+    "EDGE_LINKS",
+    "EDGE_MASK",
+    "ENTITIES",
+    "ENTITY_MASK",
     "ENV_REWARD",
     "EPISODE_RETURN",
     "IDLE",
@@ -58,6 +63,13 @@ TRUNCATED: Final = "truncated"
 INFO: Final = "info"
 CAN_SPEAK: Final = "can_speak"  # optional: channels carry only these agents' messages
 CAN_HEAR: Final = "can_hear"  # optional: and only to these
+
+# Within an observation, for a Sequence or a Graph space. The masks hold where there is no padding.
+ENTITIES: Final = "entities"
+ENTITY_MASK: Final = "entity_mask"
+EDGES: Final = "edges"
+EDGE_LINKS: Final = "edge_links"  # each edge's source and target among the entities
+EDGE_MASK: Final = "edge_mask"
 
 # Written by the env, at the root only.
 STATE: Final = "state"

@@ -54,8 +54,8 @@ class Process(Remote):
 def _serve(pipe: Connection, threads: int, variables: dict[str, str]) -> None:
     os.environ.update(variables)
     # These reach the whole process group, and the parent needs its workers for a last checkpoint.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
+    for name in {"SIGINT", "SIGTERM", "SIGHUP"} & vars(signal).keys():
+        signal.signal(getattr(signal, name), lambda *_: None)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     host = Host(threads)
     with contextlib.suppress(EOFError, OSError):

@@ -1,6 +1,6 @@
 """Helpers that several packages share."""
 
-from tdmarl._utils.actions import choice_mask, random_actions
+from tdmarl._utils.actions import choice_masks, random_actions
 from tdmarl._utils.by_env import ENV_IDS, env_ids, on_host, recall, remember
 from tdmarl._utils.moments import Moments, Standardizer
 from tdmarl._utils.names import RESERVED, Groups, check_group_name, checked_groups, name_of
@@ -37,6 +37,7 @@ from tdmarl._utils.private_torch import (
     without_dispatch_modes,
 )
 from tdmarl._utils.ram import check_fits, readable
+from tdmarl._utils.reading import Reading, reading_of
 from tdmarl._utils.reads import Pending, note, noted, reads_are_free, to_device
 from tdmarl._utils.saved import (
     copied,
@@ -67,6 +68,7 @@ __all__ = [
     "JSONList",
     "Moments",
     "Pending",
+    "Reading",
     "Standardizer",
     "TorchDispatchMode",
     "absolute",
@@ -77,7 +79,7 @@ __all__ = [
     "checked_groups",
     "checked_output",
     "checked_type",
-    "choice_mask",
+    "choice_masks",
     "compile_graph",
     "compiler_names",
     "construct",
@@ -109,6 +111,7 @@ __all__ = [
     "plugin_name",
     "random_actions",
     "readable",
+    "reading_of",
     "reads_are_free",
     "recall",
     "remember",

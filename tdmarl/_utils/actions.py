@@ -14,15 +14,17 @@ def random_actions(env: EnvBase, tensordict: TensorDictBase | None = None) -> Te
     tensordict = EnvBase.rand_action(env, tensordict)
     for group in groups_in(tensordict):
         agents = tensordict.get(group)
-        if (legal := choice_mask(agents)) is not None:
+        for key, legal in choice_masks(agents).items():
             scores = legal + torch.rand(legal.shape, device=legal.device)
-            agents.set(keys.ACTION, scores.argmax(-1).to(agents.get(keys.ACTION).dtype))
+            agents.set(key, scores.argmax(-1).to(agents.get(key).dtype))
     return tensordict
 
 
-def choice_mask(agents: TensorDictBase) -> Tensor | None:
-    """The action mask, if the group has one and its actions are indices into it."""
-    legal, action = agents.get(keys.ACTION_MASK, None), agents.get(keys.ACTION, None)
-    if legal is None or not isinstance(action, Tensor) or legal.ndim != action.ndim + 1:
-        return None
-    return legal
+def choice_masks(agents: TensorDictBase) -> dict[tuple[str, ...], Tensor]:
+    """By the key of each part of the action that holds indices, its mask, if it has one."""
+    found = {}
+    for key, legal in agents.select(keys.ACTION_MASK, strict=False).items(True, True):
+        own = (keys.ACTION, *(() if isinstance(key, str) else key[1:]))
+        if isinstance(action := agents.get(own, None), Tensor) and legal.ndim == action.ndim + 1:
+            found[own] = legal
+    return found

@@ -36,7 +36,7 @@ def load_plugin(name: str, role: str, base: type | None = None) -> Any:
         module = (
             _load_file(Path(where).expanduser(), role) if is_file else import_module(where, role)
         )
-        if not callable(found := getattr(module, attribute, None)):
+        if not callable(found := _attribute(module, attribute)):
             choices = [
                 key for key, item in vars(module).items() if callable(item) and key[0] != "_"
             ]
@@ -135,7 +135,12 @@ def described(value: object) -> str:
     )
 
 
+def _attribute(owner: Any, path: str) -> Any:
+    return functools.reduce(lambda part, name: getattr(part, name, None), path.split("."), owner)
+
+
 def import_module(name: str, role: str) -> ModuleType:
+    """The last parts of `name` may be attributes, as a package may rename its modules."""
     if not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"{name!r} is neither a module nor a .py file; use MODULE:CALLABLE")
     try:
@@ -145,6 +150,8 @@ def import_module(name: str, role: str) -> ModuleType:
         if not f"{name}.".startswith(f"{missing}."):
             raise  # the module is there, and one of its own imports failed
         parent = missing.rpartition(".")[0]
+        if parent and (inner := _attribute(sys.modules[parent], name[len(parent) + 1 :])):
+            return inner
         if parent:
             found = pkgutil.iter_modules(getattr(sys.modules[parent], "__path__", []), f"{parent}.")
             raise unknown(f"{role} module", name, [module.name for module in found]) from error

@@ -14,7 +14,9 @@ def check_fits(size: float, device: torch.device | None, what: str, way_out: str
     if device is not None and device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0]
     else:
-        free = psutil.virtual_memory().available
+        free, process = psutil.virtual_memory().available, psutil.Process()
+        if hasattr(process, "rlimit") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) >= 0:
+            free = min(free, max(0, limit - process.memory_info().vms))  # ulimit -v
     if size > free:
         raise UsageError(
             f"{what} needs about {readable(size)} of memory, and {readable(free)} is free; "

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from tdmarl.errors import UsageError, check_choice
+from tdmarl.errors import UsageError, chosen
 
 if TYPE_CHECKING:
     Count = int
@@ -35,8 +35,7 @@ def checked_type(name: str, value: Any, kind: Any) -> Any:
         origin, arguments = typing.get_origin(own) or own, typing.get_args(own)
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if origin is Literal and isinstance(value, str):
-            check_choice(name, value, arguments)
-            return value
+            return chosen(name, value, arguments)
         if origin is bool and isinstance(value, numbers.Integral | np.bool_) and value in (0, 1):
             return bool(value)
         if origin in (int, Count) and is_number and value % 1 == 0:
@@ -78,6 +77,7 @@ _EXPECTED: dict[Any, str] = {
     str: "text",
     JSON: """a JSON object, such as '{"name": 3}'""",
     JSONList: """a JSON list, such as '[{"class_path": "FILE.py:NAME", "init_args": {}}]'""",
+    list[float]: "a list of numbers, such as [1,0.5]",
     list[str]: "a list of names, such as [cars,lights]",
     list[list[str]]: "a list of lists of groups, such as [[cars,lights]]",
 }

@@ -36,6 +36,8 @@ class Option:
     def checked(self, value: Any) -> Any:
         value = checked_type(self.name, value, self.kind)
         is_list = isinstance(value, list | tuple)
+        if is_list:
+            check_range(f"the number of {self.name} layers", len(value), 0)
         for number in value if is_list else [value]:
             if isinstance(number, int | float):
                 check_range(

@@ -13,7 +13,8 @@ from torchrl.envs import EnvBase
 
 from tdmarl import keys
 from tdmarl.collectors import Collector, check_finite
-from tdmarl.config import Config, build_env
+from tdmarl.comm_models import assumptions
+from tdmarl.config import Config, build_env, with_late_masks
 from tdmarl.envs import NoRosterError
 from tdmarl.errors import ContractError
 from tdmarl.masks import acting, flag, living, present
@@ -47,6 +48,7 @@ class Findings:
     has_roster: bool = True
     steps: int = 0
     episodes: int = 0
+    assumed: list[str] = field(default_factory=list)
     faults: dict[Any, str] = field(default_factory=dict)
 
     @contextlib.contextmanager
@@ -59,6 +61,10 @@ class Findings:
 
 def check(config: Config, steps: int) -> Findings:
     """Play `steps` steps of one copy of the config's env, and the first ones again."""
+    return with_late_masks(config, lambda own: _check(own, steps))[1]
+
+
+def _check(config: Config, steps: int) -> Findings:
     findings = Findings()
     with findings.noting("step"), contextlib.ExitStack() as stack:
         try:
@@ -68,6 +74,7 @@ def check(config: Config, steps: int) -> Findings:
             config = dataclasses.replace(config, max_agents=_SLOTS_FOR_A_TRIAL)
             env = build_env(config, config.seed, at_most=1)
         stack.callback(env.close, raise_if_closed=False)
+        findings.assumed = assumptions(env, env.group_map, positions=True)
         opening = _play(env, steps, findings)
         again = stack.enter_context(contextlib.closing(build_env(config, config.seed, at_most=1)))
         _compare(again, opening, findings, "a second env")

@@ -1,6 +1,7 @@
 """Measuring a policy."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ def evaluate(
     sample: bool = False,
     seed: int | None = None,
     max_steps: int = 100_000,
+    steps: int | None = None,
 ) -> dict[str, Any]:
     """Reset `env` and play `episodes` whole episodes.
 
@@ -37,13 +39,14 @@ def evaluate(
         sample: draw actions from the policy, instead of taking the likeliest.
         seed: seeds the env and the sampling, and leaves the global generators as they are.
         max_steps: an episode longer than this is an error.
+        steps: end an episode after this many env steps, for an env that has no end.
 
     Returns:
         `episodes`; the means `length` and `return` (summed over all agents); `return_std`; the
         mean `GROUP/return` (summed over the group's agents); the share of `success`, if the
-        env reports it; and the mean `info/NAME` for each of its `info_metrics`. Returns are of the
-        env's own rewards. Each of these but `length` has a 95% bootstrap interval over the
-        episodes, from `NAME_low` to `NAME_high`.
+        env reports it; `return_once`, if its `Reading` has `team_reward`; and the mean `info/NAME`
+        for each of its `info_metrics`. Returns are of the env's own rewards. Each of these but
+        `length` has a 95% bootstrap interval over the episodes, from `NAME_low` to `NAME_high`.
 
     Examples:
         >>> from tdmarl import make_env
@@ -51,8 +54,9 @@ def evaluate(
         5.0
     """
     check_range("episodes", episodes, 1)
+    check_range("steps", steps, 1)
     mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
-    collector = Collector(env, policy, frames_per_batch=1, exploration_type=mode)
+    start = functools.partial(Collector, env, policy, frames_per_batch=1, exploration_type=mode)
     with frozen_statistics(env), contextlib.ExitStack() as stack:
         if isinstance(policy, nn.Module) and policy.training:  # for dropout and the like
             modes = {module: module.training for module in policy.modules()}
@@ -61,7 +65,9 @@ def evaluate(
         if seed is not None:
             stack.enter_context(own_randomness(seed))
             env.set_seed(seed)
-        table = _play(collector, episodes, max_steps)
+        table = (
+            _play(start(), episodes, max_steps) if steps is None else _cut(start, episodes, steps)
+        )
     result = {
         "episodes": episodes,
         "length": table["length"].double().mean().item(),
@@ -70,8 +76,8 @@ def evaluate(
     }
     for group in env.group_map:
         result |= _with_interval(f"{group}/return", table["group_return", group])
-    if keys.SUCCESS in table:
-        result |= _with_interval(keys.SUCCESS, table[keys.SUCCESS].double())
+    for name in ("return_once", keys.SUCCESS):
+        result |= _with_interval(name, table[name].double()) if name in table else {}
     for name in getattr(env, "info_metrics", ()):
         result |= _with_interval(f"{keys.INFO}/{name}", table[keys.INFO, name])
     return result
@@ -86,7 +92,7 @@ def _with_interval(name: str, values: Tensor) -> dict[str, float]:
 
 def _play(collector: Collector, episodes: int, max_steps: int) -> TensorDictBase:
     envs = collector.env.batch_size.numel()
-    track = EpisodeTracker(collector.env.group_map, getattr(collector.env, "info_metrics", ()))
+    track = EpisodeTracker(collector.env.group_map).follow(collector.env)
     owed = [len(range(i, episodes, envs)) for i in range(envs)]
     started = [0] * envs
     played = []
@@ -100,5 +106,26 @@ def _play(collector: Collector, episodes: int, max_steps: int) -> TensorDictBase
         if len(played) == episodes:
             break
         if step - min(s for s, left in zip(started, owed, strict=True) if left) >= max_steps:
-            raise UsageError(f"an episode ran for {max_steps} steps; give the env a time limit")
+            raise UsageError(
+                f"an episode ran for {max_steps} steps; give the env a time limit, or say how many "
+                "steps to evaluate (--steps, or eval.steps in training)"
+            )
+    return torch.stack(played)
+
+
+def _cut(start: Callable[[], Collector], episodes: int, steps: int) -> TensorDictBase:
+    """In rounds, each of which takes one episode from each env, as only all can be reset early."""
+    played: list[TensorDictBase] = []
+    while len(played) < episodes:
+        collector = start()
+        track = EpisodeTracker(collector.env.group_map).follow(collector.env)
+        owing = set(range(min(collector.num_envs, episodes - len(played))))
+        for step, batch in enumerate(collector, 1):
+            if step == steps:
+                batch.get((keys.NEXT, keys.DONE)).fill_(True)
+            for episode in track(batch).cpu():
+                played += [episode] * (int(episode["env"]) in owing)
+                owing.discard(int(episode["env"]))
+            if not owing:
+                break
     return torch.stack(played)

@@ -4,7 +4,7 @@ import statistics
 
 import torch
 
-from tdmarl._utils import JSON
+from tdmarl._utils import JSON, Reading
 from tdmarl.analysis import Findings, check
 from tdmarl.config import Config, Parser
 from tdmarl.envs import SOURCES
@@ -17,12 +17,13 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--env_kwargs", type=JSON, default={}, help="The env's own options.")
     parser.add_argument("--max_agents", type=int | dict[str, int] | None, help="As for train.")
     parser.add_argument("--groups", type=JSON | None, help="As for train.")
+    parser.add_class_arguments(Reading, "reading")
     parser.add_argument("--seed", type=int, default=0, help="Seeds the env and the actions.")
     parser.add_argument("--steps", type=int, default=500, help="How many to play at random.")
     options = parser.parse_args(arguments).as_dict()
     steps = options.pop("steps")
     check_range("steps", steps, 1)
-    config = Config(**options)
+    config = Config(**options | {"reading": Reading(**options["reading"])})
     torch.manual_seed(config.seed)
     findings = check(config, steps)
     _print(findings)
@@ -48,6 +49,8 @@ def _print(findings: Findings) -> None:
         if not group.observations_vary:
             print("  note: its observations never changed in a step")
     print(f"\nglobal state: {findings.state or 'none'}\n")
+    for line in findings.assumed:
+        print("assumed:", line)
     for fault in findings.faults.values():
         print("fault:", *fault.split())
     if not findings.faults:

@@ -16,6 +16,11 @@ def run(arguments: list[str]) -> int:
     parser = Parser(prog="tdmarl eval", description=__doc__)
     parser.add_argument("run", metavar="DIR", help="The run folder, DIR/best or a checkpoint.")
     parser.add_argument("--episodes", type=Count, default=100, help="How many to play.")
+    parser.add_argument(
+        "--steps",
+        type=Count | None,
+        help="End an episode after this many env steps. By default the run's eval.steps.",
+    )
     parser.add_argument("--seed", type=int, default=0, help="Seeds the env and the sampling.")
     parser.add_argument("--env_kwargs", type=JSON, default={}, help="Env options to change.")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N.")
@@ -29,15 +34,16 @@ def run(arguments: list[str]) -> int:
     check_range("seed", options.seed, 0, MAX_SEED)
     video = options.video and checked_video(options.video)
 
-    trained_with = RunFolder.holding(options.run).read_config().num_envs
+    config = RunFolder.holding(options.run).read_config()
+    steps = config.eval.steps if options.steps is None else options.steps
     how = {"seed": options.seed, "device": options.device, "env_kwargs": options.env_kwargs}
     with contextlib.redirect_stdout(sys.stderr):  # whatever the env prints isn't the result
         env, policy = load_run(
-            options.run, num_envs=min(options.episodes, trained_with or 1), **how
+            options.run, num_envs=min(options.episodes, config.num_envs or 1), **how
         )
         with contextlib.closing(env):
             result = evaluate(
-                env, policy, options.episodes, sample=options.sample, seed=options.seed
+                env, policy, options.episodes, sample=options.sample, seed=options.seed, steps=steps
             )
         if video:
             write_video(options.run, video, sample=options.sample, **how)
@@ -50,6 +56,8 @@ def run(arguments: list[str]) -> int:
         each = result[f"{group}/return"] / len(agents)
         total = _interval(result, f"{group}/return")
         print(f"  {group}: {total}, or {each:.3f} for each of {len(agents)} slots")
+    if "return_once" in result:
+        print(f"return_once {_interval(result, 'return_once')}, the team's reward counted once")
     if "success" in result:
         print(f"success {_interval(result, 'success', '.1%')}")
     for name in (f"info/{name}" for name in getattr(env, "info_metrics", ())):

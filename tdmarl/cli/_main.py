@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import tdmarl
 from tdmarl.cli import _check, _eval, _export, _plan, _plot, _train
-from tdmarl.errors import UsageError, check_choice
+from tdmarl.errors import UsageError, chosen
 
 _COMMANDS = {
     "train": _train,
@@ -29,6 +29,20 @@ def _one_line_warnings() -> Iterator[None]:
         warnings.formatwarning = usual
 
 
+@contextlib.contextmanager
+def _explaining_memory() -> Iterator[None]:
+    """For sizes that are each within their limit, and too large together."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        signs = "can't allocate memory", "bad_alloc", "out of memory"
+        if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in signs):
+            raise
+        raise UsageError(
+            "the memory ran out; lower num_envs, batch.size, minibatch or the model's size"
+        ) from error
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. Returns the exit status: 2 for bad input, 130 if interrupted."""
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
@@ -41,9 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"tdmarl {tdmarl.__version__}")
         return 0
     try:
-        check_choice("command", command, _COMMANDS)
-        with _one_line_warnings():
-            return _COMMANDS[command].run(arguments)
+        with _one_line_warnings(), _explaining_memory():
+            return _COMMANDS[chosen("command", command, _COMMANDS)].run(arguments)
     except UsageError as error:
         print("tdmarl: error:", *str(error).splitlines(), file=sys.stderr)
         return 2

@@ -1,20 +1,18 @@
 """Draw learning curves across runs, or who attends to whom."""
 
-from typing import Literal
-
 from tdmarl._utils import Count
 from tdmarl.analysis import plot_attention, plot_curves
 from tdmarl.config import Parser
-from tdmarl.errors import UsageError
+from tdmarl.errors import UsageError, chosen
+
+_AXES = "env_steps", "agent_steps", "seconds"
 
 
 def run(arguments: list[str]) -> int:
     parser = Parser(prog="tdmarl plot", description=__doc__)
     parser.add_argument("runs", nargs="+", metavar="DIR", help="Runs, or folders of seeds.")
     parser.add_argument("--out", required=True, help="A .png, .svg or .pdf file.")
-    parser.add_argument(
-        "--x", type=Literal["env_steps", "agent_steps", "seconds"], default="env_steps"
-    )
+    parser.add_argument("--x", default="env_steps", help=f"One of {', '.join(_AXES)}.")
     parser.add_argument("--y", default="return", help="A metric, such as eval_return.")
     parser.add_argument(
         "--attention", type=bool, default=False, help="Draw one run's attention instead."
@@ -23,7 +21,7 @@ def run(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
 
     if not options.attention:
-        plot_curves(options.runs, options.out, x=options.x, y=options.y)
+        plot_curves(options.runs, options.out, x=chosen("x", options.x, _AXES), y=options.y)
     elif len(options.runs) == 1:
         plot_attention(options.runs[0], options.out, options.episodes)
     else:

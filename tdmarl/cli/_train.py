@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tdmarl.cli._options import parse_run
-from tdmarl.config import Config, Parser
+from tdmarl.config import Config, Parser, dump_config
 from tdmarl.errors import UsageError
 from tdmarl.runs import RunFolder
 from tdmarl.trainers import create_seeds, resume, train, was_paused
@@ -41,7 +41,7 @@ def run(arguments: list[str]) -> int:
 def _resume(path: str, arguments: list[str]) -> int:
     for folder in RunFolder.holding(path).seeds():
         before = folder.read_config()
-        config, (out, *_) = _parse(["--config", str(folder.config), *arguments])
+        config, (out, *_) = _parse(["--config", dump_config(before), *arguments])
         if out and Path(out).expanduser().resolve() != Path(path).expanduser().resolve():
             raise UsageError("a run continues in its own folder; leave --out out")
         changes = {name: new for name, new in vars(config).items() if new != getattr(before, name)}

@@ -61,7 +61,7 @@ class BudgetCollector(BaseCollector):
         self.frames_per_batch = envs * max(1, min(q.steps_left() for q in self.quotas))
         self.requested_frames_per_batch = self.frames_per_batch
         self.waiting: list[str] = []
-        self.restarted = False
+        self.restarted = self.failed = False
         self._frames, self._next_id = 0, envs
         self._ids = np.arange(envs)
         self._episodes = torch.zeros(envs, dtype=torch.long, device=env.device)
@@ -85,7 +85,14 @@ class BudgetCollector(BaseCollector):
         while self._steps_to_go() > 0:
             if self.pre_collect_hook is not None:
                 self.pre_collect_hook()
-            batch = self._collect()
+            before = self._frames, [quota.state_dict() for quota in self.quotas]
+            try:
+                batch, self.failed = self._collect(), False
+            except BaseException:  # a checkpoint may follow, and the rows so far are lost
+                self._frames, self.failed = before[0], True
+                for quota, state in zip(self.quotas, before[1], strict=True):
+                    quota.load_state_dict(state)
+                raise
             if self.post_collect_hook is not None:
                 self.post_collect_hook(batch)
             yield batch

@@ -58,6 +58,7 @@ class Collector(BudgetCollector):
         waiting: the groups whose own batch isn't full after the latest one. Out of lockstep, keep
             the batches for them, and join those along time once they no longer wait.
         is_finite: all that the env gave in the latest batch is known to be finite.
+        failed: an error ended the latest batch. `state_dict` then has the counts from before it.
 
     Examples:
         >>> from tdmarl import make_env
@@ -240,7 +241,7 @@ class Collector(BudgetCollector):
 
     def state_dict(self) -> dict[str, Any]:
         """The counters, and on VMAS and the tasks, the episodes under way with agents' memory."""
-        under_way = None if self._current is None else save_episodes(self.env)
+        under_way = None if self._current is None or self.failed else save_episodes(self.env)
         return super().state_dict() | {"under_way": under_way and (under_way, pack(self._current))}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -3,15 +3,15 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._utils import Pending, env_ids, pack, recall, remember
-from tdmarl.masks import blank, env_rewards, flag, groups_in, present
+from tdmarl._utils import Pending, env_ids, pack, reading_of, recall, remember
+from tdmarl.masks import blank, env_rewards, flag, groups_in, living, present
 
 _GIVEN = "has_info"
 
@@ -23,7 +23,8 @@ class EpisodeTracker:
     steps, its `return` (the env's own rewards, summed over all agents), each group's share in
     `("group_return", group)`, and its `success` if the env reports one. `groups` are all by
     default. For each of `info_metrics`, `("info", name)` is the mean of that info over the agents
-    that have it at the last step, and 0 if none has.
+    that have it at the last step, and 0 if none has. With `team_reward`, `return_once` sums each
+    step's mean reward of the living agents.
 
     Examples:
         >>> from tdmarl import make_env
@@ -35,10 +36,21 @@ class EpisodeTracker:
         [[], [5, 5]]
     """
 
-    def __init__(self, groups: Iterable[str] = (), info_metrics: Iterable[str] = ()) -> None:
-        self.info_metrics, self._checked = list(info_metrics), False
+    def __init__(
+        self,
+        groups: Iterable[str] = (),
+        info_metrics: Iterable[str] = (),
+        team_reward: bool = False,
+    ) -> None:
+        self.info_metrics, self.team_reward, self._checked = list(info_metrics), team_reward, False
         self._groups = list(groups)
         self._open: Tensor | None = None  # [envs, 1, groups + 1]: returns, then length, so far
+
+    def follow(self, env: Any) -> Self:
+        """Take `info_metrics` and `team_reward` from what `make_env` was given."""
+        self.info_metrics = list(getattr(env, "info_metrics", ()))
+        self.team_reward = reading_of(env).team_reward
+        return self
 
     def state_dict(self) -> dict[str, Any]:
         """The sums of the episodes under way."""
@@ -84,6 +96,7 @@ class EpisodeTracker:
         following = batch.get(keys.NEXT)
         self._groups = self._groups or groups_in(batch)
         rewards = [env_rewards(batch, following, group).sum((-2, -1)) for group in self._groups]
+        rewards += [self._once(batch, following)] if self.team_reward else []
         totals = torch.stack([*rewards, ~flag(batch, keys.IDLE)], -1).double().cumsum(1)
         ids = env_ids(batch)
         if self._open is not None:
@@ -97,7 +110,8 @@ class EpisodeTracker:
         self._open = remember(self._open, ids, (totals - at_last_end)[:, -1:])
         totals[:, 1:] -= at_last_end[:, :-1]
         *returns, length = totals.unbind(-1)
-        columns: dict[Any, Any] = {"return": sum(returns), "length": length.long()}
+        columns: dict[Any, Any] = {"return_once": returns.pop()} if self.team_reward else {}
+        columns = {"return": sum(returns), "length": length.long()} | columns
         if keys.SUCCESS in following:
             columns[keys.SUCCESS] = flag(following, keys.SUCCESS)
         for name in self.info_metrics:
@@ -109,6 +123,11 @@ class EpisodeTracker:
         return done, columns | {
             ("group_return", g): x for g, x in zip(self._groups, returns, strict=True)
         }
+
+    def _once(self, batch: TensorDictBase, following: TensorDictBase) -> Tensor:
+        there = torch.cat([living(batch.get(group)) for group in self._groups], -1)
+        rewards = torch.cat([env_rewards(batch, following, g)[..., 0] for g in self._groups], -1)
+        return blank(rewards, there).sum(-1) / there.sum(-1).clamp(min=1)
 
     def _info(self, following: TensorDictBase, name: str) -> Tensor:
         parts = []

@@ -93,7 +93,7 @@ class WorkerCollector(BudgetCollector):
         self._budgets: list[Budget] = []
         self.version = self._lag = 0
         self._has: dict[int, int] = {}  # the version of each worker's weights
-        self._weights, self.failed = b"", False
+        self._weights = b""
         env = create_env(num_envs=1, seed=self._seed) if env is None else env
         self._pool = WorkerPool(self._workers, self._setup_requests, compiles=compile)
         try:
@@ -149,14 +149,10 @@ class WorkerCollector(BudgetCollector):
         return number, answer
 
     def _collect(self) -> TensorDictBase:
-        before = self._frames, [quota.state_dict() for quota in self.quotas]
         try:
             self._read_weights()
             batch = self._together() if self._workers.sync else self._as_it_comes()
-        except BaseException:  # a checkpoint may follow, and the rows so far are lost
-            self._frames, self.failed = before[0], True
-            for quota, state in zip(self.quotas, before[1], strict=True):
-                quota.load_state_dict(state)
+        except BaseException:
             self._pool.stop()
             raise
         self.version += 1

@@ -8,6 +8,7 @@ from tdmarl.comm_models._channels import DIAL, CommNet, Concat, IC3Net
 from tdmarl.comm_models._critic import Critic
 from tdmarl.comm_models._explorers import DeterministicActor, QActor
 from tdmarl.comm_models._explorers import best as best
+from tdmarl.comm_models._features import assumptions as assumptions
 from tdmarl.comm_models._heads import ContinuousHead as ContinuousHead
 from tdmarl.comm_models._mixers import VDN, QMix
 from tdmarl.comm_models._q_critic import QCritic

@@ -12,8 +12,9 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase, ExplorationType, exploration_type
 
 from tdmarl import keys
+from tdmarl.comm_models._attention import Graph
 from tdmarl.comm_models._channel import Channel, ModuleChannel
-from tdmarl.comm_models._features import Encoder, group_spec, observation_features
+from tdmarl.comm_models._features import Encoder, group_spec, observation_features, position_start
 from tdmarl.comm_models._heads import ContinuousHead, make_head
 from tdmarl.comm_models._link import Link
 from tdmarl.comm_models._memory import Memory
@@ -90,6 +91,7 @@ class Actor(TensorDictModuleBase):
         self.group, self.slots, self.agent_index = group, spec.shape[-1], agent_index
         self.record, self.message_action = record or message_action is not None, message_action
         self.features = observation_features(env, group, encoder, normalize=normalize_observation)
+        self.position_start = position_start(env) or 0
         self.voice: Any = None
         if message_action is not None:
             entries = list(actions.keys()) if isinstance(actions, Composite) else []
@@ -158,6 +160,8 @@ class Actor(TensorDictModuleBase):
             raise UsageError(f"group {self.group!r} hears {sender.group!r} already; link them once")
         if isinstance(channel, Channel) and vars(channel).get("_linked"):
             raise UsageError("the channel is in use on another link; give each link a new one")
+        if isinstance(channel, Graph) and channel.follows_env and channel.dimensions:
+            channel.start = self.position_start
         width, device = self.net.width, next(self.net.parameters()).device
         for number, part in enumerate(
             [channel, *(copy.deepcopy(channel) for _ in range(1, rounds))]

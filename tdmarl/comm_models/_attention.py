@@ -81,7 +81,9 @@ class Graph(Attention):
         radius: hear the agents within this distance.
         neighbours: hear the nearest so many, and any that tie with the last of them.
         position: the entry of a group that holds positions; `"a.b"` is nested.
-        dimensions: how many of its first numbers are the position.
+        dimensions: how many of its numbers are the position.
+        start: the index of the first of those. By default 0; in the observation, where the env or
+            its `Reading` says.
         adjacency: instead of positions, the entry that says whom each agent hears, `[*B, N, M]`.
     """
 
@@ -95,6 +97,7 @@ class Graph(Attention):
         neighbours: int | None = None,
         position: str = keys.OBSERVATION,
         dimensions: int = 2,
+        start: int | None = None,
         adjacency: str | None = None,
     ) -> None:
         super().__init__(size, 1 if aggregate == "mean" else heads)
@@ -102,11 +105,13 @@ class Graph(Attention):
         check_range("radius", radius, 0)
         check_range("neighbours", neighbours, 1)
         check_range("dimensions", dimensions, 1)
+        check_range("start", start, 0)
         if (adjacency is None) == (radius is None and neighbours is None):
             raise UsageError("a graph channel needs radius or neighbours, or else adjacency")
         self.aggregate, self.radius, self.neighbours = aggregate, radius, neighbours
         self.entry, self.dimensions = adjacency or position, 0 if adjacency else dimensions
         self.entries, self.any_size = [tuple(self.entry.split("."))], not adjacency
+        self.start, self.follows_env = start or 0, start is None and self.entry == keys.OBSERVATION
 
     def build(self, senders: int, sender_width: int, receiver_width: int, same_group: bool) -> None:
         build = Channel.build if self.aggregate == "mean" else Attention.build
@@ -118,14 +123,14 @@ class Graph(Attention):
         if (
             not isinstance(entry, Tensor)
             or entry.ndim != agents.ndim + 1
-            or entry.shape[-1] < self.dimensions
+            or entry.shape[-1] < self.start + self.dimensions
         ):
             names = [".".join(k) if isinstance(k, tuple) else k for k in agents.keys(True, True)]
             raise UsageError(
-                f"the graph channel needs a vector for each agent in {self.entry!r}; name another "
-                f"of {names}"
+                f"the graph channel needs a vector for each agent in {self.entry!r}, with a "
+                f"position from entry {self.start} on; name another of {names}"
             )
-        return entry[..., : self.dimensions].float() if self.dimensions else entry
+        return entry.narrow(-1, self.start, self.dimensions).float() if self.dimensions else entry
 
     def send(self, features: Tensor, place: Tensor | None, noise: Tensor | None) -> Tensor:
         assert place is not None

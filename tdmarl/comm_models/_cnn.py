@@ -5,32 +5,42 @@ import math
 import torch
 from torch import Tensor, nn
 
+from tdmarl._utils import Reading
+
 _MIN_SIDE = 8
 
 
-def is_image(shape: torch.Size, dtype: torch.dtype) -> bool:
+def channels_of(shape: torch.Size, reading: Reading) -> str:
+    """`"first"` or `"last"`, by the rule that `Reading` states."""
+    if reading.channels != "auto" or len(shape) < 3:
+        return "first" if reading.channels == "first" else "last"
+    first, middle, last = shape[-3:]
+    if reading.version > 1 and (first == middle) != (middle == last):
+        return "first" if middle == last else "last"
+    return "first" if first < min(middle, last) else "last"
+
+
+def is_image(shape: torch.Size, dtype: torch.dtype, channels: str) -> bool:
     """A grid of at least 8 by 8 cells: with channels, a stack of those, or grey bytes."""
     if len(shape) not in (2, 3, 4) or (len(shape) == 2 and dtype != torch.uint8):
         return False
-    return min(_channels_first(torch.empty(1, *shape, device="meta")).shape[-2:]) >= _MIN_SIDE
+    return min(_as_planes(torch.empty(1, *shape, device="meta"), channels).shape[-2:]) >= _MIN_SIDE
 
 
-def _channels_first(images: Tensor) -> Tensor:
-    """`[n, C, H, W]`. Channels are last, unless the first dimension is the smallest."""
+def _as_planes(images: Tensor, channels: str) -> Tensor:
+    """`[n, C, H, W]`."""
     if images.ndim == 3:
         return images.unsqueeze(1)
-    if images.shape[-3] >= min(images.shape[-2:]):
-        images = images.movedim(-1, -3)
-    return images.flatten(1, -3)
+    return (images.movedim(-1, -3) if channels == "last" else images).flatten(1, -3)
 
 
 class CNN(nn.Module):
     """Halves an image until it has at most 7 cells a side, then maps it to `width` features."""
 
-    def __init__(self, shape: torch.Size, width: int = 128) -> None:
+    def __init__(self, shape: torch.Size, layout: str, width: int = 128) -> None:
         super().__init__()
-        self.shape, self.width = shape, width
-        channels, *sides = _channels_first(torch.empty(1, *shape, device="meta")).shape[1:]
+        self.shape, self.layout, self.width = shape, layout, width
+        channels, *sides = _as_planes(torch.empty(1, *shape, device="meta"), layout).shape[1:]
         layers: list[nn.Module] = []
         while max(sides) > 7:
             stride = 4 if not layers and min(sides) >= 64 else 2
@@ -46,5 +56,5 @@ class CNN(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """`[*batch, *shape]` floats to `[*batch, width]`."""
-        features = self.layers(_channels_first(images.reshape(-1, *self.shape)))
+        features = self.layers(_as_planes(images.reshape(-1, *self.shape), self.layout))
         return features.view(*images.shape[: -len(self.shape)], self.width)

@@ -1,19 +1,21 @@
 """Observations of any layout as flat float vectors."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torchrl.data import Binary, Categorical, Composite, MultiCategorical, TensorSpec
+from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, TensorSpec
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._utils import Standardizer, described, tried
-from tdmarl.comm_models._cnn import CNN, is_image
-from tdmarl.errors import UsageError, check_choice
+from tdmarl._utils import Reading, Standardizer, described, reading_of, tried
+from tdmarl.comm_models._cnn import CNN, channels_of, is_image
+from tdmarl.comm_models._entities import Entities
+from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.masks import blank
 
 # A module; or a function that builds one from an agent's observation spec; or those by group.
@@ -34,28 +36,53 @@ class _Normalizing(nn.Module):
 
 
 class Features(_Normalizing):
-    """Joins the entries under `key`: indices one-hot, bytes scaled to [0, 1], images by a CNN.
+    """Joins the entries under `key`: indices one-hot, bytes scaled to [0, 1], images by a CNN,
+    and lists of entities by `Entities`.
 
     Args:
         spec: the spec of the TensorDict that holds `key`.
         key: a tensor or a nested TensorDict.
+        reading: the env's.
         normalize: standardise the other floats, by the data given to `update`.
+
+    Attributes:
+        assumed: what the spec didn't say, in words.
     """
 
-    def __init__(self, spec: Composite, key: str, *, normalize: bool = False) -> None:
+    def __init__(
+        self, spec: Composite, key: str, reading: Reading | None = None, *, normalize: bool = False
+    ) -> None:
         super().__init__()
-        paths = Composite({key: spec[key]}).keys(include_nested=True, leaves_only=True)
-        self.paths: list[NestedKey] = sorted(paths, key=str)
+        reading = reading or Reading()
+        paths = sorted(Composite({key: spec[key]}).keys(True, True), key=str)
+        self._lists = _lists(paths) if reading.max_entities else []
+        self.paths: list[NestedKey] = [
+            path for path in paths if not any(path[: len(own)] == own for own in self._lists)
+        ]
         self._sizes = [_categories(spec[path], spec.ndim) for path in self.paths]
-        self.images, self.moments, self.width = nn.ModuleDict(), Standardizer(), 0
+        self.images, self.moments = nn.ModuleDict(), Standardizer()
+        of_an_entity = functools.partial(Features, reading=reading)
+        self.lists = nn.ModuleList(Entities(spec[path], of_an_entity) for path in self._lists)
+        self.width = sum(part.width for part in self.lists)  # type: ignore[misc]
+        self.assumed: list[str] = []
         for i, (path, sizes) in enumerate(zip(self.paths, self._sizes, strict=True)):
-            shape = spec[path].shape[spec.ndim :]
-            if not sizes and is_image(shape, spec[path].dtype):
-                self.images[str(i)] = cnn = CNN(shape)
+            shape, dtype = spec[path].shape[spec.ndim :], spec[path].dtype
+            name = path if isinstance(path, str) else ".".join(path)
+            if not sizes and dtype == torch.uint8:
+                most = _byte_max(spec[path], spec.ndim, reading)
+                self.register_buffer(f"_most_{i}", most, persistent=False)
+                by = f"{most.max():g}" if most.min() == most.max() else "its upper bounds"
+                self.assumed.append(f"the {name} is divided by {by} (reading.byte_max)")
+            channels = channels_of(shape, reading)
+            if not sizes and is_image(shape, dtype, channels):
+                self.images[str(i)] = cnn = CNN(shape, channels)
                 self.width += cnn.width
+                kind = f"an image with its channels {channels} (reading.channels)"
+                self.assumed.append(f"the {name} is {kind if len(shape) > 2 else 'a grey image'}")
                 continue
             self.width += sum(sizes) or shape.numel()
-            if normalize and not sizes and spec[path].dtype not in (torch.uint8, torch.bool):
+            check_range("an index's number of values", max(sizes, default=0), 0)
+            if normalize and not sizes and dtype not in (torch.uint8, torch.bool):
                 self.moments.track(path, shape, str(i))
 
     def forward(self, data: TensorDictBase, present: Tensor | None) -> Tensor:
@@ -64,7 +91,8 @@ class Features(_Normalizing):
         for i, (path, sizes) in enumerate(zip(self.paths, self._sizes, strict=True)):
             value = standardised[path] if path in standardised else data.get(path)
             if not sizes:
-                value = value / 255 if value.dtype == torch.uint8 else value.float()
+                most = getattr(self, f"_most_{i}", None)
+                value = value.float() if most is None else value / most
             if str(i) in self.images:
                 value = self.images[str(i)](blank(value, present))
             value = value.reshape(*data.shape, math.prod(value.shape[data.ndim :]))
@@ -74,7 +102,23 @@ class Features(_Normalizing):
                 parts += [(c == torch.arange(n, device=c.device)).float() for c, n in columns]
             else:
                 parts.append(value)
+        for path, encoder in zip(self._lists, self.lists, strict=True):
+            parts.append(encoder(data.get(path).apply(lambda x: blank(x, present))))
         return blank(parts[0] if len(parts) == 1 else torch.cat(parts, -1), present)
+
+
+def _lists(paths: list[Any]) -> list[tuple[str, ...]]:
+    """The keys of the outermost lists of entities."""
+    found = [path[:-1] for path in paths if path[-1] == keys.ENTITY_MASK]
+    return [path for path in found if not any(path[:n] in found for n in range(len(path)))]
+
+
+def _byte_max(spec: TensorSpec, batch_dims: int, reading: Reading) -> Tensor:
+    if isinstance(spec, Bounded) and reading.byte_max is None and reading.version > 1:
+        most = per_sample(spec.space.high, spec, batch_dims, torch.amax).float().clamp(min=1)
+        return most.max() if most.min() == most.max() else most
+    is_flag = isinstance(spec, Binary) and reading.version > 1
+    return torch.tensor(float(reading.byte_max or (1 if is_flag else 255)))
 
 
 class EncoderFeatures(_Normalizing):
@@ -124,8 +168,35 @@ def observation_features(
     spec = group_spec(env, group)
     own = encoder.get(group) if isinstance(encoder, Mapping) else encoder
     if own is None:
-        return Features(spec, keys.OBSERVATION, normalize=normalize)
+        return Features(spec, keys.OBSERVATION, reading_of(env), normalize=normalize)
     return EncoderFeatures(spec, own, normalize=normalize)
+
+
+def position_start(env: EnvBase) -> int | None:
+    """Where in an observation the position starts, if the user or the env says."""
+    reading = reading_of(env)
+    if reading.position is not None or reading.version == 1:
+        return reading.position or 0
+    return getattr(env, "position_start", None)
+
+
+def assumptions(env: EnvBase, groups: Iterable[str], *, positions: bool) -> list[str]:
+    """How `env` is read, in words. `groups` are those that have the default encoder."""
+    lines, reading = list(getattr(env, "assumed", ())), reading_of(env)
+    with torch.random.fork_rng(devices=[]):
+        for group in groups:
+            own = Features(group_spec(env, group), keys.OBSERVATION, reading).assumed
+            lines += [f"in group {group}, {line}" for line in own]
+        if keys.STATE in env.observation_spec:
+            lines += Features(env.observation_spec, keys.STATE, reading).assumed
+    if positions:
+        start = position_start(env)
+        guess = ", which is a guess" * (start is None)
+        lines.append(
+            f"for the graph channel, a position starts at entry {start or 0} of the "
+            f"observation{guess} (reading.position)"
+        )
+    return lines
 
 
 def _categories(spec: TensorSpec, batch_dims: int) -> list[int]:

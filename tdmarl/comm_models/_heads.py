@@ -26,6 +26,7 @@ from tdmarl.errors import UsageError
 _MIN_SCALE = 0.01
 _UNIT_SCALE = math.log(math.expm1(1 - _MIN_SCALE))  # an output of 0 gives a scale of 1
 _MAX_OPTIONS = 1024
+_NO_BOUND = 1e18  # a range this wide, such as up to float32's maximum, stands for an open one
 
 
 class DiscreteHead(nn.Module):
@@ -70,7 +71,7 @@ class ContinuousHead(nn.Module):
         self.event, self.width = event, 2 * event.numel()
         low, high = low.float(), high.float()
         self.differs_by_slot = max(low.ndim, high.ndim) > len(event)
-        bounded = (high - low).isfinite()
+        bounded = high - low < _NO_BOUND
         buffers = {
             "low": low,
             "high": high,
@@ -94,6 +95,25 @@ class ContinuousHead(nn.Module):
         return squashed.where(self.half_range > 0, sample).clamp(self.low, self.high)
 
 
+class RoundedHead(ContinuousHead):
+    """For whole numbers with too many values to be choices. A dtype's limit is no bound."""
+
+    least: Tensor
+    most: Tensor
+
+    def __init__(self, low: Tensor, high: Tensor, event: torch.Size) -> None:
+        limit = min(torch.iinfo(low.dtype).max, _NO_BOUND) if low.dtype.itemsize > 2 else _NO_BOUND
+        ends = low.double() - 0.5, high.double() + 0.5
+        below, above = (x.where(x.abs() < limit, x * math.inf) for x in ends)
+        super().__init__(below, above, event)
+        self.register_buffer("least", low.clone(), persistent=False)
+        self.register_buffer("most", high.clone(), persistent=False)
+
+    def action(self, sample: Tensor) -> Tensor:
+        whole = super().action(sample).round().long()
+        return whole.clamp(self.least.long(), self.most.long()).to(self.least.dtype)
+
+
 class NestedHead(nn.Module):
     """For Dict and Tuple actions."""
 
@@ -107,9 +127,12 @@ class NestedHead(nn.Module):
         self.width = sum(head.width for head in self._heads)
         self.differs_by_slot = any(head.differs_by_slot for head in self._heads)
 
-    def forward(self, outputs: Tensor, legal: Tensor | None) -> Distribution:
+    def forward(self, outputs: Tensor, legal: Any) -> Distribution:
         pieces = outputs.split([head.width for head in self._heads], -1)
-        return Joint([head(piece, None) for head, piece in zip(self._heads, pieces, strict=True)])
+        is_nested = isinstance(legal, TensorDictBase)
+        masks = [legal.get(path, None) if is_nested else None for path in self._paths]
+        parts = zip(self._heads, pieces, masks, strict=True)
+        return Joint([head(piece, mask) for head, piece, mask in parts])
 
     def action(self, sample: Tensor) -> TensorDictBase:
         action = TensorDict(batch_size=sample.shape[:-1], device=sample.device)
@@ -125,11 +148,11 @@ Head = DiscreteHead | ContinuousHead | NestedHead
 def plain_head(spec: TensorSpec, batch_dims: int, group: str) -> DiscreteHead | ContinuousHead:
     """The head for one choice, or for floats: the actions that can be given values."""
     head = make_head(spec, batch_dims, group)
-    if isinstance(head, NestedHead) or (
+    if isinstance(head, NestedHead | RoundedHead) or (
         isinstance(head, DiscreteHead) and (head.event or head.start is not None)
     ):
         raise UsageError(
-            f"off-policy learning needs Discrete or Box actions, and group {group!r} has "
+            f"off-policy learning needs Discrete or float Box actions, and group {group!r} has "
             f"{type(spec).__name__} ones; use mappo or ippo"
         )
     return head
@@ -150,17 +173,17 @@ def make_head(spec: TensorSpec, batch_dims: int, group: str) -> Head:
     if isinstance(spec, Categorical):
         options = 2 if isinstance(spec, Binary) else int(spec.space.n)
         return DiscreteHead(torch.full(event, options), spec.dtype)
-    if isinstance(spec, Bounded | Unbounded) and spec.dtype.is_floating_point:
-        if isinstance(spec, Unbounded):
+    if isinstance(spec, Bounded | Unbounded):
+        is_float = spec.dtype.is_floating_point
+        if isinstance(spec, Unbounded) and is_float:
             return ContinuousHead(torch.tensor(-math.inf), torch.tensor(math.inf), event)
         bounds = []
         for bound, reduce in ((spec.space.low, torch.amin), (spec.space.high, torch.amax)):
             by_slot = per_sample(bound, spec, batch_dims - 1, reduce)
             # Without the slot dimension where possible, so that any team size fits.
             bounds.append(by_slot[0] if (by_slot == by_slot[0]).all() else by_slot)
-        return ContinuousHead(bounds[0], bounds[1], event)
+        return (ContinuousHead if is_float else RoundedHead)(bounds[0], bounds[1], event)
     raise UsageError(
         f"group {group!r} has {type(spec).__name__} actions of {spec.dtype}, which aren't "
-        "supported; use indices (categorical_actions=True in TorchRL's envs), floats, "
-        f"or whole numbers with at most {_MAX_OPTIONS} values each"
+        "supported; use indices (categorical_actions=True in TorchRL's envs), or a Box"
     )

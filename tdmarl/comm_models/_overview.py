@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
+from tdmarl._utils import reading_of
 from tdmarl.comm_models._features import (
     Encoder,
     Features,
@@ -48,7 +49,9 @@ class Overview(nn.Module):
         features: list[Any]
         if self.inputs == "state":
             self.in_keys, copies = [keys.STATE], [1]
-            features = [Features(env.observation_spec, keys.STATE, normalize=normalize)]
+            features = [
+                Features(env.observation_spec, keys.STATE, reading_of(env), normalize=normalize)
+            ]
         else:
             encoder = {group: encoder} if isinstance(encoder, nn.Module) else encoder
             features = [observation_features(env, g, encoder, normalize=normalize) for g in names]

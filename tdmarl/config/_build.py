@@ -1,11 +1,13 @@
 """From a config to the env, the policy and the algorithms that it describes."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from torchrl.envs import EnvBase, Transform
@@ -17,8 +19,17 @@ from tdmarl.config._algorithm_options import DECLARED, algorithm_class
 from tdmarl.config._config import Config
 from tdmarl.config._group_config import CHANNELS, GroupConfig
 from tdmarl.data import Replay
-from tdmarl.envs import EnvOptions, checked_device, env_from, is_vectorised, resolve
+from tdmarl.envs import (
+    EnvOptions,
+    LateMaskWarning,
+    checked_device,
+    env_from,
+    is_vectorised,
+    resolve,
+)
 from tdmarl.errors import UsageError, check_choice
+
+_T = TypeVar("_T")
 
 
 def env_count(config: Config) -> int:
@@ -47,6 +58,17 @@ def build_eval_env(
     return build_env(dataclasses.replace(config, env_kwargs=options), seed, at_most)
 
 
+def with_late_masks(config: Config, play: Callable[[Config], _T]) -> tuple[Config, _T]:
+    """Call `play`; and again, with masks, if its env turns out to give them after a step."""
+    with contextlib.suppress(LateMaskWarning), warnings.catch_warnings():
+        warnings.simplefilter("error", LateMaskWarning)
+        return config, play(config)
+    reading = dataclasses.replace(config.reading, action_mask=True)
+    with contextlib.suppress(UsageError):  # a source that calls make_env has its own reading
+        return (masked := dataclasses.replace(config, reading=reading)), play(masked)
+    return config, play(config)
+
+
 def worker_env(config: Config) -> Callable[..., EnvBase]:
     """A function that builds one worker's share of the envs, without the user's files."""
     # Without num_envs, a source that fixes its batch size keeps it in every worker.
@@ -65,6 +87,7 @@ def _env_builder(config: Config) -> Callable[..., EnvBase]:
         list(config.per_group),
         max_agents=config.max_agents,
         groups=config.groups,
+        reading=config.reading,
         info_keys=env_kwargs.pop("info_keys", ()),
         info_metrics=config.info_metrics,
         with_state=env_kwargs.pop("with_state", _needs_state(config)),

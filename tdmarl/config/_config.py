@@ -10,6 +10,7 @@ from tdmarl._utils import (
     JSON,
     Count,
     JSONList,
+    Reading,
     absolute,
     check_types,
     checked_type,
@@ -88,12 +89,14 @@ class EvalConfig:
     Attributes:
         every: Evaluate after every so many env steps, and at the end. By default never.
         episodes: How many to play each time.
+        steps: End an episode after this many env steps, for an env that has no end.
         sample: Draw actions, instead of taking the likeliest.
         env_kwargs: Env options that differ from training's, as JSON. They hold for tdmarl eval too.
     """
 
     every: Count | None = None
     episodes: Count = 64
+    steps: Count | None = None
     sample: bool = False
     env_kwargs: JSON = field(default_factory=dict)
 
@@ -101,6 +104,7 @@ class EvalConfig:
         check_types(self, "eval.")
         check_range("eval.every", self.every, 1)
         check_range("eval.episodes", self.episodes, 1)
+        check_range("eval.steps", self.steps, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,6 +153,7 @@ class Config(Workers, GroupConfig):
     num_envs: Count | None = None
     groups: JSON | None = None
     max_agents: Count | dict[str, Count] | None = None
+    reading: Reading = field(default_factory=Reading)
     transforms: JSONList = field(default_factory=list)
     info_metrics: list[str] = field(default_factory=list)
     shared_reward: Literal["none", "sum", "mean"] = "none"
@@ -180,7 +185,7 @@ class Config(Workers, GroupConfig):
         left = own.get("_left_out", ())
         own["env"] = plugin_name(self.env, "env")
         own["init_from"] = self.init_from and os.fspath(self.init_from)
-        own["device"] = str(self.device)
+        own["device"] = str(self.device).strip().lower()
         GroupConfig.__post_init__(self)
         Workers.__post_init__(self)
         for name in ("transforms", "hooks"):
@@ -188,6 +193,9 @@ class Config(Workers, GroupConfig):
         check_range("frames", self.frames, 1)
         check_range("train_every", self.train_every, 1)
         check_range("num_envs", self.num_envs, 1)
+        slots = self.max_agents
+        for number in slots.values() if isinstance(slots, Mapping) else [slots]:
+            check_range("max_agents", checked_type("max_agents", number, Count | None), 1)
         check_range("seed", self.seed, 0, MAX_SEED)
         check_range("checkpoint_seconds", self.checkpoint_seconds, 0)
         check_range("clip_reward", self.clip_reward, 0)

@@ -16,7 +16,7 @@ from tdmarl.config._algorithm_options import (
     first_declared,
     own_defaults,
 )
-from tdmarl.errors import UsageError, check_choice, check_range
+from tdmarl.errors import UsageError, check_range, chosen
 
 CHANNELS: dict[str, type[Channel]] = {
     kind.__name__.lower(): kind for kind in (Concat, CommNet, IC3Net, Attention, Graph, DIAL)
@@ -66,11 +66,9 @@ class GroupConfig(AlgorithmOptions):
     def __post_init__(self) -> None:
         own: Any = vars(self)  # it is frozen
         own.update(named_plugins({name: own[name] for name in PLUGINS}))
-        for name, built_in in {"algo": BUILT_IN, "comm": ["none", *CHANNELS]}.items():
+        for name in ("algo", "comm"):
             if checked_type(name, own[name], str).endswith(".py"):
                 raise UsageError(f"{name} {own[name]!r} names only a file; write FILE.py:NAME")
-            if not is_plugin(own[name]):
-                check_choice(name, own[name], list(built_in))
         own.update(own_defaults(self.algo, own.pop("_left_out", ())))
         check_types(self)
         for name in DECLARED:
@@ -110,6 +108,11 @@ GROUP_OPTIONS = [each.name for each in dataclasses.fields(GroupConfig)]
 
 
 def named_plugins(options: Mapping[str, Any]) -> dict[str, Any]:
-    """`options`, with names in the place of any classes."""
-    classes = {name: options[name] for name in PLUGINS if callable(options.get(name))}
-    return {**options, **{name: plugin_name(part, name) for name, part in classes.items()}}
+    """`options`, with names in the place of any classes, and built-in ones as they are listed."""
+    named = dict(options)
+    for name, choices in {"algo": [*BUILT_IN], "comm": ["none", *CHANNELS], "encoder": []}.items():
+        if callable(part := named.get(name)):
+            named[name] = plugin_name(part, name)
+        elif choices and isinstance(part, str) and not (is_plugin(part) or part.endswith(".py")):
+            named[name] = chosen(name, part, choices)
+    return named

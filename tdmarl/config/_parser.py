@@ -4,23 +4,27 @@ import contextlib
 import copy
 import dataclasses
 import json
+import os
+import pprint
 import re
+import sys
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 import yaml
-from jsonargparse import ArgumentParser
+from jsonargparse import ArgumentParser, set_dumper, set_loader
 from jsonargparse.typing import register_type
 
-from tdmarl._utils import JSON, Count, JSONList, expected
+from tdmarl._utils import JSON, Count, JSONList, Reading, expected
 from tdmarl.algorithms import BUILT_IN
 from tdmarl.collectors import Budget
+from tdmarl.config import _yaml
 from tdmarl.config._algorithm_options import DECLARED, OPEN, first_declared, flat_default, flat_type
 from tdmarl.config._config import Config, EvalConfig, ReplayConfig, StopConfig
 from tdmarl.config._group_config import GROUP_OPTIONS, GroupConfig
-from tdmarl.errors import UsageError, check_choice, unknown
+from tdmarl.errors import UsageError, check_choice, check_range, chosen, unknown
 
 
 def _count(value: Any) -> int:
@@ -50,7 +54,12 @@ register_type(JSONList, list, _entries, type_check=lambda value, _: type(value) 
 register_type(Count, int, _count, type_check=lambda value, _: type(value) is int)
 register_type(JSON, dict, _mapping, type_check=lambda value, _: type(value) is dict)
 
+set_loader("tdmarl", _yaml.load, exceptions=(yaml.YAMLError,))
+set_dumper("tdmarl", _yaml.dump)
+
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
 _SECTIONS: dict[str, Any] = {
+    "reading": Reading,
     "batch": Budget,
     "replay": ReplayConfig,
     "stop": StopConfig,
@@ -63,38 +72,103 @@ _TYPES = typing.get_type_hints(Config) | {
 }
 
 
-def _check_keys(text: str, path: Any) -> None:
+def _kinds(name: str) -> tuple[Any, ...]:
+    return _TYPES.get(name), *typing.get_args(_TYPES.get(name))
+
+
+def _tidied(name: str, text: str) -> str:
+    """An option's value as it was typed, in the form that the parser takes."""
+    if name in _SECTIONS and text and text.lstrip()[:1] != "{" and not os.path.isfile(text):
+        example = next(iter(typing.get_type_hints(_SECTIONS[name])))
+        raise UsageError(f"{name} is a section, not {text!r}; set its options, as {name}.{example}")
+    if Count in _kinds(name) and _THOUSANDS.fullmatch(text):
+        raise UsageError(
+            f"{name} {text} is ambiguous; write {text.replace('.', '')} or {text.split('.')[0]}"
+        )
+    for kind in _kinds(name):
+        if typing.get_origin(kind) is Literal and text.strip() not in ("", "null", "~"):
+            return chosen(name, text, typing.get_args(kind))
+    return text
+
+
+def _tidy(root: Any, path: Any) -> None:
     """YAML would keep the last of two equal keys in silence."""
-    try:
-        nodes = [yaml.compose(text.expandtabs(1) if text.lstrip()[:1] == "{" else text)]
-    except yaml.YAMLError:
-        return  # the parser says what is wrong
-    for node in nodes:
-        pairs = node.value if isinstance(node, yaml.MappingNode) else []
-        for number, (key, value) in enumerate(pairs):
-            if any(key.value == earlier.value for earlier, _ in pairs[:number]):
+    for keys, node in _yaml.walk(root):
+        if isinstance(node, yaml.ScalarNode):
+            name = ".".join(map(str, keys[2:] if keys[:1] == ("per_group",) else keys))
+            node.value = _tidied(name, node.value)
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if (own := (key.tag, str(key.value))) in seen:
                 line = key.start_mark.line + 1
                 raise UsageError(f"line {line} of {path} sets {key.value} again; keep one of them")
-            if node is nodes[0] and len(pairs) == 1 and value.value == "":
-                raise UsageError(f"{key.value} has no value; give it one, or leave it out")
-            nodes += [value] * (value not in nodes)
+            seen.add(own)
+
+
+def _options_in(text: str, path: Any, loader: type[_yaml.PlainLoader]) -> Any:
+    try:
+        root = _yaml.compose(text, loader)
+    except UsageError as error:
+        raise UsageError(f"can't take {path}, as {error}") from error
+    _tidy(root, path)
+    return _yaml.construct(root)
+
+
+def _unreadable(error: yaml.YAMLError, path: Any) -> UsageError:
+    if "character '\\t'" in str(error) and isinstance(error, yaml.MarkedYAMLError):
+        line = error.problem_mark and error.problem_mark.line + 1
+        return UsageError(f"line {line} of {path} has a tab, which YAML doesn't allow; use spaces")
+    return UsageError(" ".join(f"{path} isn't valid YAML: {error}".split()))
 
 
 class Parser(ArgumentParser):
     """Raises `UsageError` where argparse would print its usage and exit."""
 
+    loader: type[_yaml.PlainLoader] = _yaml.Loader
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "allow_abbrev": False, "exit_on_error": False})
+        kwargs |= {"allow_abbrev": False, "exit_on_error": False, "parser_mode": "tdmarl"}
+        super().__init__(*args, **kwargs)
+        self._open_files: list[Path] = []
+
+    def parse_args(self, args: Sequence[str] | None = None, *more: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        words = list(sys.argv[1:] if args is None else args)
+        for i, word in enumerate(words):
+            flag, equals, value = word.partition("=")
+            if flag in self._option_string_actions and equals:
+                words[i] = f"{flag}={_tidied(flag[2:], value)}"
+            elif flag in self._option_string_actions and words[i + 1 :]:
+                words[i + 1] = _tidied(flag[2:], words[i + 1])
+        return super().parse_args(words, *more, **kwargs)
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+            file = Path(path).expanduser()
+            text = file.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
             raise UsageError(f"{path} isn't UTF-8 text; save it as UTF-8") from error
         except OSError as error:
             raise UsageError(f"can't read {path}: {error.strerror}") from error
-        _check_keys(text, path)
-        return self.parse_string(text, str(path), *args, **kwargs)
+        if file.resolve() in self._open_files:
+            raise UsageError(f"{path} includes itself; remove its config entry")
+        check_range("the number of nested config files", len(self._open_files) + 1, 0)
+        self._open_files.append(file.resolve())
+        try:
+            return self.parse_string(text, str(path), *args, **kwargs)
+        finally:
+            self._open_files.pop()
+
+    def parse_string(self, text: str, path: Any = "the config", *args: Any, **kwargs: Any) -> Any:
+        try:
+            options = _options_in(text, path, self.loader)
+        except yaml.YAMLError as error:
+            raise _unreadable(error, path) from error
+        if not isinstance(options, dict):
+            raise UsageError("the config isn't a mapping; write its options as 'name: value'")
+        for name in options:
+            if not isinstance(name, str) or (name in _SECTIONS and isinstance(options[name], list)):
+                raise UsageError(f"{name} in {path} holds no options; write them as 'name: value'")
+        return super().parse_string(_yaml.dump(options), path, *args, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise self._explain(" ".join(message.split())) from ex
@@ -108,8 +182,6 @@ class Parser(ArgumentParser):
         ):
             name = match[1] or f"{match[2]}.{match[3]}"
             return unknown("key", name, [flag.lstrip("-") for flag in flags])
-        if message.startswith("Unexpected config:"):
-            return UsageError("the config isn't a mapping; write its options as 'name: value'")
         match = re.match(
             r'Parser key "(.+?)": .*(?:(?:Got|Given) value:?|Not of type \w+:) (.*)', message
         )
@@ -168,22 +240,40 @@ def to_config(options: Mapping[str, Any]) -> Config:
         for name in given:
             check_choice(f"option for group {group!r}:", name, GROUP_OPTIONS)
         _refuse_empty(given)
+        given = {name: _tidied(name, x) if isinstance(x, str) else x for name, x in given.items()}
         parser = add_options(Parser(), GroupConfig)
         per_group[group] = parser.parse_object(given, defaults=False).as_dict()
     sections = {name: section(**options[name]) for name, section in _SECTIONS.items()}
     return Config(**{**options, **sections, "per_group": per_group})
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path, format_version: int = 2) -> Config:
+    """Of a run. Format 1 has no reading, and keeps the rules that it was trained with."""
     parser = add_options(Parser())
     parser.add_argument("--env", type=str, required=True)
+    if format_version == 1:
+        parser.loader = _yaml.PlainLoader
+        parser.set_defaults({"reading.version": 1})
     return to_config(parser.parse_path(path).as_dict())
 
 
 def dump_config(config: Config) -> str:
     """YAML with every option, so that later changes of a default leave the run as it was."""
-    options = {"env": config.env} | dataclasses.asdict(config)
-    try:
-        return yaml.safe_dump(json.loads(json.dumps(options)), sort_keys=False)
-    except TypeError as error:
-        raise UsageError(f"the config can't be saved ({error}); use plain values") from error
+    options = {each.name: getattr(config, each.name) for each in dataclasses.fields(config)}
+    return _yaml.dump({"env": config.env} | options)
+
+
+def edited_options(text: str, config: Config) -> dict[str, Any]:
+    """The options of a dumped config that `config` has changed. A .py file may have moved."""
+
+    def flat(options: dict[str, Any]) -> dict[str, Any]:
+        sections = {name: options.pop(name, {}) for name in _SECTIONS}
+        return options | {f"{s}.{name}": x for s in sections for name, x in sections[s].items()}
+
+    def essence(value: Any) -> str:
+        return re.sub(r"'[^']*[/\\]([^'/\\]*\.py:)", r"'\1", pprint.pformat(value, width=10**9))
+
+    then, now = flat(_yaml.load(text)), flat(_yaml.load(dump_config(config)))
+    return {
+        name: x for name, x in then.items() if x != now[name] and essence(x) != essence(now[name])
+    }

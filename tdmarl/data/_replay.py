@@ -244,6 +244,7 @@ class Replay:
         length, burn = sequence_length, burn_in
         for name, value in {"size": size, "n_steps": n_steps, "sequence_length": length}.items():
             check_range(name, value, 1)
+        check_range("off-policy sequence_length", length, 1)
         check_choice("unit", unit, ("env_steps", "agent_steps"))
         names = self._checked(groups)
         columns = [0] if unit == "env_steps" else self._columns(names)

@@ -1,10 +1,12 @@
 """VMAS, PettingZoo and Gymnasium envs as batched TorchRL envs with nested per-agent data."""
 
+from tdmarl._utils import Reading
 from tdmarl.envs._base import Entries as Entries
 from tdmarl.envs._base import Group, TeamEnv
 from tdmarl.envs._base import Rollout as Rollout
 from tdmarl.envs._host.adapter import SerialAdapter as SerialAdapter
 from tdmarl.envs._host.layout import NoRosterError as NoRosterError
+from tdmarl.envs._host.masks import LateMaskWarning as LateMaskWarning
 from tdmarl.envs._make import env_from as env_from
 from tdmarl.envs._make import is_vectorised as is_vectorised
 from tdmarl.envs._make import make_env
@@ -15,4 +17,4 @@ from tdmarl.envs._sources import SOURCES as SOURCES
 from tdmarl.envs._sources import resolve as resolve
 from tdmarl.envs._transformed import transforms_of as transforms_of
 
-__all__ = ["Group", "TeamEnv", "make_env"]
+__all__ = ["Group", "Reading", "TeamEnv", "make_env"]

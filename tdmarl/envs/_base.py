@@ -1,6 +1,7 @@
 """What the adapters share: specs in the common layout, and resets of some envs of a batch."""
 
 import abc
+import warnings
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -27,7 +28,7 @@ class Group:
 
     Attributes:
         agents: the slots' names.
-        action_mask: the shape of one agent's mask, if it has one.
+        action_mask: the shape of one agent's mask, if it has one; by key for a nested action.
         info: the shapes of the chosen info entries, by their path.
         flags: more entries like `alive`.
         optional_info: the paths of `info` that are NaN, not 0, where the env gives none.
@@ -36,15 +37,21 @@ class Group:
     agents: list[str]
     observation_space: spaces.Space
     action_space: spaces.Space
-    action_mask: tuple[int, ...] | None = None
+    action_mask: tuple[int, ...] | dict[tuple[str, ...], tuple[int, ...]] | None = None
     info: dict[tuple[str, ...], tuple[int, ...]] = field(default_factory=dict)
     flags: tuple[str, ...] = ()
     optional_info: Collection[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
-        owner = f"agent {self.agents[0]!r}"
-        self.observation = list(leaves(self.observation_space, owner))
-        self.action = list(leaves(self.action_space, owner))
+        owner = f"of agent {self.agents[0]!r}"
+        self.observation = list(leaves(self.observation_space, keys.OBSERVATION, owner))
+        self.action = list(leaves(self.action_space, keys.ACTION, owner))
+
+    @property
+    def mask_shapes(self) -> dict[tuple[str, ...], tuple[int, ...]]:
+        """By the key of each part of the action that has a mask."""
+        given = self.action_mask
+        return given if isinstance(given, dict) else {} if given is None else {(): given}
 
 
 class Rollout(Protocol):
@@ -89,12 +96,16 @@ class TeamEnv(EnvBase):
         layouts: `groups`.
         info_metrics: the entries of the infos that metrics and evaluations report.
         is_always_full: a class attribute: every slot has an agent that acts, at every step.
+        position_start: where in its observation an agent's position starts, if that is known.
+        assumed: what was assumed in reading the env, in words.
         changed_parameters: all that `set_parameters` has been given.
     """
 
     _eager_because = "compile is false"
     info_metrics: Sequence[str] = ()
+    assumed: Sequence[str] = ()
     is_always_full = False
+    position_start: int | None = None
 
     def __init__(
         self,
@@ -126,9 +137,8 @@ class TeamEnv(EnvBase):
             )
             for leaf in group.observation:
                 entries[(keys.OBSERVATION, *leaf.key)] = leaf.spec(slots, with_zero=True)
-            if group.action_mask is not None:
-                shape = (*slots, *group.action_mask)
-                entries[keys.ACTION_MASK] = Binary(shape=shape, dtype=torch.bool)
+            for path, shape in group.mask_shapes.items():
+                entries[(keys.ACTION_MASK, *path)] = Binary(shape=slots + shape, dtype=torch.bool)
             for path, shape in group.info.items():
                 entries[(keys.INFO, *path)] = Unbounded((*slots, *shape))
             observation[name] = entries
@@ -136,7 +146,7 @@ class TeamEnv(EnvBase):
             for leaf in group.action:
                 action[(name, keys.ACTION, *leaf.key)] = leaf.spec(slots)
             reward[name] = Composite({keys.REWARD: Unbounded((*slots, 1))}, shape=slots)
-        for leaf in [] if state is None else leaves(state, "the state"):
+        for leaf in [] if state is None else leaves(state, keys.STATE):
             observation[(keys.STATE, *leaf.key)] = leaf.spec((num_envs,), with_zero=True)
         for key in root_flags:
             observation[key] = flag(num_envs, 1)
@@ -187,10 +197,16 @@ class TeamEnv(EnvBase):
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         if kwargs.get("seed") is not None:
             self._set_seed(kwargs["seed"])
+        if kwargs.get("options") is not None:
+            self._use_reset_options(kwargs["options"])
         chosen = None if tensordict is None else tensordict.get("_reset", None)
         if chosen is None:
             return self._restart(np.ones(self.batch_size, bool))
         return self._restart(chosen.reshape(-1).cpu().numpy())
+
+    def _use_reset_options(self, options: Mapping[str, Any]) -> None:
+        """For the `_restart` that follows."""
+        warnings.warn("this env's reset takes no options; use set_parameters", stacklevel=1)
 
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Reset the envs that are done. Unlike TorchRL's version, this reads the device once."""

@@ -1,5 +1,6 @@
 """`make_env`: one door to every backend."""
 
+import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from tdmarl import keys
 from tdmarl._compile import fall_back
-from tdmarl._utils import Groups, name_of, takes
+from tdmarl._utils import Groups, Reading, name_of, reading_of, takes
 from tdmarl.envs import _host, _sources
 from tdmarl.envs._options import EnvOptions, InfoKeys, checked_device
 from tdmarl.envs._transformed import ending_lives
@@ -30,6 +31,7 @@ def make_env(
     info_keys: InfoKeys = (),
     info_metrics: Sequence[str] = (),
     with_state: bool = True,
+    reading: Reading | Mapping[str, Any] | None = None,
     **env_kwargs: Any,
 ) -> EnvBase:
     """A batch of `num_envs` multi-agent envs, with nested per-agent data.
@@ -57,7 +59,9 @@ def make_env(
             `"a.b"` is nested. Give `{key: shape}` for arrays that are absent after a reset.
         info_metrics: numbers in the infos, such as a win flag, whose value at each episode's last
             step `Metrics` and `evaluate` report as `info/NAME`.
-        with_state: read a PettingZoo env's global state at each step, if it has one.
+        with_state: read a PettingZoo env's or a Gymnasium team's global state, if it has one.
+        reading: a `Reading`, or a dict of its options: how to take bytes, images, masks, entity
+            lists and vector rewards.
         **env_kwargs: options of the env or scenario. VMAS also takes `max_steps` (100),
             `continuous_actions`, `multidiscrete_actions`, `clamp_actions` and `grad_enabled`.
 
@@ -80,12 +84,14 @@ def make_env(
         with_state=with_state,
         compile=compile,
         workers=workers,
+        reading=Reading.of(reading),
     )
     return env_from(source, env_kwargs, options)
 
 
 def env_from(source: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> EnvBase:
     env = _adapt(_factory(source), env_kwargs, options)
+    _innermost(env).reading = dataclasses.replace(reading_of(env), **_given(options.reading))
     if options.info_metrics:
         _report_infos(env, options.info_metrics)
     if options.compile and hasattr(env, "compile_step"):
@@ -109,9 +115,16 @@ def _report_infos(env: Any, names: Sequence[str]) -> None:
         check_choice("info metric", name, sizes)
         if sizes[name] != 1:
             raise UsageError(f"the info {name!r} has {sizes[name]} numbers; give a metric of one")
-    while isinstance(env, TransformedEnv):
-        env = env.base_env
-    env.info_metrics = list(names)
+    _innermost(env).info_metrics = list(names)
+
+
+def _innermost(env: Any) -> Any:
+    return _innermost(env.base_env) if isinstance(env, TransformedEnv) else env
+
+
+def _given(reading: Reading) -> dict[str, Any]:
+    """A source may have called `make_env` with a reading of its own."""
+    return {name: x for name, x in vars(reading).items() if x != getattr(Reading(), name)}
 
 
 def is_vectorised(source: Any) -> bool:
@@ -145,6 +158,7 @@ def _as_it_is(env: EnvBase, options: EnvOptions, *, seeded: bool) -> EnvBase:
         )
     options.check_batch(env.batch_size[0], env.device)
     options.refuse_slots_and_workers("a task or TorchRL env")
+    options.refuse_conversions("a task or TorchRL env")
     if options.info_keys:
         raise UsageError("a task or TorchRL env fixes its own entries; leave info_keys out")
     if options.seed is not None and not seeded:

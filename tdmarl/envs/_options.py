@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tdmarl._utils import Groups
+from tdmarl._utils import Groups, Reading
 from tdmarl.errors import UsageError, check_range
 
 MAX_SEED = 2**32 - 1
@@ -28,6 +28,7 @@ class EnvOptions:
     with_state: bool = True
     compile: bool = False
     workers: int = 0
+    reading: Reading = field(default_factory=Reading)
 
     def __post_init__(self) -> None:
         check_range("num_envs", self.num_envs, 1)
@@ -68,6 +69,12 @@ class EnvOptions:
                 f"the source built its envs on {device}, but device is {self.device}; make them "
                 "agree, or give the source a parameter named device"
             )
+
+    def refuse_conversions(self, kind: str) -> None:
+        """For envs that give tensors, as they are."""
+        for name in ("action_mask", "team", "drop", "max_entities", "reward_weights"):
+            if getattr(self.reading, name):
+                raise UsageError(f"{kind} is read as it is; leave reading.{name} out")
 
     def refuse_slots_and_workers(self, kind: str) -> None:
         if self.max_agents is not None:

@@ -9,9 +9,11 @@ import torch
 from gymnasium import spaces
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
 
+from tdmarl import keys
 from tdmarl.errors import UsageError
 
 _SIMPLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_LARGEST = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
@@ -48,22 +50,22 @@ class Leaf:
             return Binary(shape=shape, dtype=dtype)
         if not (space.bounded_below.any() or space.bounded_above.any()):
             return Unbounded(shape, dtype=dtype)
-        low, high = torch.tensor(space.low).to(dtype), torch.tensor(space.high).to(dtype)
+        top = np.minimum(space.high, _LARGEST) if space.dtype == np.uint64 else space.high
+        low, high = torch.tensor(space.low).to(dtype), torch.tensor(top).to(dtype)
         if with_zero:
             low, high = low.clamp(max=0), high.clamp(min=0)
         return Bounded(low, high, space.shape, dtype=dtype).expand(shape)
 
+    def raw(self, value: Any) -> Any:
+        """This leaf of a value of the whole space."""
+        for step in self.path:
+            value = value[step]
+        return value
+
     def reader(self) -> Callable[[Any], Any]:
         """A function from a value of the whole space to this leaf's, with indices from 0."""
-        path, start = self.path, getattr(self.space, "start", 0)
-        shifted = bool(np.any(start))
-
-        def read(value: Any) -> Any:
-            for step in path:
-                value = value[step]
-            return np.subtract(value, start) if shifted else value
-
-        return read
+        start = getattr(self.space, "start", 0)
+        return (lambda value: np.subtract(self.raw(value), start)) if np.any(start) else self.raw
 
     def for_env(self, values: np.ndarray) -> np.ndarray:
         """A copy of a batch of values, in the dtype and with the offset that the env expects."""
@@ -84,19 +86,32 @@ class Leaf:
         return (values >= 0) & (values < (space.n if sizes is None else sizes))
 
 
-def leaves(space: spaces.Space, owner: str, path: tuple[Any, ...] = ()) -> Iterator[Leaf]:
-    """The arrays that make up `space`. `owner` names the space in errors."""
+def leaves(
+    space: spaces.Space, what: str, owner: str = "of the env", path: tuple[Any, ...] = ()
+) -> Iterator[Leaf]:
+    """The arrays that make up `space`. `what` is its key in a row, which errors name."""
     if isinstance(space, _SIMPLE):
         yield Leaf(path, space)
     elif isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        for name, part in parts:
-            yield from leaves(part, owner, (*path, name))
+        for name, part in parts_of(space).items():
+            yield from leaves(part, what, owner, (*path, name))
     else:
+        entry = ".".join(map(str, path))
+        ways = ["use Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them"]
+        if what == keys.STATE:
+            ways.append("set with_state to false")
+        elif what == keys.OBSERVATION:
+            is_list = isinstance(space, spaces.Sequence | spaces.Graph)
+            ways = ["pad it with reading.max_entities"] if is_list else ways
+            ways += [f"leave it out with reading.drop [{entry}]"] * bool(path)
         raise UsageError(
-            f"{owner} uses a {type(space).__name__} space, whose values have no fixed size; use "
-            "Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them"
+            f"the {what}{'.' * bool(path)}{entry} {owner} is a {type(space).__name__} space, whose "
+            f"values have no fixed size; {', or '.join(ways)}"
         )
+
+
+def parts_of(space: spaces.Dict | spaces.Tuple) -> dict[Any, spaces.Space]:
+    return dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space.spaces))
 
 
 def assemble(space: spaces.Space, parts: Mapping[tuple[Any, ...], Any], path: Any = ()) -> Any:

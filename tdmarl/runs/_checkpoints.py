@@ -54,7 +54,8 @@ class Checkpoints:
 
     def all(self) -> list[Path]:
         """Oldest first. Unlike TorchRL's list, this has the damaged ones too."""
-        return sorted(self.path.glob("checkpoint-" + "[0-9]" * 12))
+        entries = self.path.iterdir() if self.path.is_dir() else ()  # glob would hide a refusal
+        return sorted(path for path in entries if path.match("checkpoint-" + "[0-9]" * 12))
 
     def write(self, env_steps: int, states: Mapping[str, Any]) -> None:
         checkpoint = _Checkpoint({name: _Part(state) for name, state in states.items()})

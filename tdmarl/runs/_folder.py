@@ -5,7 +5,9 @@ import errno
 import json
 import os
 import shlex
-from collections.abc import Iterator
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,21 @@ from tdmarl.config import Config, dump_config, read_config
 from tdmarl.errors import UsageError
 from tdmarl.runs._checkpoints import Checkpoints
 
-FORMAT_VERSION = 2  # it only adds options and entries to format 1, so that needs no migration
+FORMAT_VERSION = 2  # it adds options and entries to format 1; `read_config` fills those in
 
 
 def _stamp_text() -> str:
     return json.dumps({"format_version": FORMAT_VERSION, "tdmarl": tdmarl.__version__})
+
+
+@contextlib.contextmanager
+def _accessing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"can't use {error.filename} ({error.strerror}); check its path and permissions"
+        ) from error
 
 
 class RunFolder:
@@ -42,6 +54,7 @@ class RunFolder:
         self._stamp = self.path / "run.json"
 
     @classmethod
+    @_accessing()
     def holding(cls, path: str | Path) -> "RunFolder":
         """The run that `path` is; or whose `best` folder or checkpoint it is."""
         run = cls(path)
@@ -59,6 +72,7 @@ class RunFolder:
             return outer
         return run
 
+    @_accessing()
     def seeds(self) -> list["RunFolder"]:
         """The runs in a folder of several seeds; or else this one."""
         stamps = sorted(self.path.glob("seed_*/run.json"), key=lambda p: (len(str(p)), p))
@@ -66,6 +80,7 @@ class RunFolder:
             [self] if self._stamp.exists() or not stamps else [RunFolder(p.parent) for p in stamps]
         )
 
+    @_accessing()
     def check_free(self) -> None:
         if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
             raise self._taken()
@@ -77,29 +92,55 @@ class RunFolder:
         )
 
     def create(self, config: Config) -> None:
-        dump_config(config)
+        with self._draft() as draft:
+            RunFolder(draft).write_config(config)
+
+    def create_seeds(self, configs: Sequence[Config]) -> None:
+        with self._draft() as draft:
+            for config in configs:
+                (run := RunFolder(draft / f"seed_{config.seed}")).path.mkdir()
+                run.write_config(config)
+
+    @contextlib.contextmanager
+    def _draft(self) -> Iterator[Path]:
+        """What is written to it becomes this folder, whole or not at all.
+
+        Of two runs that start at once, only one can do that. An empty folder that is there may be
+        a mount or someone's working directory, so it is filled, not replaced.
+        """
         self.check_free()
+        fills = self.path.exists()
+        draft = self.path / ".draft" if fills else self.path.with_name(f".{uuid.uuid4().hex}")
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            # Of two runs that start at once, only one can create this file.
-            with self._stamp.open("x", encoding="utf-8") as file:
-                file.write(_stamp_text())
-            self.write_config(config)
-        except FileExistsError as error:
-            raise self._taken() from error
+            with contextlib.ExitStack() as stack:
+                draft.mkdir(parents=True)
+                stack.callback(shutil.rmtree, draft, ignore_errors=True)
+                yield draft
+                if not fills:
+                    draft.rename(self.path)
+                elif len(list(self.path.iterdir())) > 1:
+                    raise self._taken()
+                for entry in sorted(draft.iterdir()) if fills else ():  # run.json is the last
+                    entry.rename(self.path / entry.name)
         except OSError as error:
-            raise UsageError(f"can't create the run ({error}); choose another folder") from error
+            if error.errno in (errno.EEXIST, errno.ENOTEMPTY) and self.path.exists():
+                raise self._taken() from error
+            raise UsageError(
+                f"can't create the run in {str(self.path)!r} ({error.strerror}); choose another "
+                "folder"
+            ) from error
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """The system drops the lock when its process ends, however that happens."""
         lock = filelock.FileLock(self.path / ".lock")
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout as error:
-            raise UsageError(
-                f"another process is training in {str(self.path)!r}; stop it, or wait for it"
-            ) from error
+        with _accessing():
+            try:
+                lock.acquire(timeout=0)
+            except filelock.Timeout as error:
+                raise UsageError(
+                    f"another process is training in {str(self.path)!r}; stop it, or wait for it"
+                ) from error
         try:
             yield
         finally:
@@ -113,17 +154,18 @@ class RunFolder:
             if only_if_full and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise UsageError(
-                f"can't write to the run folder ({error}); make room, and go on with: "
+                f"can't write to the run folder ({error}); make room or allow it, and go on with: "
                 f"tdmarl train --resume {shlex.quote(str(self.path))}"
             ) from error
 
     def write_config(self, config: Config) -> None:
         """The run is in the present format from then on."""
-        for file, text in {self._stamp: _stamp_text(), self.config: dump_config(config)}.items():
+        for file, text in {self.config: dump_config(config), self._stamp: _stamp_text()}.items():
             draft = file.with_name(f".{file.name}")
             draft.write_text(text, encoding="utf-8")
             draft.replace(file)
 
+    @_accessing()
     def read_config(self) -> Config:
         try:
             version = int(json.loads(self._stamp.read_bytes())["format_version"])
@@ -140,10 +182,11 @@ class RunFolder:
                 f"{FORMAT_VERSION}; upgrade tdmarl"
             )
         try:
-            return read_config(self.config)
+            return read_config(self.config, version)
         except UsageError as error:
             raise UsageError(f"{self.config}: {error}") from error
 
+    @_accessing()
     def checkpoint(self) -> Path | None:
         """The chosen one, or the latest."""
         return self.chosen or max(self.checkpoints.all(), default=None)
@@ -155,9 +198,20 @@ class RunFolder:
             )
         return self.checkpoints.read(path, *parts)
 
+    def read_to_resume(self) -> dict[str, Any] | None:
+        """`None` if the run has yet to reach its first checkpoint, which follows its first line."""
+        lines = [] if self.checkpoint() else [values for values, _ in self.lines()]
+        if len(lines) > 1 or any("stop_reason" in line for line in lines):
+            raise UsageError(
+                f"{str(self.path)!r} has metrics but no checkpoint, and starting again would erase "
+                f"them; restore its checkpoints, or start a new run with --config {self.config}"
+            )
+        return self.read() if self.checkpoint() else None
+
     def lines(self) -> Iterator[tuple[dict[str, Any], int]]:
         """The metrics of each iteration, and where its line ends. A torn last line is left out."""
-        *whole, _ = (self.metrics.read_bytes() if self.metrics.exists() else b"").split(b"\n")
+        with _accessing():
+            *whole, _ = (self.metrics.read_bytes() if self.metrics.exists() else b"").split(b"\n")
         end = 0
         for number, line in enumerate(whole, 1):
             end += len(line) + 1

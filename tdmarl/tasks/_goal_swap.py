@@ -17,6 +17,8 @@ class GoalSwap(Task):
 
     reports_success = True
 
+    position_start = 0
+
     def __init__(
         self, num_envs: int, seed: int | None, device: torch.device, n_agents: int = 3
     ) -> None:

@@ -304,7 +304,8 @@ class Task(TeamEnv):
 
 class _TaskRollout:
     def __init__(self, task: Task) -> None:
-        self.task, self.generators = task, [task.generator]
+        self.task = task
+        self.generators: Sequence[torch.Generator] = [task.generator]
 
     @property
     def state(self) -> Entries:

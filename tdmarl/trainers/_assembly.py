@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import signal
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,14 +16,13 @@ from torch import Tensor
 from torchrl.checkpoint import StopOnSignal
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
-from torchrl.record.loggers import Logger, get_logger
 from torchrl.trainers import Trainer, TrainerHookBase
 
 from tdmarl.collectors import WORKER_OPTIONS, Collector, WorkerCollector
 from tdmarl.comm_models import Critic, SuperAgent
 from tdmarl.config import Config, build_algorithms, entry_factory, env_count, worker_env
 from tdmarl.errors import UsageError
-from tdmarl.runs import RunFolder, check_saveable
+from tdmarl.runs import check_saveable
 from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
 from tdmarl.trainers._stepper import Stepper, is_ending
 from tdmarl.transforms import ClipReward, NormalizeReward, ShareReward
@@ -41,7 +41,9 @@ def acting_policy(policy: SuperAgent, stepper: Stepper) -> TensorDictModuleBase:
     return TensorDictSequential(policy, *critics) if critics else policy
 
 
-def build_collector(config: Config, env: EnvBase, policy: Any, seed: int) -> BaseCollector:
+def build_collector(
+    config: Config, env: EnvBase, policy: Any, seed: int
+) -> Collector | WorkerCollector:
     options: dict[str, Any] = {"compile": config.compile, "precision": config.precision}
     options |= {"budget": config.batch, "total_frames": config.frames}
     if not config.workers:
@@ -145,21 +147,14 @@ def pause_on_signal(trainer: Trainer, stack: contextlib.ExitStack) -> None:
     """The signal is looked at after the updates, which are those of a run that goes on."""
     if threading.current_thread() is not threading.main_thread():
         return
-    signal = stack.enter_context(StopOnSignal())
+    stop = stack.enter_context(StopOnSignal())
+    # Under nohup it is ignored. A terminal that closes may send it twice, which is no impatience.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, lambda number, frame: stop.requested or stop(number, frame))
+        stack.callback(signal.signal, signal.SIGHUP, signal.SIG_DFL)
 
     def look() -> None:
-        if signal.requested and not is_ending(trainer):
-            trainer.request_stop(f"received {signal.signal_name}")
+        if stop.requested and not is_ending(trainer):
+            trainer.request_stop(f"received {stop.signal_name}")
 
     trainer.register_op("post_steps", look)
-
-
-def build_logger(config: Config, run: RunFolder, stack: contextlib.ExitStack) -> Logger | None:
-    if config.logger == "none":
-        return None
-    name = run.path.resolve().name if config.logger == "wandb" else config.logger
-    logger = get_logger(config.logger, str(run.logs), name)
-    if config.logger != "csv":  # which flushes each line, and has nothing to call
-        experiment = logger.experiment
-        stack.callback(experiment.finish if config.logger == "wandb" else experiment.close)
-    return logger

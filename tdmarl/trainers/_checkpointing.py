@@ -9,7 +9,7 @@ from torchrl.trainers import Trainer
 
 from tdmarl._utils import copied, derived_seed, pack
 from tdmarl.comm_models import SuperAgent
-from tdmarl.config import Config
+from tdmarl.config import Config, dump_config
 from tdmarl.errors import UsageError
 from tdmarl.runs import RunFolder, policy_state
 from tdmarl.trainers._evaluation import BestScore
@@ -31,7 +31,7 @@ class CheckpointHook:
     ) -> None:
         self._run, self._config, self._trainer = run, config, trainer
         self._stepper, self._policy, self._metrics = stepper, policy, metrics
-        self._saved_at = -math.inf
+        self._saved_at, self._config_text = -math.inf, dump_config(config)
         self._best = BestScore(config)
         self._unsaved: tuple[int, dict[str, Any]] | None = None
 
@@ -65,6 +65,7 @@ class CheckpointHook:
         hooks = {name: hook.state_dict() for name, hook in self._hooks().items()}
         own = {
             "env_steps": steps,
+            "config": self._config_text,
             "best": self._best.state,
             "random": GlobalRNGState().state_dict(),
         }
@@ -77,11 +78,23 @@ class CheckpointHook:
 
     def load(self, saved: Mapping[str, Any], say: Callable[[str], None]) -> None:
         training, collector = saved["training"], self._trainer.collector
-        for group, algorithm in self._stepper.algorithms.items():
-            algorithm.networks.load_state_dict(saved["losses"][group])
-        for name, hook in self._hooks().items():
-            if name in training["hooks"]:  # a stop rule may be new
-                hook.load_state_dict(training["hooks"][name])
+        try:
+            for group, algorithm in self._stepper.algorithms.items():
+                algorithm.networks.load_state_dict(saved["losses"][group])
+            for name, hook in self._hooks().items():
+                if name in training["hooks"]:  # a stop rule may be new
+                    hook.load_state_dict(training["hooks"][name])
+        except (LookupError, RuntimeError, ValueError) as error:
+            if "config" in training:  # so it is known to fit
+                raise
+            cause = " ".join(str(error).split())[:200]
+            raise UsageError(
+                f"the checkpoint doesn't fit {self._run.config} ({cause}); undo any edit to it"
+            ) from error
+        for group, algorithm in () if "config" in training else self._stepper.algorithms.items():
+            saved_lr = algorithm.optimizer.param_groups[0].get("initial_lr", algorithm.lr)
+            if saved_lr != self._config.for_group(group).lr:
+                raise UsageError(f"lr was edited in {self._run.config}; set it back to {saved_lr}")
         self._trainer.collected_frames = steps = training["env_steps"]
         self._best.state, self._saved_at = training["best"], self._metrics.latest["seconds"]
         if collector.restarted:

@@ -8,7 +8,7 @@ from torchrl.envs import EnvBase
 from torchrl.trainers import Trainer
 
 from tdmarl import keys
-from tdmarl._utils import derived_seed, env_state, own_randomness
+from tdmarl._utils import derived_seed, env_state, own_randomness, reading_of
 from tdmarl.analysis import evaluate
 from tdmarl.comm_models import SuperAgent
 from tdmarl.config import Config, build_eval_env, build_policy
@@ -26,7 +26,11 @@ def eval_name(metric: str) -> str:
 
 
 class Evaluation:
-    """A source of metrics. It plays the same episodes each time, whatever a curriculum does."""
+    """A source of metrics. It plays the same episodes each time, whatever a curriculum does.
+
+    Attributes:
+        error: what an evaluation raised. The run then stops after this iteration's checkpoint.
+    """
 
     def __init__(self, config: Config, env: EnvBase, policy: SuperAgent, trainer: Trainer) -> None:
         self._options, self._policy, self._trainer = config.eval, policy, trainer
@@ -34,6 +38,7 @@ class Evaluation:
         with own_randomness(self._seed):
             self.env = build_eval_env(config, self._seed, config.eval.episodes)
         self._before = trainer.collected_frames
+        self.error: Exception | None = None
 
     def __call__(self) -> dict[str, float]:
         options, now = self._options, self._trainer.collected_frames
@@ -44,9 +49,13 @@ class Evaluation:
             return {}
         load_statistics(env_state(self._training_env), self.env)
         fix_curricula(self.env, self._trainer.total_frames)
-        result = evaluate(
-            self.env, self._policy, options.episodes, sample=options.sample, seed=self._seed
-        )
+        how: dict[str, Any] = {"sample": options.sample, "seed": self._seed, "steps": options.steps}
+        try:
+            result = evaluate(self.env, self._policy, options.episodes, **how)
+        except Exception as error:
+            self.error, result = error, {}
+            if not is_ending(self._trainer):
+                self._trainer.request_stop("received an error from the evaluation")
         return {eval_name(name): value for name, value in result.items()}
 
 
@@ -61,6 +70,7 @@ def check_evaluation(config: Config, env: EnvBase, policy: SuperAgent) -> None:
             load_policy(policy_state(other, policy), other, build_policy(other, config))
     names = ["return", "length", *(f"{group}/return" for group in env.group_map)]
     names += [keys.SUCCESS] * (keys.SUCCESS in env.observation_spec.keys())  # noqa: SIM118
+    names += ["return_once"] * reading_of(env).team_reward
     names += [f"{keys.INFO}/{name}" for name in config.info_metrics]
     evaluated = list(map(eval_name, names))
     if config.best_metric in evaluated and config.eval.every is None:

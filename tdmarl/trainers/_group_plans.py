@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tdmarl.algorithms import TiedGroups
 from tdmarl.data import even_length, even_sizes, minibatch_count
+from tdmarl.errors import check_range
 from tdmarl.trainers._trial import Trial
 
 _FATE = {
@@ -135,6 +136,7 @@ def plan_replay(
     tied: TiedGroups, trial: Trial, per_batch: int, steps: int, warmup: int
 ) -> dict[str, ReplayPlan]:
     first, batch = tied.first, per_batch * trial.envs
+    check_range("off-policy sequence_length", tied.sequence_length, 1)
     per_row = sum(trial.acting[g] for g in tied.groups) if first.unit == "agent_steps" else 1
     rows = math.ceil(first.minibatch / max(per_row, 1 / trial.steps))
     batches, idle_batches = -(-steps // per_batch), -(-warmup // batch)

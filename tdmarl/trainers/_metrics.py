@@ -45,8 +45,7 @@ class Metrics(TrainerHookBase):
 
     def register(self, trainer: Trainer, name: str = "metrics") -> None:
         self._trainer = trainer
-        env = getattr(trainer.collector, "env", None)
-        self._tracker.info_metrics = list(getattr(env, "info_metrics", ()))
+        self._tracker.follow(getattr(trainer.collector, "env", None))
         trainer.register_module(name, self)
         trainer.register_op("setup", self._start)
         trainer.register_op("pre_steps_log", self._track)

@@ -1,14 +1,16 @@
 """What a run will collect and update, worked out before it starts."""
 
+import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tdmarl._utils import check_fits, readable
 from tdmarl.algorithms import MAPPO, OffPolicyAlgorithm
 from tdmarl.collectors import Quota, check_shares, quotas
-from tdmarl.config import Config, env_count, replay_capacity, warn_of_ignored
-from tdmarl.envs import checked_device
+from tdmarl.config import Config, env_count, replay_capacity, warn_of_ignored, with_late_masks
+from tdmarl.envs import Reading, checked_device
 from tdmarl.errors import UsageError
+from tdmarl.runs import RunFolder
 from tdmarl.trainers._group_plans import GroupPlan, plan_batches, plan_epochs, plan_replay
 from tdmarl.trainers._trial import Trial, has_known_update, run_trial
 
@@ -26,13 +28,14 @@ class Plan:
     estimate: bool
     notes: list[str]
     path: str = ""
+    assumed: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [f"{self.env_steps:,} env steps in {self.envs:,} envs"]
         lines += [f"group {group}:\n{own}" for group, own in self.groups.items()]
         lines.append(f"memory: about {readable(self.memory_bytes)} for data and models")
         lines.append(f"path: {self.path}")
-        return "\n".join([*lines, *self.notes])
+        return "\n".join([*lines, *(f"assumed: {line}" for line in self.assumed), *self.notes])
 
 
 def plan(config: Config) -> Plan:
@@ -43,9 +46,14 @@ def plan(config: Config) -> Plan:
         >>> own.agent_steps_per_batch, own.updates
         (12288, 128)
     """
-    given, config = config, config.settled()
+    return planned(config)[1]
+
+
+def planned(config: Config) -> tuple[Config, Plan]:
+    """The config as the run stores it, and its plan."""
+    given, config = config, _read_as_its_start(config.settled())
     check_shares(config, env_count(config), config.batch)
-    trial = run_trial(config)
+    config, trial = with_late_masks(config, run_trial)
     warn_of_ignored(given, trial.slots)
     shares = quotas(config.batch, trial.slots, trial.envs)
     trial.stepper.check_ties(shares)
@@ -70,9 +78,23 @@ def plan(config: Config) -> Plan:
         notes.append("target_kl may skip epochs.")
     if config.stop != type(config.stop)(window=config.stop.window):
         notes.append("A rule in stop may end the run sooner.")
-    return Plan(
-        trial.envs, steps * trial.envs, groups, memory, bool(doubts), notes, _path(config, trial)
+    for group, algorithm in trial.stepper.algorithms.items():
+        if isinstance(algorithm, OffPolicyAlgorithm) and not groups[group].updates:
+            notes.append(f"Group {group} gets no update; raise frames, or lower replay.warmup.")
+    path, envs = _path(config, trial), trial.envs
+    return config, Plan(
+        envs, steps * envs, groups, memory, bool(doubts), notes, path, trial.assumed
     )
+
+
+def _read_as_its_start(config: Config) -> Config:
+    """Weights from `init_from` need their inputs in the form that they were trained on."""
+    if not config.init_from:
+        return config
+    theirs = vars(RunFolder.holding(config.init_from).read_config().reading)
+    names = "byte_max", "channels", "position", "version"
+    left = {n: theirs[n] for n in names if getattr(config.reading, n) == getattr(Reading(), n)}
+    return dataclasses.replace(config, reading=dataclasses.replace(config.reading, **left))
 
 
 def _memory(config: Config, trial: Trial, groups: dict[str, GroupPlan]) -> int:

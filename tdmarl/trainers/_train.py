@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import shutil
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from typing import Any
 from tdmarl._compile import check_compiler
 from tdmarl._remote import check_ray
 from tdmarl._utils import derived_seed, own_randomness
+from tdmarl.algorithms import OffPolicyAlgorithm
 from tdmarl.collectors import WORKER_OPTIONS, WorkerCollector
-from tdmarl.config import Config, build_env, build_policy
+from tdmarl.config import Config, build_env, build_policy, edited_options
 from tdmarl.envs import checked_device
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.runs import RunFolder, load_policy, start_critics, start_from
@@ -21,15 +23,16 @@ from tdmarl.trainers._assembly import (
     acting_policy,
     add_hooks,
     build_collector,
-    build_logger,
     build_stepper,
     build_trainer,
     pause_on_signal,
 )
 from tdmarl.trainers._checkpointing import CheckpointHook
 from tdmarl.trainers._evaluation import Evaluation, best_metric, check_evaluation
+from tdmarl.trainers._loggers import build_logger
 from tdmarl.trainers._metrics import Metrics
-from tdmarl.trainers._plan import plan
+from tdmarl.trainers._plan import planned
+from tdmarl.trainers._stepper import Stepper
 
 _MAY_CHANGE = (
     *("frames", "stop", "eval", "best_metric", "best_mode", "checkpoint_seconds"),
@@ -41,8 +44,9 @@ _MAY_CHANGE = (
 def train(config: Config, out: str | Path) -> dict[str, Any]:
     """Train, and write the run to the new folder `out`. Returns the last iteration's metrics.
 
-    SIGINT or SIGTERM ends the run after the current iteration, with a checkpoint. The global
-    random generators are left as they were.
+    SIGINT, SIGTERM or SIGHUP ends the run after the current iteration, with a checkpoint. An env's
+    exception leaves one of the last whole iteration. The global random generators are left as
+    they were.
 
     Examples:
         >>> import tempfile
@@ -63,10 +67,7 @@ def create_seeds(config: Config, out: str | Path, seeds: Sequence[int]) -> None:
     folder = RunFolder(out)
     folder.check_free()
     config = _planned(config)
-    if config.init_from:
-        RunFolder.holding(config.init_from).read_config()
-    for own in [dataclasses.replace(config, seed=seed) for seed in seeds]:
-        RunFolder(folder.path / f"seed_{own.seed}").create(own)
+    folder.create_seeds([dataclasses.replace(config, seed=seed) for seed in seeds])
 
 
 def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
@@ -96,10 +97,14 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
                 "these weights with --init_from"
             )
     with run.locked():
-        saved = None if run.checkpoint() is None else run.read()
+        saved = run.read_to_resume()
+        if saved is not None and "config" in saved["training"]:  # format 1 has none
+            began_with = _as_checkpointed(began_with, saved["training"]["config"], run)
         latest = {} if saved is None else saved["training"]["hooks"]["metrics"]["latest"]
         by_rule = latest.get("stop_reason", "env_steps") != "env_steps" and not was_paused(latest)
-        if latest.get("env_steps", 0) >= config.frames or (by_rule and config.stop == before.stop):
+        if latest.get("env_steps", 0) >= config.frames or (
+            by_rule and config.stop == began_with.stop
+        ):
             _say(f"{run.path} has finished; to go on, raise --frames or change a rule of --stop")
             return latest
         scored_by = [
@@ -112,16 +117,32 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
         return _run(config, run, saved=saved)
 
 
+def _as_checkpointed(config: Config, text: str, run: RunFolder) -> Config:
+    """The stop rules and the evaluation from before any edit. Refuses edits that can't apply."""
+    edited = edited_options(text, config)
+    for name, value in edited.items():
+        if name.partition(".")[0] not in (*_MAY_CHANGE, "init_from"):
+            raise UsageError(
+                f"{name} was edited in {run.config}, and can't change when a run resumes; set it "
+                f"back to {value!r}, or start a new run from these weights with --init_from"
+            )
+    own = {name: x for name, x in edited.items() if name.startswith("best_")}
+    for section in ("stop", "eval"):
+        old = {n.partition(".")[2]: x for n, x in edited.items() if n.startswith(f"{section}.")}
+        own[section] = dataclasses.replace(getattr(config, section), **old)
+    return dataclasses.replace(config, **own)
+
+
 def was_paused(metrics: dict[str, Any]) -> bool:
     return metrics.get("stop_reason", "").startswith("received")
 
 
 def _planned(config: Config) -> Config:
     _check_tools(config)
-    summary = plan(config)
+    config, summary = planned(config)
     if config.progress:
         print(summary, file=sys.stderr)
-    return config.settled()
+    return config
 
 
 def _check_tools(config: Config) -> None:
@@ -176,18 +197,34 @@ def _run(
         if saved is not None:
             checkpoints.load(saved, _say)
             saved.clear()  # which unmaps its files
+        evaluation = None
         if config.eval.every is not None:
             metrics.sources.append(evaluation := Evaluation(config, env, policy, trainer))
             stack.callback(evaluation.env.close, raise_if_closed=False)
         with run.writing():
             run.write_config(config)
             run.go_back_to(trainer.collected_frames)
-        trainer.logger = build_logger(config, run, stack)
-        with run.writing(only_if_full=True):
-            try:
-                trainer.train()
-            except Exception:
-                if isinstance(collector, WorkerCollector) and collector.failed:
-                    checkpoints.save_unless_saved()
-                raise
+            trainer.logger = build_logger(config.logger, run, trainer.collected_frames, stack)
+        try:
+            trainer.train()
+        except Exception:
+            if not collector.failed:
+                with run.writing(only_if_full=True):
+                    raise
+            checkpoints.save_unless_saved()
+            raise
+        if evaluation is not None and evaluation.error is not None:
+            raise evaluation.error
+    _warn_if_untrained(config, stepper, metrics.latest)
     return metrics.latest
+
+
+def _warn_if_untrained(config: Config, stepper: Stepper, last: dict[str, Any]) -> None:
+    for group, algorithm in stepper.algorithms.items():
+        is_due = isinstance(algorithm, OffPolicyAlgorithm) and not config.for_group(group).frozen
+        if is_due and not last.get(f"{group}/updates") and not was_paused(last):
+            warnings.warn(
+                f"group {group!r} got no update in {last['env_steps']:,} env steps; raise frames, "
+                f"or lower replay.warmup ({config.replay.warmup:,})",
+                stacklevel=1,
+            )

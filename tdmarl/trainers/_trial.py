@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 import torch
 from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
 from torchrl.trainers import TrainerHookBase
 
 from tdmarl import keys
 from tdmarl._utils import check_fits, own_randomness
 from tdmarl.algorithms import MAPPO, Algorithm, OffPolicyAlgorithm, checked_terms
 from tdmarl.collectors import Collector
+from tdmarl.comm_models import Graph, SuperAgent, assumptions
 from tdmarl.config import Config, build_env, build_policy, entry_factory, env_count
 from tdmarl.data import count
 from tdmarl.envs import SerialAdapter, TeamEnv, checked_device, is_vectorised
@@ -50,6 +52,7 @@ class Trial:
     weight_bytes: int
     activations: dict[str, float]
     rollout_obstacle: str | None
+    assumed: list[str]
 
 
 def run_trial(config: Config) -> Trial:
@@ -92,10 +95,17 @@ def run_trial(config: Config) -> Trial:
             rollout_obstacle=env.rollout_obstacle
             if isinstance(env, TeamEnv)
             else "the env has transforms, or is TorchRL's",
+            assumed=_assumed(env, policy, config),
             row_bytes=batch.bytes() / batch.numel(),
             weight_bytes=_BYTES_PER_WEIGHT * sum(p.numel() for p in stepper.losses.parameters()),
             activations={g: _activations(each, batch) for g, each in stepper.algorithms.items()},
         )
+
+
+def _assumed(env: EnvBase, policy: SuperAgent, config: Config) -> list[str]:
+    plain = [group for group in policy.actors if config.for_group(group).encoder is None]
+    positions = any(isinstance(part, Graph) and part.follows_env for part in policy.modules())
+    return assumptions(env, plain, positions=positions)
 
 
 def has_known_update(algorithm: Algorithm) -> bool:

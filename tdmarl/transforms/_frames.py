@@ -36,7 +36,7 @@ class FrameStack(GroupTransform):
 
     def __init__(self, frames: int = 4, groups: GroupNames = None) -> None:
         super().__init__(groups)
-        check_range("frames", frames, 1)
+        check_range("stacked frames", frames, 1)
         self.frames = frames
         self._stacks: dict[Any, Tensor] = {}  # [*B, N, frames, ...] by key
 

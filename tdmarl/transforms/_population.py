@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl.data import Composite
 
 from tdmarl import keys
-from tdmarl._utils import choice_mask, restore_generator
+from tdmarl._utils import choice_masks, restore_generator
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import acting, groups_in, living
 from tdmarl.transforms._base import GroupNames, where
@@ -46,11 +46,11 @@ class _ActsForAgents(MaskTransform):
                 agents.set(key, where(hidden, self._substitute(group, key, action), action))
             if group in self._legal:
                 agents.set(keys.ACTION_MASK, self._legal[group])
-            if (legal := choice_mask(agents)) is not None:
-                action = agents.get(keys.ACTION)
+            for key, legal in choice_masks(agents).items():
+                action = agents.get(key)
                 allowed = legal.gather(-1, action.long().unsqueeze(-1)).squeeze(-1)
                 first = legal.byte().argmax(-1).to(action.dtype)
-                agents.set(keys.ACTION, where(hidden, action.where(allowed, first), action))
+                agents.set(key, where(hidden, action.where(allowed, first), action))
             tensordict.set(group, agents)
         return tensordict
 

@@ -98,7 +98,8 @@ def _join(
             if group in found:
                 value = found[group].select(dim, slot)
                 entry.select(dim, i)[(..., *map(slice, value.shape[dim:]))] = value
-            elif key in (keys.ALIVE, keys.MASK, keys.ACTION_MASK):  # where absent, they hold
+            elif key in (keys.ALIVE, keys.MASK) or keys.ACTION_MASK in (key, key[0]):
+                # Where they are absent, they hold.
                 entry.select(dim, i).fill_(True)
         joined.set(key, entry)
     return joined

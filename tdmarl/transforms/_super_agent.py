@@ -60,7 +60,7 @@ class AsSuperAgent(Reshape):
                 whole = flag(agents, key) if key in (keys.IS_INIT, keys.DONE) else ended
                 whole = whole if there is None else whole | ~there
                 value = value.any(dim) & whole.all(-1, keepdim=True)
-            elif key == keys.ACTION_MASK:  # so that members who don't act get no gradient
+            elif keys.ACTION_MASK in (key, key[0]):  # members who don't act get no gradient
                 value = blank(value, acting(agents))
             elif keys.OBSERVATION in (key, key[0]) and value.is_floating_point():
                 value = value.flatten(dim) if value.ndim == dim + 2 else value

@@ -171,7 +171,7 @@ def test_chosen_info_keys_are_kept_and_others_ignored():
     [
         (0, np.zeros(3), r"observation of 'a_1' at step 1 of env 0 has shape \(3,\)"),
         (0, "text", "observation of 'a_1' at step 1 of env 0 doesn't fit"),
-        (1, [1, 2], "reward of 'a_1' at step 1 of env 0 is"),
+        (1, "text", "reward of 'a_1' at step 1 of env 0 is"),
     ],
 )
 def test_a_broken_contract_is_named(part, value, message):

@@ -47,7 +47,7 @@ CHOICES = [
 
 @pytest.mark.parametrize(("section", "name"), CHOICES)
 def test_every_choice_is_checked_from_python(section, name):
-    with pytest.raises(ValueError, match=f"{name} 'al'; did you mean"):
+    with pytest.raises(ValueError, match=f"{name} 'al'; (did you mean|use one of)"):
         section(**{name: "al"}, **{"env": "vmas/simple"} if section is Config else {})
 
 

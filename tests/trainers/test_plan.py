@@ -121,7 +121,7 @@ def test_a_changing_population_gets_an_estimate(tmp_path):
     "options",
     [
         {"batch": Budget(size=10**12), "frames": 10**12},
-        {"num_envs": 10**10},
+        {"num_envs": 10**8},
         {"hidden": [10**6, 10**6]},
     ],
     ids=str,

@@ -1,7 +1,7 @@
 """PettingZoo and Gymnasium envs, stepped one after another in this process and batched."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from tdmarl import keys
 from tdmarl.envs._base import Group, set_attribute
 from tdmarl.envs._host import arrays as convert
+from tdmarl.envs._host import masks
 from tdmarl.envs._host.base import ROOT_FLAGS, Actions, Arrays, HostEnv, LegalRandomActions
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
 from tdmarl.envs._host.layout import Layout, state_space
@@ -47,13 +48,15 @@ class SerialAdapter(HostEnv):
         self.raw_envs = [driver.env for driver in drivers]
         self.needs_render_mode = getattr(self.raw_envs[0], "render_mode", None) != "rgb_array"
         self._drivers, self._layout, self._first = drivers, layout, first
-        self._state_leaves = [] if state is None else list(leaves(state, "the state"))
+        self._state_leaves = [] if state is None else list(leaves(state, keys.STATE))
         self._tables = [SlotTable(layout, driver, i) for i, driver in enumerate(drivers, first)]
         self._nothing = {name: _zeros(group) for name, group in layout.groups.items()}
         self._frames: list[Frame] = list(starts)
         self._unused_starts = dict(enumerate(starts))
-        self._seeds: dict[int, int] = {}
+        self._set_first_seeds(None if options.seed is None else options.seed + first)
         self._latest, self._warned = {}, False
+        self.assumed, self.position_start = layout.assumed, layout.position_start
+        self._weights, self._may_be_late = options.reading.reward_weights, set(layout.may_be_late)
 
     def agent_ids(self, env: int) -> dict[str, list[Agent | None]]:
         """Who is in each slot of env number `env`, in its latest row."""
@@ -68,21 +71,26 @@ class SerialAdapter(HostEnv):
         return self.raw_envs[0].render()
 
     def _set_parameter(self, name: str, value: Any) -> None:
-        set_attribute([env.unwrapped for env in self.raw_envs], name, value)
+        set_attribute([driver.unwrapped for driver in self._drivers], name, value)
 
     def _set_seed(self, seed: int | None) -> None:
         self._unused_starts.clear()
+        self._set_first_seeds(seed)
+
+    def _set_first_seeds(self, seed: int | None) -> None:
         self._seeds = {} if seed is None else {i: seed + i for i in range(len(self._drivers))}
 
     def _restart(self, envs: np.ndarray) -> TensorDictBase:
-        return self._rows_of(self._restarted(envs))
+        return self._rows_of(self._restarted(envs, self._take_reset_options()))
 
-    def _restarted(self, envs: np.ndarray) -> Arrays:
+    def _restarted(self, envs: np.ndarray, options: Mapping[str, Any] | None) -> Arrays:
         envs = envs if self._latest else np.ones_like(envs)
         reports = []
         for i in np.flatnonzero(envs).tolist():
-            driver = self._drivers[i]
-            frame = self._unused_starts.pop(i, None) or start(driver, self._seeds.pop(i, None))
+            driver, seed = self._drivers[i], self._seeds.pop(i, None)
+            frame = self._unused_starts.pop(i, None)
+            if frame is None or options is not None:
+                frame = start(driver, seed, options)
             self._tables[i] = SlotTable(self._layout, driver, self._first + i)
             reports.append(self._report(i, frame))
         return self._merged(self._arrays(reports, with_reward=False), envs)
@@ -176,15 +184,18 @@ class SerialAdapter(HostEnv):
             arrays[name, key] = np.zeros((*shape, 1), bool)
         if with_reward:
             rewards = [frame.rewards.get(a, 0.0) for _, frame, slots in occupied for a in slots]
-            put((keys.REWARD,), convert.rewards(rewards, who))
-        if group.action_mask is not None or group.info:
+            put((keys.REWARD,), convert.rewards(rewards, self._weights, who))
+        if group.action_mask is not None or group.info or name in self._may_be_late:
             infos = [frame.infos.get(a) for _, frame, slots in occupied for a in slots]
             for path in group.info:
                 put((keys.INFO, *path), convert.info_entry(group, path, infos, who))
+        if name in self._may_be_late and masks.warn_of_late_mask(infos):
+            self._may_be_late.clear()
         if group.action_mask is not None:
             due = [set(f.living if f.acting is None else f.acting) for _, f, _ in occupied]
             acts = [a in now for now, (*_, slots) in zip(due, occupied, strict=True) for a in slots]
-            put((keys.ACTION_MASK,), convert.action_masks(group, seen, infos, acts, who))
+            for path, legal in masks.action_masks(group, seen, infos, acts, who).items():
+                put(path, legal)
 
     def _record_events(self, arrays: Arrays, report: _Report) -> None:
         i, frame, newcomers, leavers = report
@@ -247,7 +258,7 @@ class SerialAdapter(HostEnv):
     def close(self, *, raise_if_closed: bool = True) -> None:
         if not self.is_closed:
             for env in self.raw_envs:
-                env.close()
+                close(env)
         super().close(raise_if_closed=raise_if_closed)
 
 
@@ -269,8 +280,13 @@ def _scalars(row: np.ndarray) -> list[Any]:
     return row.tolist() if row.dtype.kind in "iu" else [np.asarray(value) for value in row]
 
 
-def start(driver: Driver, seed: int | None) -> Frame:
-    frame = driver.reset(seed)
+def close(env: Any) -> None:
+    if hasattr(env, "close"):
+        env.close()
+
+
+def start(driver: Driver, seed: int | None, options: Mapping[str, Any] | None = None) -> Frame:
+    frame = driver.reset(seed, options)
     if not frame.living:
         raise ContractError("it has no agents after reset; start with at least one")
     return frame
@@ -281,6 +297,6 @@ def started(drivers: Sequence[Driver], seed: int | None) -> list[Frame]:
 
     They are kept as the first episodes, so that an env that counts its resets sees no extra one.
     """
-    if len({id(driver.env.unwrapped) for driver in drivers}) < len(drivers):
+    if len({id(driver.unwrapped) for driver in drivers}) < len(drivers):
         raise UsageError("the source returned the same env twice; build a new one at each call")
     return [start(driver, None if seed is None else seed + i) for i, driver in enumerate(drivers)]

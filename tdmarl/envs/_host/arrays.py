@@ -1,14 +1,14 @@
 """From agents' observations and infos to a group's arrays."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
-from tdmarl import keys
 from tdmarl.envs._base import Group
+from tdmarl.envs._host.masks import mask_shapes
 from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._spaces import Leaf
 from tdmarl.errors import ContractError, UsageError
@@ -19,21 +19,7 @@ Who = Callable[[int], str]
 
 def described(group: Group, infos: Sequence[Any], options: EnvOptions) -> Group:
     """`group` with the action mask and info shapes that some first `infos` show."""
-    mask: tuple[int, ...] | None = None
-    if any(
-        lookup(place, (keys.ACTION_MASK,)) is not None
-        for place in (group.observation_space, *infos)
-    ):
-        space = group.action_space
-        if isinstance(space, spaces.Discrete):
-            mask = (int(space.n),)
-        elif isinstance(space, spaces.MultiDiscrete):
-            mask = (*space.shape, int(space.nvec.max()))
-        else:
-            raise UsageError(
-                f"agent {group.agents[0]!r} has an action_mask for {type(space).__name__} "
-                "actions; use Discrete or MultiDiscrete actions, or rename the entry"
-            )
+    mask = mask_shapes(group, infos, options.reading)
     shapes = {}
     for path, shape in options.info.items():
         seen = (value for info in infos if (value := lookup(info, path)) is not None)
@@ -77,35 +63,6 @@ def stack(leaf: Leaf, values: Sequence[Any], who: Who, what: str = "observation"
     raise AssertionError("one of the values must be at fault")
 
 
-def action_masks(
-    group: Group, observations: Sequence[Any], infos: Sequence[Any], acts: Sequence[bool], who: Who
-) -> np.ndarray:
-    """The legal actions of each agent: from its observation, else its info, else all."""
-    assert group.action_mask is not None
-    space: Any = group.action_space
-    sizes = np.asarray(space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n)
-    exists = np.arange(group.action_mask[-1]) < sizes[..., None]
-    masks = np.zeros((len(observations), *exists.shape), bool)
-    for n, places in enumerate(zip(observations, infos, strict=True)):
-        found = (m for place in places if (m := lookup(place, (keys.ACTION_MASK,))) is not None)
-        legal = next(found, True)
-        if sizes.ndim and isinstance(legal, tuple | list):  # one mask for each choice
-            legal = np.hstack(legal)
-        if legal is not True and np.size(legal) != sizes.sum():
-            raise ContractError(
-                f"the action mask of {who(n)} has {np.size(legal)} entries for {space}; give "
-                f"{sizes.sum()}"
-            )
-        masks[n][exists] = np.ravel(legal)
-    stuck = ~masks.any(-1).reshape(len(masks), sizes.size).all(-1) & np.asarray(acts, bool)
-    if stuck.any():
-        raise ContractError(
-            f"{who(int(stuck.argmax()))} must act, but its action mask allows nothing; allow "
-            "one action, such as a no-op"
-        )
-    return masks
-
-
 def info_entry(group: Group, path: tuple[str, ...], infos: Sequence[Any], who: Who) -> np.ndarray:
     """One entry of each info, as floats; zeros or NaN where it is absent."""
     shape = group.info[path]
@@ -121,14 +78,22 @@ def info_entry(group: Group, path: tuple[str, ...], infos: Sequence[Any], who: W
     return array
 
 
-def rewards(values: Sequence[Any], who: Who) -> np.ndarray:
-    """`[len(values), 1]`."""
-    try:
-        return np.array(values, np.float32).reshape(len(values), 1)
-    except (ValueError, TypeError):  # numbers mixed with arrays of one number, perhaps
-        for n, value in enumerate(values):
-            if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
-                raise ContractError(
-                    f"the reward of {who(n)} is {value!r}; give one number"
-                ) from None
-        return np.array([np.ravel(value) for value in values], np.float32)
+def rewards(values: Sequence[Any], weights: Sequence[float] | None, who: Who) -> np.ndarray:
+    """`[len(values), 1]`. Without `weights`, each value is one number, of any type or shape."""
+    if weights is None:
+        with contextlib.suppress(ValueError, TypeError):
+            return np.array(values, np.float32).reshape(len(values), 1)
+    found = np.zeros((len(values), 1), np.float32)
+    for n, value in enumerate(values):
+        try:
+            vector = np.asarray(value, np.float64).ravel()
+        except (ValueError, TypeError) as error:
+            raise ContractError(f"the reward of {who(n)} is {value!r}; give a number") from error
+        if len(vector) == len(weights or [1]):
+            found[n] = vector @ (weights or [1])
+        elif len(vector) > 1 or vector.any():  # a plain 0 stands for no reward
+            raise UsageError(
+                f"the reward of {who(n)} is {value!r}; give reading.reward_weights a weight for "
+                f"each of its {len(vector)} numbers"
+            )
+    return found

@@ -1,5 +1,6 @@
 """What envs that run on the host share: actions out as NumPy, rows in as tensors."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,14 @@ class HostEnv(TeamEnv):
     """Each step's arrays are new, so the tensors that share their memory are never overwritten."""
 
     _latest: Arrays
+    _reset_options: Mapping[str, Any] | None = None
+
+    def _use_reset_options(self, options: Mapping[str, Any]) -> None:
+        self._reset_options = options
+
+    def _take_reset_options(self) -> Mapping[str, Any] | None:
+        options, self._reset_options = self._reset_options, None
+        return options
 
     def _ended(self, tensordict: TensorDictBase) -> np.ndarray:
         return self._latest[keys.DONE,][:, 0].copy()

@@ -1,15 +1,24 @@
 """One way to talk to a single env, whichever API it has."""
 
 import abc
+import contextlib
+import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from gymnasium import spaces
+from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
 
+from tdmarl import keys
+from tdmarl._utils import Reading
+from tdmarl.envs._host.padding import Padded, entries_of, padded
+from tdmarl.envs._positions import common_start
 from tdmarl.errors import ContractError
 
 Agent = Any
+
+_MASK_METHODS = "get_avail_actions", "action_masks", "action_mask"
 
 
 class Frame(NamedTuple):
@@ -31,58 +40,153 @@ class Frame(NamedTuple):
 
 
 class Driver(abc.ABC):
+    """Its frames have observations of a fixed size, and in the infos any mask from a method."""
+
     plural = False  # whether the default group is "agents"
 
-    def __init__(self, env: Any) -> None:
-        self.env = env
+    def __init__(self, env: Any, reading: Reading) -> None:
+        self.env, self.unwrapped, self.reading = env, getattr(env, "unwrapped", env), reading
+        self._padded: dict[Agent, Padded] = {}
+        self._pads = bool(reading.drop or reading.max_entities)
+        asks = reading.version > 1 and reading.action_mask is not False
+        self._masks = self.method(*_MASK_METHODS) if asks else None
 
     @abc.abstractmethod
-    def reset(self, seed: int | None) -> Frame: ...
+    def _reset(self, arguments: dict[str, Any]) -> Frame: ...
 
     @abc.abstractmethod
-    def step(self, actions: dict[Agent, Any]) -> Frame: ...
+    def _step(self, actions: dict[Agent, Any]) -> Frame: ...
+
+    def reset(self, seed: int | None, options: Mapping[str, Any] | None = None) -> Frame:
+        self._padded.clear()
+        given = {} if options is None else {"options": dict(options)}
+        return self._completed(self._reset({"seed": seed, **given}))
+
+    def step(self, actions: dict[Agent, Any]) -> Frame:
+        return self._completed(self._step(actions))
+
+    def _completed(self, frame: Frame) -> Frame:
+        if self._pads:
+            known = {*frame.living, *self._padded}
+            seen = ((agent, x) for agent, x in frame.observations.items() if agent in known)
+            frame = frame._replace(observations={a: self._pad(a).convert(x) for a, x in seen})
+        if self._masks is not None and frame.living:
+            infos = dict(frame.infos)
+            for agent, mask in self._masks_by_agent(frame).items():
+                infos[agent] = {keys.ACTION_MASK: mask, **(infos.get(agent) or {})}
+            frame = frame._replace(infos=infos)
+        return frame
+
+    def _pad(self, agent: Agent) -> Padded:
+        if agent not in self._padded:
+            self._padded[agent] = padded(self._spaces(agent)[0], self.reading)
+        return self._padded[agent]
+
+    def _masks_by_agent(self, frame: Frame) -> Mapping[Agent, Any]:
+        acting = frame.living if frame.acting is None else frame.acting
+        assert self._masks is not None
+        if self._masks_take_an_agent:
+            return {agent: self._masks(agent) for agent in acting}
+        return self._shared_out(self._masks(), acting)
+
+    @functools.cached_property
+    def _masks_take_an_agent(self) -> bool:
+        parameters = inspect.signature(self._masks).parameters.values()  # type: ignore[arg-type]
+        return any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
+
+    def _shared_out(self, masks: Any, acting: Sequence[Agent]) -> Mapping[Agent, Any]:
+        """By agent, what a method without arguments gave."""
+        if isinstance(masks, Mapping) and all(agent in masks for agent in acting):
+            return masks
+        if isinstance(masks, Mapping) or not hasattr(masks[0], "__len__"):
+            return dict.fromkeys(acting, masks)
+        return dict(zip(self.roster() or acting, masks, strict=False))
+
+    def attribute(self, name: str) -> Any:
+        """Of the env, or of one that it wraps; or `None`."""
+        return getattr(self.env, name, getattr(self.unwrapped, name, None))
+
+    def method(self, *names: str) -> Any:
+        return next(filter(callable, map(self.attribute, names)), None)
 
     def roster(self) -> Sequence[Agent] | None:
         """Every agent that can appear, if the env says."""
         return getattr(self.env, "possible_agents", None)
 
     def spaces(self, agent: Agent) -> tuple[spaces.Space, spaces.Space]:
+        seen, action = self._spaces(agent)
+        return padded(seen, self.reading).space if self._pads else seen, action
+
+    def _spaces(self, agent: Agent) -> Any:
         return self.env.observation_space(agent), self.env.action_space(agent)
 
+    def entries(self, agent: Agent) -> list[str]:
+        """Those of its raw observation."""
+        return list(entries_of(self._spaces(agent)[0]))
+
     def state(self) -> Any:
-        return self.env.state()
+        return self._state and self._state()
+
+    @functools.cached_property
+    def _state(self) -> Any:
+        own = self.method("get_state") if self.reading.version > 1 else None
+        with contextlib.suppress(Exception):  # envs without one raise all sorts
+            self.env.state()
+            return self.env.state
+        return own
+
+    def position_start(self, frame: Frame) -> int | None:
+        """Where the agents of a particle env, such as MPE's, see their own position."""
+        agents = getattr(getattr(self.unwrapped, "world", None), "agents", ())
+        return common_start(
+            (seen, agent.state.p_pos)
+            for agent in (agents if isinstance(agents, list) else ())
+            if hasattr(getattr(agent, "state", None), "p_pos")
+            and getattr(seen := frame.observations.get(agent.name), "ndim", 0) == 1
+        )
+
+    def assumed(self) -> list[str]:
+        return [f"action masks come from {self._masks.__name__}()"] if self._masks else []
 
 
 class Parallel(Driver):
     """An agent that is listed but gets no observation waits."""
 
-    def reset(self, seed: int | None) -> Frame:
-        observations, infos = _outputs(self.env.reset(seed=seed), 2, "reset")
+    def __init__(self, env: Any, reading: Reading) -> None:
+        super().__init__(env, reading)
+        while not isinstance(env, turn_based_aec_to_parallel_wrapper | None):
+            env = getattr(env, "__dict__", {}).get("env")
+        self._game = None if env is None else env.aec_env  # its first infos name no mover
+
+    def _reset(self, arguments: dict[str, Any]) -> Frame:
+        observations, infos = outputs(self.env.reset(**arguments), 2, "reset")
         return self._frame(observations, {}, {}, {}, infos)
 
-    def step(self, actions: dict[Agent, Any]) -> Frame:
-        return self._frame(*_outputs(self.env.step(actions), 5, "step"))
+    def _step(self, actions: dict[Agent, Any]) -> Frame:
+        return self._frame(*outputs(self.env.step(actions), 5, "step"))
 
     def _frame(self, observations: Any, rewards: Any, ended: Any, cut: Any, infos: Any) -> Frame:
         living = list(self.env.agents)
         if any(ended.values()) or any(cut.values()):
             living = [agent for agent in living if not (ended.get(agent) or cut.get(agent))]
         acting = None
-        if not all(map(observations.__contains__, living)):
+        if living and self._game is not None:
+            acting = [self._game.agent_selection]
+        elif not all(map(observations.__contains__, living)):
             acting = [agent for agent in living if agent in observations]
         elif living and "active_agent" in (info := infos.get(living[0]) or {}):
-            acting = [info["active_agent"]]  # PettingZoo's Parallel view of a turn-based game
+            acting = [info["active_agent"]]
         return Frame(living, acting, observations, infos, rewards, ended, cut)
 
 
 class InTurns(Driver):
     """PettingZoo's AEC API. A step is one move: the `step(None)` of a dead agent is none."""
 
-    def reset(self, seed: int | None) -> Frame:
-        self.env.reset(seed=seed)
+    def _reset(self, arguments: dict[str, Any]) -> Frame:
+        self.env.reset(**arguments)
         return self._frame({})
 
-    def step(self, actions: dict[Agent, Any]) -> Frame:
+    def _step(self, actions: dict[Agent, Any]) -> Frame:
         (action,) = actions.values()
         self.env.step(action)
         return self._frame(dict(self.env.rewards))
@@ -92,7 +196,7 @@ class InTurns(Driver):
         ended, cut, infos = dict(env.terminations), dict(env.truncations), dict(env.infos)
         dead = {agent for agent in env.agents if ended[agent] or cut[agent]}
         living = [agent for agent in env.agents if agent not in dead]
-        observations = {agent: env.observe(agent) for agent in env.agents if agent in dead}
+        observations = self._views([agent for agent in env.agents if agent in dead])
         while living and (agent := env.agent_selection) in dead:
             dead.remove(agent)
             env.step(None)
@@ -102,63 +206,20 @@ class InTurns(Driver):
                 f"it selects {acting[0]!r}, whose life is over; remove a dead agent at its "
                 "step(None), with _was_dead_step"
             )
-        observations.update((agent, env.observe(agent)) for agent in living)
+        observations |= self._views(living, acting)
         return Frame(living, acting, observations, infos | env.infos, rewards, ended, cut)
 
-
-class Gymnasium(Driver):
-    """A team of one, or with `team`, one agent for each entry of the env's tuple spaces."""
-
-    plural = True
-
-    def __init__(self, env: Any, team: bool) -> None:
-        super().__init__(env)
-        self._team = team
-        self._agents = [f"agent_{i}" for i in range(len(env.action_space) if team else 1)]
-
-    def roster(self) -> Sequence[Agent]:
-        return self._agents
-
-    def spaces(self, agent: Agent) -> tuple[spaces.Space, spaces.Space]:
-        both = self.env.observation_space, self.env.action_space
-        index = self._agents.index(agent)
-        return (both[0][index], both[1][index]) if self._team else both
-
-    def state(self) -> None:
-        return None
-
-    def reset(self, seed: int | None) -> Frame:
-        observation, info = _outputs(self.env.reset(seed=seed), 2, "reset")
-        self._living = self._agents
-        self._actions: dict[Agent, Any] = {}
-        return self._frame(observation, 0.0, False, False, info)
-
-    def step(self, actions: dict[Agent, Any]) -> Frame:
-        self._actions.update(actions)  # the tuple needs an entry for the dead too: their last
-        joint = tuple(self._actions[agent] for agent in self._agents)
-        return self._frame(*_outputs(self.env.step(joint if self._team else joint[0]), 5, "step"))
-
-    def _frame(self, observation: Any, reward: Any, ended: Any, cut: Any, info: Any) -> Frame:
-        agents = self._agents
-        observations = dict(zip(agents, observation if self._team else [observation], strict=False))
-        rewards, ended, cut = map(self._each, (reward, ended, cut))
-        self._living = [agent for agent in self._living if not (ended[agent] or cut[agent])]
-        infos = dict.fromkeys(agents, info)
-        return Frame(self._living, None, observations, infos, rewards, ended, cut)
-
-    def _each(self, value: Any) -> dict[Agent, Any]:
-        if not isinstance(value, list | tuple | np.ndarray):
-            return dict.fromkeys(self._agents, value)
-        if np.size(value) not in (1, len(self._agents)):
-            raise ContractError(
-                f"its step gave {np.size(value)} rewards or end flags for {len(self._agents)} "
-                "agent(s); give one, or one for each entry of its tuple spaces"
-            )
-        values = np.broadcast_to(np.ravel(value), len(self._agents))
-        return dict(zip(self._agents, values, strict=True))
+    def _views(self, agents: Sequence[Agent], acting: Sequence[Agent] = ()) -> dict[Agent, Any]:
+        """The API only promises a view to the agent whose turn it is."""
+        views = {}
+        for agent in agents:
+            with contextlib.suppress(*[Exception] * (agent not in acting)):
+                if (view := self.env.observe(agent)) is not None or agent in acting:
+                    views[agent] = view
+        return views
 
 
-def _outputs(result: Any, count: int, method: str) -> Any:
+def outputs(result: Any, count: int, method: str) -> Any:
     if not isinstance(result, tuple | list) or len(result) != count:
         names = (
             "observation, info"

@@ -11,6 +11,7 @@ from tdmarl.envs._base import Group
 from tdmarl.envs._groups import group_agents, kind_of
 from tdmarl.envs._host.arrays import described
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
+from tdmarl.envs._host.masks import choices
 from tdmarl.envs._options import EnvOptions
 from tdmarl.errors import ContractError, UsageError, check_choice, unknown
 
@@ -26,6 +27,8 @@ class Layout:
         groups: by name.
         homes: for the agents of the roster, the group, and the slot if it is theirs for good.
         pooled: the groups whose slots go to whoever comes.
+        may_be_late: the groups that are read as having no action mask, and could have one.
+        assumed, position_start: as in `TeamEnv`.
     """
 
     def __init__(self, drivers: Sequence[Driver], starts: Sequence[Frame], options: EnvOptions):
@@ -36,6 +39,10 @@ class Layout:
                 "has at one step (tdmarl check measures it)"
             )
         self._open = roster is None
+        if options.reading.drop:
+            entries = {e for agent in roster or starts[0].living for e in drivers[0].entries(agent)}
+            for entry in options.reading.drop:
+                check_choice("entry to drop", entry, sorted(entries))
         if roster is None:
             known = self._kinds(drivers, starts, options)
             members = {kind: [kind] for kind in known}
@@ -106,6 +113,13 @@ class Layout:
         everyone = [info for some in infos.values() for info in some]
         for name, group in self.groups.items():
             self.groups[name] = described(group, infos[name] or everyone, options)
+        is_open = options.reading.action_mask is None and options.reading.version > 1
+        groups = self.groups.items() if is_open else ()
+        self.may_be_late = [name for name, x in groups if x.action_mask is None and choices(x)]
+        self.assumed = drivers[0].assumed() + [
+            f"group {name} has no action mask (reading.action_mask)" for name in self.may_be_late
+        ]
+        self.position_start = drivers[0].position_start(starts[0])
 
     def home(self, agent: Agent, driver: Driver) -> tuple[str, int | None]:
         """The group of an agent that has just appeared, and its slot if it has a fixed one."""
@@ -142,12 +156,14 @@ def state_space(driver: Driver) -> spaces.Space | None:
         return None
     if state is None:
         return None
-    declared = getattr(driver.env, "state_space", None)
+    declared = driver.attribute("state_space")
     if isinstance(declared, spaces.Dict | spaces.Tuple):
         return declared
     try:
         shape = np.asarray(state, np.float32).shape
     except (TypeError, ValueError) as error:
+        if driver.plural:  # in Gymnasium, such a method may be for something else
+            return None
         raise UsageError(
             f"the env's state is a {type(state).__name__}, and it has no state_space that "
             "describes it; add one, or set with_state to false"

@@ -37,7 +37,7 @@ class ParallelAdapter(HostEnv):
         }
         self._ask_all("attach", lambda _: [bytes(ForkingPickler.dumps(shared))])
         self._shared = {key: tensor.numpy() for key, tensor in shared.items()}
-        self._latest = {}
+        self._latest, self.assumed, self.position_start = {}, layout.assumed, layout.position_start
 
     def _ask_all(
         self, method: str, arguments: Callable[[slice], list[Any]], envs: np.ndarray | None = None
@@ -69,7 +69,8 @@ class ParallelAdapter(HostEnv):
 
     def _restart(self, envs: np.ndarray) -> TensorDictBase:
         envs = envs if self._latest else np.ones_like(envs)
-        self._ask_all("restart", lambda own: [envs[own]], envs)
+        options = self._take_reset_options()
+        self._ask_all("restart", lambda own: [envs[own], options], envs)
         return self._rows_of(self._read(with_reward=False))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -133,6 +134,9 @@ class _Proxy:
     def __init__(self, call: Callable[..., Any], plural: bool) -> None:
         self.roster = functools.partial(call, "roster")
         self.spaces, self.plural = functools.partial(call, "spaces"), plural
+        self.entries = functools.partial(call, "entries")
+        self.assumed = functools.partial(call, "assumed")
+        self.position_start = lambda _: call("position_start")
 
 
 class _Worker:
@@ -154,6 +158,7 @@ class _Worker:
         return found
 
     def ask_driver(self, number: int, method: str, *arguments: Any) -> Any:
+        arguments = (self._starts[number],) if method == "position_start" else arguments
         return getattr(self._drivers[number], method)(*arguments)
 
     def adapt(self, layout: Layout) -> tuple[Any, bool]:
@@ -168,8 +173,8 @@ class _Worker:
     def attach(self, shared: bytes) -> None:
         self._shared = {key: x.numpy()[self._own] for key, x in pickle.loads(shared).items()}
 
-    def restart(self, envs: np.ndarray) -> None:
-        self._write(self._env._restarted(envs))
+    def restart(self, envs: np.ndarray, options: Any) -> None:
+        self._write(self._env._restarted(envs, options))
 
     def step(self, actions: Actions, envs: np.ndarray) -> None:
         self._write(self._env._stepped(actions, envs))

@@ -11,7 +11,9 @@ from tensordict import TensorDictBase
 from tdmarl import keys
 from tdmarl.envs._base import Group, set_attribute
 from tdmarl.envs._host import arrays as convert
+from tdmarl.envs._host import masks
 from tdmarl.envs._host.base import Arrays, HostEnv, LegalRandomActions
+from tdmarl.envs._host.padding import padded
 from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._spaces import assemble
 from tdmarl.errors import UsageError
@@ -27,9 +29,20 @@ class VectorAdapter(HostEnv):
     """
 
     def __init__(self, env: VectorEnv, start: Any, group: Group, options: EnvOptions) -> None:
-        mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        inner = env.unwrapped
+        # Envs of one class share their metadata, so the attribute is the one to trust.
+        named = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        mode = AutoresetMode(getattr(env, "autoreset_mode", named))
+        # Without shared memory, a worker whose episode has ended resets at its next step, even if
+        # it has been reset since.
+        self._resets_again = (
+            mode == AutoresetMode.NEXT_STEP
+            and isinstance(inner, AsyncVectorEnv)
+            and not inner.shared_memory
+        )
         # Other classes, and some wrappers, ignore or refuse a `reset_mask`.
-        takes_mask = mode == AutoresetMode.DISABLED or type(env) in (SyncVectorEnv, AsyncVectorEnv)
+        is_plain = type(env) in (SyncVectorEnv, AsyncVectorEnv) and not self._resets_again
+        takes_mask = mode == AutoresetMode.DISABLED or is_plain
         idles = mode == AutoresetMode.NEXT_STEP and not takes_mask
         flags = (keys.IDLE,) if idles else ()
         super().__init__({GROUP: group}, env.num_envs, options.device, root_flags=flags)
@@ -38,7 +51,14 @@ class VectorAdapter(HostEnv):
         self._start: Any = start  # the outputs of a reset that has happened already
         self._unused = np.ones(env.num_envs, bool)  # the envs that it holds for
         self._seed: int | None = None
-        self._latest = {}
+        self._first_seed = options.seed
+        self._latest, self._is_due = {}, np.zeros(env.num_envs, bool)  # to reset at its next step
+        reading, self._weights = options.reading, options.reading.reward_weights
+        is_cut = reading.drop or reading.max_entities
+        self._pad = padded(env.single_observation_space, reading).convert if is_cut else None
+        is_open = reading.action_mask is None and reading.version > 1 and not group.action_mask
+        self._may_be_late = bool(is_open and masks.choices(group))
+        self.assumed = ["the env has no action mask (reading.action_mask)"] * self._may_be_late
 
     def render(self) -> Any:
         """What the first env renders."""
@@ -59,14 +79,20 @@ class VectorAdapter(HostEnv):
 
     def _restart(self, envs: np.ndarray) -> TensorDictBase:
         envs = envs if self._latest else np.ones_like(envs)
-        idle = np.zeros_like(envs)
-        if (envs & ~self._unused).any():
+        idle, options = np.zeros_like(envs), self._take_reset_options()
+        if options is not None and not self._latest and self._unused.all():
+            self._seed = self._first_seed
+        if options is not None or (envs & ~self._unused).any():
+            given = {} if options is None else {"options": dict(options)}
             if envs.all():
-                self._start, self._seed = self.raw_env.reset(seed=self._seed), None
-            elif self._idles and not (envs & ~self._latest[keys.DONE,][:, 0]).any():
+                self._start, self._seed = self.raw_env.reset(seed=self._seed, **given), None
+                idle = self._is_due & self._resets_again
+            elif self._idles and not given and not (envs & ~self._latest[keys.DONE,][:, 0]).any():
                 idle = envs
             elif self._takes_mask:
-                self._start = self.raw_env.reset(options={"reset_mask": envs.copy()})
+                self._start = self.raw_env.reset(
+                    options={**(options or {}), "reset_mask": envs.copy()}
+                )
             else:
                 raise UsageError(
                     "this vector env can't reset single envs before their episodes end; reset "
@@ -87,6 +113,7 @@ class VectorAdapter(HostEnv):
         )
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         observations, infos = self._split(observation, info)
+        self._is_due = terminated | truncated
         if self._mode == AutoresetMode.SAME_STEP:
             self._start, self._unused = (observation, info), terminated | truncated
             for i in np.flatnonzero(self._unused):
@@ -95,7 +122,8 @@ class VectorAdapter(HostEnv):
         no = np.zeros_like(terminated)
         was_idle = self._latest[keys.IDLE,][:, 0] if self._idles else no
         arrays = self._arrays(observations, infos, was_idle, terminated, truncated, no)
-        arrays[GROUP, keys.REWARD] = np.where(was_idle, 0, reward).astype(np.float32)[:, None, None]
+        rewards = convert.rewards(reward, self._weights, "env {}".format)
+        arrays[GROUP, keys.REWARD] = np.where(was_idle[:, None], 0, rewards)[:, None]
         return self._rows_of(self._merged(arrays, ~no))
 
     def _split(self, observation: Any, info: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
@@ -114,6 +142,8 @@ class VectorAdapter(HostEnv):
     ) -> Arrays:
         group, done = self.layouts[GROUP], terminated | truncated
         acts = ~idle & ~done
+        observations = list(map(self._pad, observations)) if self._pad else observations
+        self._may_be_late = self._may_be_late and not masks.warn_of_late_mask(infos)
 
         def who(i: int) -> str:
             return f"env {i}"
@@ -131,8 +161,7 @@ class VectorAdapter(HostEnv):
             (keys.TRUNCATED,): truncated[:, None].copy(),
         }
         if group.action_mask is not None:
-            masks = convert.action_masks(group, observations, infos, acts.tolist(), who)
-            entries[keys.ACTION_MASK,] = masks
+            entries |= masks.action_masks(group, observations, infos, acts.tolist(), who)
         for array in entries.values():
             array[idle] = 0
         root = {keys.DONE: done, keys.TERMINATED: terminated, keys.TRUNCATED: truncated}

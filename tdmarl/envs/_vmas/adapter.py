@@ -20,7 +20,7 @@ from tdmarl.envs._groups import group_agents
 from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._vmas import saving
 from tdmarl.envs._vmas.compiled import CompiledStep
-from tdmarl.envs._vmas.probe import HIDDEN_STATE, random_step
+from tdmarl.envs._vmas.probe import HIDDEN_STATE, position_start, random_step
 from tdmarl.envs._vmas.resets import Resetter
 from tdmarl.envs._vmas.rollout import Rollouts
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
@@ -45,6 +45,7 @@ class VmasAdapter(TeamEnv):
             )
         }
         options.refuse_slots_and_workers("a VMAS env")
+        options.refuse_conversions("a VMAS env")
         group_map = group_agents(agent_spaces, options.groups, plural=True)
         layout = {}
         for group, members in group_map.items():
@@ -67,6 +68,11 @@ class VmasAdapter(TeamEnv):
     def reset_fallback(self) -> str | None:
         """Why envs are reset one at a time, or `None` if resets are batched."""
         return self._resetter.obstacle
+
+    @functools.cached_property
+    def position_start(self) -> int | None:  # type: ignore[override]
+        with self._stream.detour(self._stream.state()), self._stream.active():
+            return position_start(self.raw_env)
 
     def _set_parameter(self, name: str, value: Any) -> None:
         scenario = self.raw_env.scenario

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -84,6 +85,9 @@ def _check_options(options: Mapping[str, Any]) -> None:
     if not isinstance(options[limit], int | float | None):
         raise UsageError(f"env option {limit} must be a number, not {options[limit]!r}")
     check_range(limit, options[limit], 1)
+    for name, value in options.items():  # numbers of entities, each of which takes time to build
+        if name.startswith(("n_", "num_")) and isinstance(value, int | float):
+            check_range("a scenario's number of entities", value, -math.inf)
     for name in switches:
         if not isinstance(options.get(name, False), bool):
             raise UsageError(f"env option {name} must be true or false, not {options[name]!r}")

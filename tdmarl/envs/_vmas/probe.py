@@ -14,6 +14,7 @@ from torch import Tensor
 from vmas.simulator.environment import Environment
 
 from tdmarl._utils import TorchDispatchMode, tree_leaves
+from tdmarl.envs._positions import common_start
 from tdmarl.envs._vmas.snapshot import Path, Snapshot, describe
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
 
@@ -164,3 +165,19 @@ class _Watcher(TorchDispatchMode):
     def _note(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             self.inputs.update(self._unread.pop(tensor.untyped_storage().data_ptr(), ()))
+
+
+def position_start(env: Environment) -> int | None:
+    """Where the agents see their own position. They are moved at random, and then put back."""
+    before = Snapshot(env, restorable=True)
+    try:
+        for agent in env.agents:
+            agent.state.pos = 0.1 + 0.5 * torch.rand_like(agent.state.pos)
+        views = [(env.scenario.observation(agent), agent.state.pos) for agent in env.agents]
+        return common_start(
+            (seen[0].tolist(), position[0].tolist())
+            for seen, position in views
+            if isinstance(seen, torch.Tensor) and seen.ndim == 2
+        )
+    finally:
+        before.restore()

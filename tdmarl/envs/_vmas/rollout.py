@@ -73,7 +73,8 @@ class Rollouts:
         self._was_reset = False
         self._pools: list[Pool] = []
         self._flags: list[Tensor] = []
-        self._holds, self._first, self._latest = True, None, {}
+        self._holds, self._first = True, None
+        self._latest: Entries = {}
         if self._actions and not self._may_look:  # so that the steps do nothing but launch work
             self._first = self._find(self._actions)
             self._holds = not isinstance(self._first, str) and self._load_pools()

@@ -57,10 +57,10 @@ class RandomStream:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """For calls to the scenario, and to `Environment` methods through `unseeded`."""
-        callers = self._swap(self._state)
+        callers, has_gradients = self._swap(self._state), torch.is_grad_enabled()
         try:
             # Batched resets need the version counters that inference tensors lack.
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
                 yield
         finally:
             self._state = self._swap(callers)
