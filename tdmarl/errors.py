@@ -11,7 +11,7 @@ _MOST = 2**63 - 1  # of any whole number that has no limit of its own
 _LIMITS: dict[str, float] = {
     "the number of nested config files": 20,
     **dict.fromkeys(("rounds", "critics", "the number of hidden layers"), 1000),
-    **dict.fromkeys(("workers", "heads", "n_steps", "burn_in", "stacked frames"), 10**4),
+    **dict.fromkeys(("workers", "jobs", "heads", "n_steps", "burn_in", "stacked frames"), 10**4),
     **dict.fromkeys(("max_agents", "n_agents", "max_cars", "neighbours", "epochs"), 10**5),
     **dict.fromkeys(("message_size", "message size", "reading.max_entities"), 10**5),
     **dict.fromkeys(
@@ -20,6 +20,7 @@ _LIMITS: dict[str, float] = {
     ),
     **dict.fromkeys(("each hidden size", "off-policy sequence_length", "updates_per_batch"), 10**6),
     **dict.fromkeys(("an index's number of values", "pool"), 10**6),
+    "the number of settings": 10**5,
     "reading.max_edges": 10**7,
     **dict.fromkeys(("num_envs", "stop.window", "episodes", "eval.episodes"), 10**8),
     **dict.fromkeys(("frames", "total_frames"), math.inf),

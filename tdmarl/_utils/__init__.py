@@ -3,7 +3,14 @@
 from tdmarl._utils.actions import choice_masks, random_actions
 from tdmarl._utils.by_env import ENV_IDS, env_ids, on_host, recall, remember
 from tdmarl._utils.moments import Moments, Standardizer
-from tdmarl._utils.names import RESERVED, Groups, check_group_name, checked_groups, name_of
+from tdmarl._utils.names import (
+    RESERVED,
+    Groups,
+    check_group_name,
+    checked_groups,
+    label_of,
+    name_of,
+)
 from tdmarl._utils.output import checked_output, replacing
 from tdmarl._utils.plugins import (
     absolute,
@@ -98,6 +105,7 @@ __all__ = [
     "has_step_hooks",
     "import_module",
     "is_plugin",
+    "label_of",
     "load_env_state",
     "load_episodes",
     "load_plugin",

@@ -1,5 +1,6 @@
 """Checking a user's groups."""
 
+import json
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -43,3 +44,16 @@ def checked_groups(groups: Groups, agents: Collection[str]) -> dict[str, list[st
                 f"agent {name!r} is listed {counts[name]} times in groups; list it once"
             )
     return group_map
+
+
+def label_of(options: Mapping[str, Any], between: str = ", ") -> str:
+    """Such as `lr=0.01, hidden=[64,64]`."""
+    form: dict[str, Any] = {"separators": (",", ":"), "ensure_ascii": False, "default": _class_name}
+    texts = {
+        name: x if isinstance(x, str) else json.dumps(x, **form) for name, x in options.items()
+    }
+    return between.join(f"{name}={text}" for name, text in texts.items())
+
+
+def _class_name(value: Any) -> str:
+    return getattr(value, "__name__", None) or str(value)

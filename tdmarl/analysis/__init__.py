@@ -1,11 +1,16 @@
-"""Looking at envs and policies: checks, evaluation, plots and video."""
+"""Looking at envs and policies: checks, evaluation, reports, plots and video."""
 
 from tdmarl.analysis._check import Findings as Findings
 from tdmarl.analysis._check import check as check
 from tdmarl.analysis._evaluate import evaluate
 from tdmarl.analysis._plots import plot_attention as plot_attention
 from tdmarl.analysis._plots import plot_curves as plot_curves
+from tdmarl.analysis._report import report
+from tdmarl.analysis._settings import labels as labels
+from tdmarl.analysis._settings import options_of as options_of
+from tdmarl.analysis._statistics import interquartile_mean as interquartile_mean
+from tdmarl.analysis._tables import FORMATS as FORMATS
 from tdmarl.analysis._video import checked_video as checked_video
 from tdmarl.analysis._video import write_video as write_video
 
-__all__ = ["evaluate"]
+__all__ = ["evaluate", "report"]

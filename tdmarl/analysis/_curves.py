@@ -1,30 +1,19 @@
 """Learning curves over seeds."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torchrl.collectors import bootstrap_estimate
 
+from tdmarl.analysis._settings import labels, options_of, runs_in
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.runs import RunFolder
 
 _POINTS = 100
-_NO_DIFFERENCE = (
-    "seed",
-    "frames",
-    "stop",
-    "eval",
-    "checkpoint_seconds",
-    "logger",
-    "progress",
-    "best_metric",
-    "best_mode",
-)
 
 
 class Curve(NamedTuple):
@@ -39,25 +28,26 @@ class Curve(NamedTuple):
 
 
 def curves(paths: Sequence[str | Path], x: str, y: str) -> list[Curve]:
-    """One for each set of runs that differ only in their seed and length."""
-    runs = {run.path.resolve(): run for path in paths for run in RunFolder(path).seeds()}
-    alike: list[tuple[dict[str, Any], list[RunFolder]]] = []
-    for run in runs.values():
-        options = dataclasses.asdict(run.read_config())
-        options = {name: value for name, value in options.items() if name not in _NO_DIFFERENCE}
-        if (same := next((each for known, each in alike if known == options), None)) is None:
-            alike.append((options, same := []))
-        same.append(run)
-    names = [Path(os.path.commonpath([r.path.resolve() for r in each])).name for _, each in alike]
-    if len(set(names)) < len(names):
-        first = alike[0][0]
-        varied = [name for name in first if any(o[name] != first[name] for o, _ in alike)]
-        names = [", ".join(f"{name}={options[name]}" for name in varied) for options, _ in alike]
-    pairs = zip(names, alike, strict=True)
-    return [_curve(name, [_series(run, x, y) for run in each]) for name, (_, each) in pairs]
+    """One for each set of runs that differ only in their seed and length.
+
+    It is named by its folder, or in a sweep or where folders don't tell, by what differs.
+    """
+    runs, alike = runs_in(paths), dict[tuple[str, str], list[RunFolder]]()
+    for run, key in zip(
+        runs, labels([options_of(r, ("frames", "stop")) for r in runs]), strict=True
+    ):
+        alike.setdefault(key, []).append(run)
+    names = [Path(os.path.commonpath([r.path.resolve() for r in x])).name for x in alike.values()]
+    if len(set(names)) < len(names) or any(
+        RunFolder(r.path.resolve().parent.parent).sweep.exists() for r in runs
+    ):
+        has_tasks = len({task for task, _ in alike}) > 1
+        names = [f"{task}: {setting}" if has_tasks else setting for task, setting in alike]
+    pairs = zip(names, alike.values(), strict=True)
+    return [_curve(name, [series(run, x, y) for run in each]) for name, each in pairs]
 
 
-def _series(run: RunFolder, x: str, y: str) -> np.ndarray:
+def series(run: RunFolder, x: str, y: str) -> np.ndarray:
     """`[2, points]`."""
     lines = [line for line, _ in run.lines()]
     if not lines:
@@ -73,20 +63,20 @@ def _series(run: RunFolder, x: str, y: str) -> np.ndarray:
     return np.array(points, float).T
 
 
-def _curve(label: str, series: list[np.ndarray]) -> Curve:
+def _curve(label: str, runs: list[np.ndarray]) -> Curve:
     """Over the range that all runs cover."""
-    first, last = max(xs[0] for xs, _ in series), min(xs[-1] for xs, _ in series)
+    first, last = max(xs[0] for xs, _ in runs), min(xs[-1] for xs, _ in runs)
     if first > last:
         raise UsageError(f"the runs of {label!r} have no range in common; leave the shortest out")
-    longest = max(((first <= xs) & (xs <= last)).sum() for xs, _ in series)
+    longest = max(((first <= xs) & (xs <= last)).sum() for xs, _ in runs)
     grid = np.linspace(first, last, min(longest, _POINTS))
-    values = torch.tensor(np.stack([_on_grid(xs, ys, grid) for xs, ys in series], -1))
+    values = torch.tensor(np.stack([on_grid(xs, ys, grid) for xs, ys in runs], -1))
     summary = bootstrap_estimate(values, generator=torch.Generator().manual_seed(0))
     parts = (summary[key].numpy() for key in ("estimate", "ci_low", "ci_high"))
-    return Curve(label, len(series), grid, *parts)
+    return Curve(label, len(runs), grid, *parts)
 
 
-def _on_grid(xs: np.ndarray, ys: np.ndarray, grid: np.ndarray) -> np.ndarray:
+def on_grid(xs: np.ndarray, ys: np.ndarray, grid: np.ndarray) -> np.ndarray:
     """The mean of the points nearest to each grid point, if there are several; else a line."""
     nearest = np.searchsorted((grid[1:] + grid[:-1]) / 2, xs[xs <= grid[-1]])
     counts = np.bincount(nearest, minlength=len(grid))

@@ -3,18 +3,30 @@
 import contextlib
 import json
 import sys
+import warnings
+from pathlib import Path
+from typing import Any
 
 from tdmarl._utils import JSON, Count
-from tdmarl.analysis import checked_video, evaluate, write_video
+from tdmarl.analysis import (
+    checked_video,
+    evaluate,
+    interquartile_mean,
+    labels,
+    options_of,
+    write_video,
+)
 from tdmarl.config import Parser
 from tdmarl.envs import MAX_SEED
-from tdmarl.errors import check_range
+from tdmarl.errors import UsageError, check_range
 from tdmarl.runs import RunFolder, load_run
 
 
 def run(arguments: list[str]) -> int:
     parser = Parser(prog="tdmarl eval", description=__doc__)
-    parser.add_argument("run", metavar="DIR", help="The run folder, DIR/best or a checkpoint.")
+    parser.add_argument(
+        "run", metavar="DIR", help="A run, its best folder or a checkpoint; or seeds, or a sweep."
+    )
     parser.add_argument("--episodes", type=Count, default=100, help="How many to play.")
     parser.add_argument(
         "--steps",
@@ -34,19 +46,15 @@ def run(arguments: list[str]) -> int:
     check_range("seed", options.seed, 0, MAX_SEED)
     video = options.video and checked_video(options.video)
 
-    config = RunFolder.holding(options.run).read_config()
-    steps = config.eval.steps if options.steps is None else options.steps
-    how = {"seed": options.seed, "device": options.device, "env_kwargs": options.env_kwargs}
-    with contextlib.redirect_stdout(sys.stderr):  # whatever the env prints isn't the result
-        env, policy = load_run(
-            options.run, num_envs=min(options.episodes, config.num_envs or 1), **how
-        )
-        with contextlib.closing(env):
-            result = evaluate(
-                env, policy, options.episodes, sample=options.sample, seed=options.seed, steps=steps
-            )
+    runs = RunFolder.holding(options.run).seeds()
+    if runs[0].is_run() and runs[0].path != RunFolder.holding(options.run).path:
         if video:
-            write_video(options.run, video, sample=options.sample, **how)
+            raise UsageError(f"a video is of one run; give one, such as {runs[0].path}")
+        return _many(runs, options)
+    env, result = _played(options.run, options)
+    if video:
+        with contextlib.redirect_stdout(sys.stderr):
+            write_video(options.run, video, sample=options.sample, **_how(options))
     if options.json:
         print(json.dumps(result))
         return 0
@@ -62,6 +70,44 @@ def run(arguments: list[str]) -> int:
         print(f"success {_interval(result, 'success', '.1%')}")
     for name in (f"info/{name}" for name in getattr(env, "info_metrics", ())):
         print(f"{name} {_interval(result, name)}")
+    return 0
+
+
+def _how(options: Any) -> dict[str, Any]:
+    return {"seed": options.seed, "device": options.device, "env_kwargs": options.env_kwargs}
+
+
+def _played(path: str | Path, options: Any) -> tuple[Any, dict[str, Any]]:
+    config = RunFolder.holding(path).read_config()
+    steps = config.eval.steps if options.steps is None else options.steps
+    how: dict[str, Any] = {"sample": options.sample, "seed": options.seed, "steps": steps}
+    with contextlib.redirect_stdout(sys.stderr):  # whatever the env prints isn't the result
+        envs = min(options.episodes, config.num_envs or 1)
+        env, policy = load_run(path, num_envs=envs, **_how(options))
+        with contextlib.closing(env):
+            return env, evaluate(env, policy, options.episodes, **how)
+
+
+def _many(runs: list[RunFolder], options: Any) -> int:
+    trained = [run for run in runs if run.checkpoint()] or runs[:1]  # which then says what is wrong
+    if left := len(runs) - len(trained):
+        warnings.warn(f"{left} run(s) have no checkpoint yet, and are left out", stacklevel=1)
+    rows = [
+        {"run": str(run.path), "task": task, "setting": setting} | _played(run.path, options)[1]
+        for run, (task, setting) in zip(
+            trained, labels(list(map(options_of, trained))), strict=True
+        )
+    ]
+    if options.json:
+        print(json.dumps({"runs": rows}))
+        return 0
+    for key in dict.fromkeys((row["task"], row["setting"]) for row in rows):
+        own: list[Any] = [row for row in rows if (row["task"], row["setting"]) == key]
+        mean = interquartile_mean([[row["return"] for row in own]])
+        ends = "" if mean.low is None else f" [{mean.low:.3f}, {mean.high:.3f}]"
+        print(f"{', '.join(key)}: return {mean.value:.3f}{ends}, the interquartile mean over runs")
+        for row in own:
+            print(f"  {Path(row['run']).name}: {_interval(row, 'return')}")
     return 0
 
 

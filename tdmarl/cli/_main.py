@@ -6,15 +6,17 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import tdmarl
-from tdmarl.cli import _check, _eval, _export, _plan, _plot, _train
+from tdmarl.cli import _check, _eval, _export, _plan, _plot, _report, _sweep, _train
 from tdmarl.errors import UsageError, chosen
 
 _COMMANDS = {
     "train": _train,
+    "sweep": _sweep,
     "plan": _plan,
     "check": _check,
     "eval": _eval,
     "plot": _plot,
+    "report": _report,
     "export": _export,
 }
 

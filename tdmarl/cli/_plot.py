@@ -10,7 +10,7 @@ _AXES = "env_steps", "agent_steps", "seconds"
 
 def run(arguments: list[str]) -> int:
     parser = Parser(prog="tdmarl plot", description=__doc__)
-    parser.add_argument("runs", nargs="+", metavar="DIR", help="Runs, or folders of seeds.")
+    parser.add_argument("runs", nargs="+", metavar="DIR", help="Runs, folders of seeds, or sweeps.")
     parser.add_argument("--out", required=True, help="A .png, .svg or .pdf file.")
     parser.add_argument("--x", default="env_steps", help=f"One of {', '.join(_AXES)}.")
     parser.add_argument("--y", default="return", help="A metric, such as eval_return.")

@@ -11,11 +11,15 @@ from tdmarl.config._build import replay_capacity as replay_capacity
 from tdmarl.config._build import with_late_masks as with_late_masks
 from tdmarl.config._build import worker_env as worker_env
 from tdmarl.config._config import Config, EvalConfig, ReplayConfig, StopConfig
+from tdmarl.config._grid import Grid as Grid
+from tdmarl.config._grid import config_with as config_with
+from tdmarl.config._grid import settings_of as settings_of
 from tdmarl.config._ignored import warn_of_ignored as warn_of_ignored
 from tdmarl.config._parser import Parser as Parser
 from tdmarl.config._parser import add_options as add_options
 from tdmarl.config._parser import dump_config as dump_config
 from tdmarl.config._parser import edited_options as edited_options
+from tdmarl.config._parser import flat_options as flat_options
 from tdmarl.config._parser import read_config as read_config
 from tdmarl.config._parser import to_config as to_config
 

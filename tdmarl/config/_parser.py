@@ -58,28 +58,28 @@ set_loader("tdmarl", _yaml.load, exceptions=(yaml.YAMLError,))
 set_dumper("tdmarl", _yaml.dump)
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
-_SECTIONS: dict[str, Any] = {
+SECTIONS: dict[str, Any] = {
     "reading": Reading,
     "batch": Budget,
     "replay": ReplayConfig,
     "stop": StopConfig,
     "eval": EvalConfig,
 }
-_TYPES = typing.get_type_hints(Config) | {
+TYPES = typing.get_type_hints(Config) | {
     f"{section}.{name}": kind
-    for section, options in _SECTIONS.items()
+    for section, options in SECTIONS.items()
     for name, kind in typing.get_type_hints(options).items()
 }
 
 
 def _kinds(name: str) -> tuple[Any, ...]:
-    return _TYPES.get(name), *typing.get_args(_TYPES.get(name))
+    return TYPES.get(name), *typing.get_args(TYPES.get(name))
 
 
 def _tidied(name: str, text: str) -> str:
     """An option's value as it was typed, in the form that the parser takes."""
-    if name in _SECTIONS and text and text.lstrip()[:1] != "{" and not os.path.isfile(text):
-        example = next(iter(typing.get_type_hints(_SECTIONS[name])))
+    if name in SECTIONS and text and text.lstrip()[:1] != "{" and not os.path.isfile(text):
+        example = next(iter(typing.get_type_hints(SECTIONS[name])))
         raise UsageError(f"{name} is a section, not {text!r}; set its options, as {name}.{example}")
     if Count in _kinds(name) and _THOUSANDS.fullmatch(text):
         raise UsageError(
@@ -166,7 +166,7 @@ class Parser(ArgumentParser):
         if not isinstance(options, dict):
             raise UsageError("the config isn't a mapping; write its options as 'name: value'")
         for name in options:
-            if not isinstance(name, str) or (name in _SECTIONS and isinstance(options[name], list)):
+            if not isinstance(name, str) or (name in SECTIONS and isinstance(options[name], list)):
                 raise UsageError(f"{name} in {path} holds no options; write them as 'name: value'")
         return super().parse_string(_yaml.dump(options), path, *args, **kwargs)
 
@@ -185,9 +185,9 @@ class Parser(ArgumentParser):
         match = re.match(
             r'Parser key "(.+?)": .*(?:(?:Got|Given) value:?|Not of type \w+:) (.*)', message
         )
-        if match is None or match[1] not in _TYPES:
+        if match is None or match[1] not in TYPES:
             return UsageError(message)
-        name, value, kind = match[1], match[2], _TYPES[match[1]]
+        name, value, kind = match[1], match[2], TYPES[match[1]]
         if type(None) in typing.get_args(kind):
             kind = typing.get_args(kind)[0]
         if typing.get_origin(kind) is Literal:
@@ -222,9 +222,9 @@ def _help(name: str) -> str:
 def _refuse_empty(options: Mapping[str, Any], prefix: str = "") -> None:
     """The parser lets an empty value through, whatever the option's type."""
     for name, value in options.items():
-        if value is None and type(None) not in typing.get_args(_TYPES[prefix + name]):
+        if value is None and type(None) not in typing.get_args(TYPES[prefix + name]):
             raise UsageError(f"{prefix}{name} has no value; give it one, or leave it out")
-        if name in _SECTIONS:
+        if name in SECTIONS:
             _refuse_empty(value, f"{name}.")
 
 
@@ -243,7 +243,7 @@ def to_config(options: Mapping[str, Any]) -> Config:
         given = {name: _tidied(name, x) if isinstance(x, str) else x for name, x in given.items()}
         parser = add_options(Parser(), GroupConfig)
         per_group[group] = parser.parse_object(given, defaults=False).as_dict()
-    sections = {name: section(**options[name]) for name, section in _SECTIONS.items()}
+    sections = {name: section(**options[name]) for name, section in SECTIONS.items()}
     return Config(**{**options, **sections, "per_group": per_group})
 
 
@@ -263,17 +263,20 @@ def dump_config(config: Config) -> str:
     return _yaml.dump({"env": config.env} | options)
 
 
+def flat_options(text: str) -> dict[str, Any]:
+    """Those of a dumped config, with the options of a section as `SECTION.NAME`."""
+    options = _yaml.load(text)
+    sections = {name: options.pop(name, {}) for name in SECTIONS}
+    return options | {f"{s}.{name}": x for s in sections for name, x in sections[s].items()}
+
+
 def edited_options(text: str, config: Config) -> dict[str, Any]:
     """The options of a dumped config that `config` has changed. A .py file may have moved."""
-
-    def flat(options: dict[str, Any]) -> dict[str, Any]:
-        sections = {name: options.pop(name, {}) for name in _SECTIONS}
-        return options | {f"{s}.{name}": x for s in sections for name, x in sections[s].items()}
 
     def essence(value: Any) -> str:
         return re.sub(r"'[^']*[/\\]([^'/\\]*\.py:)", r"'\1", pprint.pformat(value, width=10**9))
 
-    then, now = flat(_yaml.load(text)), flat(_yaml.load(dump_config(config)))
+    then, now = flat_options(text), flat_options(dump_config(config))
     return {
         name: x for name, x in then.items() if x != now[name] and essence(x) != essence(now[name])
     }

@@ -48,6 +48,8 @@ class RunFolder:
         self.logs = self.path / "logs"
         self.scratch = self.path / "scratch"  # only there while the run goes on
         self.config = self.path / "config.yaml"
+        self.output = self.path / "output.txt"  # of a sweep's run
+        self.sweep = self.path / "sweep.json"  # in the folder of a whole sweep
         self.checkpoints = Checkpoints(self.path / "checkpoints", keep=2)
         self.best = Checkpoints(self.path / "best", keep=2)
         self.chosen: Path | None = None
@@ -73,12 +75,18 @@ class RunFolder:
         return run
 
     @_accessing()
+    def is_run(self) -> bool:
+        return self._stamp.exists()
+
+    @_accessing()
     def seeds(self) -> list["RunFolder"]:
-        """The runs in a folder of several seeds; or else this one."""
-        stamps = sorted(self.path.glob("seed_*/run.json"), key=lambda p: (len(str(p)), p))
-        return (
-            [self] if self._stamp.exists() or not stamps else [RunFolder(p.parent) for p in stamps]
-        )
+        """The runs in a folder of several seeds, or in a sweep; or else this one."""
+        pattern = "*/seed_*/run.json" if self.sweep.exists() else "seed_*/run.json"
+        found = (stamp.parent for stamp in self.path.glob(pattern))
+        runs = sorted(found, key=lambda path: (path.parent, len(path.name), path.name))
+        # A hidden folder is the draft of a setting.
+        runs = [path for path in runs if path.relative_to(self.path).parts[0][0] != "."]
+        return [self] if self._stamp.exists() or not runs else list(map(RunFolder, runs))
 
     @_accessing()
     def check_free(self) -> None:
@@ -100,6 +108,12 @@ class RunFolder:
             for config in configs:
                 (run := RunFolder(draft / f"seed_{config.seed}")).path.mkdir()
                 run.write_config(config)
+
+    def create_sweep(self) -> None:
+        """Unless it is one already."""
+        if not self.sweep.exists():
+            with self._draft() as draft:
+                RunFolder(draft).sweep.write_text(_stamp_text(), encoding="utf-8")
 
     @contextlib.contextmanager
     def _draft(self) -> Iterator[Path]:

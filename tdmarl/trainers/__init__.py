@@ -11,6 +11,7 @@ from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._plan import plan
 from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
 from tdmarl.trainers._stepper import PPOStepper, ReplayStepper, Stepper
+from tdmarl.trainers._sweep import sweep
 from tdmarl.trainers._train import create_seeds as create_seeds
 from tdmarl.trainers._train import resume, train
 from tdmarl.trainers._train import was_paused as was_paused
@@ -35,5 +36,6 @@ __all__ = [
     "load_run",
     "plan",
     "resume",
+    "sweep",
     "train",
 ]

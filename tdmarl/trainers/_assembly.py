@@ -143,18 +143,23 @@ def add_hooks(trainer: Trainer, config: Config) -> Callable[[], dict[str, float]
     return logged
 
 
-def pause_on_signal(trainer: Trainer, stack: contextlib.ExitStack) -> None:
-    """The signal is looked at after the updates, which are those of a run that goes on."""
+def signal_watch(stack: contextlib.ExitStack) -> Callable[[], str | None]:
+    """Until `stack` closes, the result names any signal that has asked for a stop."""
     if threading.current_thread() is not threading.main_thread():
-        return
+        return lambda: None
     stop = stack.enter_context(StopOnSignal())
     # Under nohup it is ignored. A terminal that closes may send it twice, which is no impatience.
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         signal.signal(signal.SIGHUP, lambda number, frame: stop.requested or stop(number, frame))
         stack.callback(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    return lambda: stop.signal_name
+
+
+def pause_when(trainer: Trainer, cause: Callable[[], str | None]) -> None:
+    """It is looked at after the updates, which are those of a run that goes on."""
 
     def look() -> None:
-        if stop.requested and not is_ending(trainer):
-            trainer.request_stop(f"received {stop.signal_name}")
+        if (name := cause()) and not is_ending(trainer):
+            trainer.request_stop(f"received {name}")
 
     trainer.register_op("post_steps", look)

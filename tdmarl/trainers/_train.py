@@ -6,7 +6,7 @@ import importlib.util
 import shutil
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,8 @@ from tdmarl.trainers._assembly import (
     build_collector,
     build_stepper,
     build_trainer,
-    pause_on_signal,
+    pause_when,
+    signal_watch,
 )
 from tdmarl.trainers._checkpointing import CheckpointHook
 from tdmarl.trainers._evaluation import Evaluation, best_metric, check_evaluation
@@ -34,7 +35,7 @@ from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._plan import planned
 from tdmarl.trainers._stepper import Stepper
 
-_MAY_CHANGE = (
+MAY_CHANGE = (
     *("frames", "stop", "eval", "best_metric", "best_mode", "checkpoint_seconds"),
     *("logger", "progress", "device", "compile", "precision"),
     *WORKER_OPTIONS,
@@ -57,16 +58,20 @@ def train(config: Config, out: str | Path) -> dict[str, Any]:
     """
     run = RunFolder(out)
     run.check_free()
-    return _run(_planned(config), run, is_new=True)
+    return _run(checked_config(config), run, is_new=True)
+
+
+def check_seeds(seeds: Sequence[int]) -> None:
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise UsageError(f"seeds are {list(seeds)}; list each once, as in [0,1,2]")
 
 
 def create_seeds(config: Config, out: str | Path, seeds: Sequence[int]) -> None:
     """A run for each seed in `out`, to be resumed. So a stop loses none of the later ones."""
-    if not seeds or len(set(seeds)) < len(seeds):
-        raise UsageError(f"seeds are {list(seeds)}; list each once, as in [0,1,2]")
+    check_seeds(seeds)
     folder = RunFolder(out)
     folder.check_free()
-    config = _planned(config)
+    config = checked_config(config)
     folder.create_seeds([dataclasses.replace(config, seed=seed) for seed in seeds])
 
 
@@ -82,7 +87,13 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
             `checkpoint_seconds`, `logger`, `progress`, `device`, `compile`, `precision`, or the
             options of the workers.
     """
-    run = RunFolder.holding(path)
+    return go_on(RunFolder.holding(path), changes)
+
+
+def go_on(
+    run: RunFolder, changes: Mapping[str, Any], pause: Callable[[], str | None] | None = None
+) -> dict[str, Any]:
+    """`resume`. With `pause`, that names what stops the run early, in the place of signals."""
     before = run.read_config()
     if run.chosen is not None and run.chosen.parent == run.best.path:
         raise UsageError("the best policy is only weights; start a new run from it, with init_from")
@@ -91,7 +102,7 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
     config = dataclasses.replace(before, **changes).settled()
     began_with = before.settled()
     for name, value in vars(config).items():
-        if name not in _MAY_CHANGE and value != getattr(began_with, name):
+        if name not in MAY_CHANGE and value != getattr(began_with, name):
             raise UsageError(
                 f"{name} can't change when a run resumes; leave it out, or start a new run from "
                 "these weights with --init_from"
@@ -114,14 +125,14 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
         if saved is not None and scored_by[0] != scored_by[1]:  # the old score says nothing now
             saved["training"]["best"] |= {"score": None, "total": 0.0}
             saved["training"]["best"] |= dict.fromkeys(("episodes", "judged"), latest["episodes"])
-        return _run(config, run, saved=saved)
+        return _run(config, run, saved=saved, pause=pause)
 
 
 def _as_checkpointed(config: Config, text: str, run: RunFolder) -> Config:
     """The stop rules and the evaluation from before any edit. Refuses edits that can't apply."""
     edited = edited_options(text, config)
     for name, value in edited.items():
-        if name.partition(".")[0] not in (*_MAY_CHANGE, "init_from"):
+        if name.partition(".")[0] not in (*MAY_CHANGE, "init_from"):
             raise UsageError(
                 f"{name} was edited in {run.config}, and can't change when a run resumes; set it "
                 f"back to {value!r}, or start a new run from these weights with --init_from"
@@ -137,15 +148,15 @@ def was_paused(metrics: dict[str, Any]) -> bool:
     return metrics.get("stop_reason", "").startswith("received")
 
 
-def _planned(config: Config) -> Config:
-    _check_tools(config)
+def checked_config(config: Config) -> Config:
+    check_tools(config)
     config, summary = planned(config)
     if config.progress:
         print(summary, file=sys.stderr)
     return config
 
 
-def _check_tools(config: Config) -> None:
+def check_tools(config: Config) -> None:
     if config.compile:
         check_compiler()
     if config.workers and config.backend == "ray":
@@ -159,9 +170,14 @@ def _say(message: str) -> None:
 
 
 def _run(
-    config: Config, run: RunFolder, *, is_new: bool = False, saved: dict[str, Any] | None = None
+    config: Config,
+    run: RunFolder,
+    *,
+    is_new: bool = False,
+    saved: dict[str, Any] | None = None,
+    pause: Callable[[], str | None] | None = None,
 ) -> dict[str, Any]:
-    _check_tools(config)
+    check_tools(config)
     checked_device(config.device)  # which starts a GPU's generator, so that it is seeded too
     with own_randomness(config.seed), contextlib.ExitStack() as stack:
         seed = derived_seed(config.seed, "training")
@@ -181,7 +197,7 @@ def _run(
         config = dataclasses.replace(config, num_envs=collector.num_envs)
         trainer = build_trainer(config, collector, stepper)
         logged_by_hooks = add_hooks(trainer, config)
-        pause_on_signal(trainer, stack)
+        pause_when(trainer, pause or signal_watch(stack))
         metrics = Metrics(stepper, run.metrics, progress=config.progress)
         metrics.register(trainer)
         metrics.sources.append(logged_by_hooks)

@@ -14,7 +14,7 @@ from helpers import have_ended, logged, weights
 
 from tdmarl.cli import main
 from tdmarl.collectors import Budget, WorkerError
-from tdmarl.trainers import Config, ReplayConfig, evaluate, load_run, resume, train
+from tdmarl.trainers import Config, ReplayConfig, evaluate, load_run, resume, sweep, train
 
 SMALL = {"hidden": [8], "num_envs": 2, "workers": 2, "batch": Budget(size=12), "progress": False}
 both_modes = pytest.mark.parametrize("sync", [True, False], ids=["sync", "async"])
@@ -159,3 +159,11 @@ def test_a_cluster_that_isnt_there_is_named(tmp_path, capsys):
         assert main(["train", "tdmarl/two_step", *flags.split(), "--out", f"{tmp_path}/run"]) == 2
     assert "Ray can't be reached at 127.0.0.1" in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_sweep_runs_on_ray_with_more_jobs_than_it_has_room_for(cluster, tmp_path):
+    options = {"env": "tdmarl/two_step", "frames": 16, "num_envs": 4, "progress": False}
+    runs = sweep(
+        {}, tmp_path, seeds=[0, 1, 2], jobs=3, backend="ray", ray_address=cluster, **options
+    )
+    assert [run.finished for run in runs] == [True] * 3

@@ -1,0 +1,186 @@
+"""The scores of settings over seeds and tasks."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tdmarl.analysis._curves import on_grid, series
+from tdmarl.analysis._settings import labels, options_of, runs_in
+from tdmarl.analysis._statistics import Estimate, interquartile_mean, probability_of_improvement
+from tdmarl.config import Config
+from tdmarl.errors import UsageError, chosen
+from tdmarl.runs import RunFolder
+
+ALL_TASKS = "all, normalised"
+_PARTS, _POINTS = 10, 200
+
+
+@dataclass(frozen=True)
+class Run:
+    """`curve` is `[2, points]`: env steps, and the metric."""
+
+    task: str
+    setting: str
+    seed: int
+    final: float
+    best: float
+    curve: np.ndarray
+
+
+@dataclass(frozen=True)
+class Score:
+    task: str
+    setting: str
+    runs: int
+    final: Estimate
+    best: Estimate
+
+
+@dataclass(frozen=True)
+class Comparison:
+    setting: str
+    beats: str
+    probability: Estimate
+
+
+@dataclass(frozen=True)
+class Report:
+    metric: str
+    mode: str
+    scores: list[Score]
+    comparisons: list[Comparison]
+    runs: list[Run]
+
+
+def report(
+    paths: Sequence[str | Path], metric: str | None = None, mode: str | None = None
+) -> Report:
+    """Each setting's scores on each task and over all of them, and which setting beats which.
+
+    `docs/experiments.md` has the method. Runs that haven't finished are left out, with a warning.
+
+    Args:
+        paths: runs, folders of seeds, or sweeps.
+        metric: by default the runs' `best_metric`; or `eval_return` if all have it, else `return`.
+        mode: `"max"`, or `"min"` if lower is better. By default as the runs have it for the metric.
+
+    Returns:
+        `scores`, each with its `task`, `setting`, `runs`, `final` and `best`; and `comparisons`,
+        each with its `setting`, the one that it `beats`, and the `probability` of that. Each figure
+        has its `value`, `low` and `high`.
+
+    Examples:
+        >>> import tempfile
+        >>> from tdmarl.trainers import Config, train
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     _ = train(Config(env="tdmarl/two_step", frames=512, progress=False), out)
+        ...     (score,) = report([out], metric="length").scores
+        >>> score.setting, score.final.value
+        ('algo=mappo', 2.0)
+    """
+    folders = _finished(runs_in(paths))
+    configs = [folder.read_config() for folder in folders]
+    metric = metric or _usual_metric(configs)
+    modes = {c.best_mode for c in configs if c.best_metric in (metric, None)}
+    mode = chosen("mode", mode or ("min" if modes == {"min"} else "max"), ("max", "min"))
+    sign, runs = 1 if mode == "max" else -1, list[Run]()
+    keys = labels(list(map(options_of, folders)))
+    for folder, config, key in zip(folders, configs, keys, strict=True):
+        if any((run.task, run.setting, run.seed) == (*key, config.seed) for run in runs):
+            warnings.warn(
+                f"{folder.path} repeats another run's seed, and is left out", stacklevel=1
+            )
+            continue
+        curve = series(folder, "env_steps", metric)
+        points = curve[1] if metric.rpartition("/")[2].startswith("eval_") else _by_part(*curve)
+        runs.append(Run(*key, config.seed, points[-1], sign * max(sign * points), curve))
+    return Report(metric, mode, _scores(runs), _comparisons(runs, sign), runs)
+
+
+def _finished(folders: list[RunFolder]) -> list[RunFolder]:
+    for folder in folders:
+        folder.read_config()
+    ends = [[{}, *(line for line, _ in folder.lines())][-1] for folder in folders]
+    reasons = [end.get("stop_reason", "received") for end in ends]
+    kept = [x for x, why in zip(folders, reasons, strict=True) if not why.startswith("received")]
+    if not kept:
+        raise UsageError(f"no run has finished, not {folders[0].path} either; resume it")
+    if left := [folder.path for folder in folders if folder not in kept]:
+        warnings.warn(
+            f"{len(left)} unfinished run(s) are left out, such as {left[0]}", stacklevel=1
+        )
+    return kept
+
+
+def _usual_metric(configs: Sequence[Config]) -> str:
+    named = {config.best_metric for config in configs}
+    usual = "eval_return" if all(config.eval.every for config in configs) else "return"
+    return (named.pop() if len(named) == 1 else None) or usual
+
+
+def _by_part(steps: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The means over each tenth of a run, as single iterations are noisy."""
+    parts = np.ceil(steps * _PARTS / steps[-1])
+    return np.array([values[parts == part].mean() for part in np.unique(parts)])
+
+
+def _by_setting(runs: Sequence[Run]) -> dict[str, dict[str, np.ndarray]]:
+    """By setting and task, `[runs, 2]`: the final and the best scores."""
+    found: dict[str, dict[str, Any]] = {}
+    for run in runs:
+        found.setdefault(run.setting, {}).setdefault(run.task, []).append((run.final, run.best))
+    return {name: {task: np.array(x) for task, x in own.items()} for name, own in found.items()}
+
+
+def _scores(runs: Sequence[Run]) -> list[Score]:
+    def score(task: str, setting: str, tasks: list[np.ndarray]) -> Score:
+        final, best = (interquartile_mean([x[:, column] for x in tasks]) for column in (0, 1))
+        return Score(task, setting, sum(map(len, tasks)), final, best)
+
+    table, tasks = _by_setting(runs), dict.fromkeys(run.task for run in runs)
+    scores = [score(t, name, [own[t]]) for t in tasks for name, own in table.items() if t in own]
+    every = {t: np.concatenate([own[t] for own in table.values() if t in own]) for t in tasks}
+    for name, own in table.items():
+        if len(own) == len(tasks) > 1:
+            scaled = [(own[t] - x.min()) / (np.ptp(x) or 1) for t, x in every.items()]
+            scores.append(score(ALL_TASKS, name, scaled))
+    return scores
+
+
+def _comparisons(runs: Sequence[Run], sign: int) -> list[Comparison]:
+    """Of the final scores on the tasks that both have, with the likelier winner first."""
+    found = []
+    for (name, ours), (other, theirs) in itertools.combinations(_by_setting(runs).items(), 2):
+        if shared := [task for task in ours if task in theirs]:
+            x, y = ([sign * own[task][:, 0] for task in shared] for own in (ours, theirs))
+            chance = probability_of_improvement(x, y)
+            wins = chance.value >= 0.5
+            found.append(
+                Comparison(name, other, chance)
+                if wins
+                else Comparison(other, name, probability_of_improvement(y, x))
+            )
+    return found
+
+
+def for_marl_eval(report: Report) -> dict[str, Any]:
+    """It wants as many points from every run, so those of a task are put on one grid."""
+    count = min(_POINTS, *(run.curve.shape[1] for run in report.runs))
+    tasks: dict[str, Any] = {}
+    for run in report.runs:
+        steps = [other.curve[0] for other in report.runs if other.task == run.task]
+        last = min(x[-1] for x in steps)
+        grid = np.linspace(min(last, max(x[0] for x in steps)), last, count)
+        points = zip(grid, on_grid(*run.curve, grid), strict=True)
+        own = {
+            f"step_{number}": {"step_count": round(x), report.metric: [y]}
+            for number, (x, y) in enumerate(points, 1)
+        }
+        own["absolute_metrics"] = {report.metric: [run.best]}
+        tasks.setdefault(run.task, {}).setdefault(run.setting, {})[f"seed_{run.seed}"] = own
+    return {"tdmarl": tasks}

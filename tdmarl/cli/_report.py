@@ -1,0 +1,21 @@
+"""Give each setting's scores over seeds and tasks, as the tables for a paper."""
+
+import sys
+
+from tdmarl.analysis import FORMATS, report
+from tdmarl.config import Parser
+from tdmarl.errors import chosen
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser(prog="tdmarl report", description=__doc__)
+    parser.add_argument("runs", nargs="+", metavar="DIR", help="Runs, folders of seeds, or sweeps.")
+    parser.add_argument("--format", default="markdown", help=f"One of {', '.join(FORMATS)}.")
+    parser.add_argument(
+        "--metric", help="By default the runs' best_metric, or else eval_return or return."
+    )
+    parser.add_argument("--mode", help="max, or min if lower is better. By default the runs' own.")
+    options = parser.parse_args(arguments)
+    write = FORMATS[chosen("format", options.format, FORMATS)]
+    sys.stdout.write(write(report(options.runs, options.metric, options.mode)))
+    return 0

@@ -1,0 +1,157 @@
+"""A run for each setting and seed."""
+
+import dataclasses
+import hashlib
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import torch
+from tqdm import tqdm
+
+from tdmarl._utils import label_of
+from tdmarl.collectors import Workers
+from tdmarl.config import Config, Grid, config_with, dump_config, edited_options, settings_of
+from tdmarl.errors import UsageError, check_range
+from tdmarl.runs import RunFolder
+from tdmarl.trainers._jobs import Job, run_jobs
+from tdmarl.trainers._train import MAY_CHANGE, check_seeds, checked_config, was_paused
+
+_LONGEST_NAME = 120
+
+
+class Outcome(NamedTuple):
+    """What became of one run of a sweep. `metrics` are its last, and empty if it has no end."""
+
+    folder: Path
+    setting: dict[str, Any]
+    seed: int
+    metrics: dict[str, Any]
+    error: str | None
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.metrics) and not was_paused(self.metrics)
+
+
+def sweep(
+    grid: Grid,
+    out: str | Path,
+    *,
+    seeds: Sequence[int] | None = None,
+    draws: int | None = None,
+    jobs: int | None = None,
+    **options: Any,
+) -> list[Outcome]:
+    """Train each setting with each seed, side by side, in `out/SETTING/seed_N`.
+
+    All settings are planned before any trains. A run that fails doesn't stop the others, and a
+    second call trains what is missing. Child processes import the main script, so put its work
+    under `if __name__ == "__main__"`.
+
+    Args:
+        grid: by option, a list of its values; `a.b` is nested. Or several such grids.
+        out: a new folder, or that of a sweep.
+        seeds: by default the option `seed` alone.
+        draws: draw this many settings from each grid, by the option `seed`. An option may then have
+            a range, as `{"low": 1e-4, "high": 1e-2, "log": True}`.
+        jobs: how many train at once. By default one for each core, or one on a GPU. They are
+            processes, or with the option `backend="ray"`, Ray's actors.
+        **options: keywords of `Config` that the settings share.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     runs = sweep({"lr": [0.001, 0.01]}, out, env="tdmarl/two_step", frames=256, jobs=1)
+        >>> [(run.folder.parent.name, run.finished) for run in runs]
+        [('lr=0.001', True), ('lr=0.01', True)]
+    """
+    seeds = [options.get("seed", 0)] if seeds is None else seeds
+    check_seeds(seeds)
+    check_range("jobs", jobs, 1)
+    where = Workers(**{key: options[key] for key in ("backend", "ray_address") if key in options})
+    folder = RunFolder(Path(out).expanduser().absolute())
+    if not folder.sweep.exists():
+        folder.check_free()
+    settings = {_folder_name(x): x for x in settings_of(grid, draws, options.get("seed", 0))}
+    configs = _planned(settings, options, seeds)
+    runs = {
+        folder.path / name / f"seed_{config.seed}": config
+        for name in settings
+        for config in configs[name]
+    }
+    work = [_job(RunFolder(path), config) for path, config in runs.items()]
+    folder.create_sweep()
+    with folder.locked():
+        for path, config in runs.items():
+            if not RunFolder(path).is_run():
+                RunFolder(path).create(config)
+        at_once = jobs or min(map(_room_for, runs.values()))
+        results = _trained(work, at_once, where, folder, options.get("progress", True))
+    return [
+        Outcome(path, settings[path.parent.name], config.seed, *results.get(path, ({}, None)))
+        for path, config in runs.items()
+    ]
+
+
+def _folder_name(setting: Mapping[str, Any]) -> str:
+    """Names that differ only in letter case, or past their cut, get a hash."""
+    text = label_of(setting, ",") or "default"
+    name = quote(text, safe="=,[]").replace("%20", "")
+    if len(name) <= _LONGEST_NAME and text == text.lower() and " " not in text:
+        return name
+    return f"{name[:_LONGEST_NAME]}~{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def _planned(
+    settings: Mapping[str, Any], options: Mapping[str, Any], seeds: Sequence[int]
+) -> dict[str, list[Config]]:
+    """By name, a config for each seed. The quick checks of all settings come first."""
+    configs: dict[str, Any] = dict(settings)
+    stages = (
+        lambda setting: config_with({**options, "progress": False}, setting),
+        checked_config,
+        lambda config: [dataclasses.replace(config, seed=seed) for seed in seeds],
+    )
+    for stage in stages:
+        for name, setting in settings.items():
+            try:
+                configs[name] = stage(configs[name])
+            except UsageError as error:
+                raise UsageError(f"with {label_of(setting) or 'these options'}: {error}") from error
+    return configs
+
+
+def _job(run: RunFolder, config: Config) -> Job:
+    """A run that is there must be this one, but for what may change as it resumes."""
+    if not run.is_run():
+        run.check_free()
+        return run.path, {}
+    stored = run.read_config()
+    config = dataclasses.replace(config, num_envs=config.num_envs or stored.num_envs)
+    for name, value in edited_options(dump_config(stored), config).items():
+        if name.partition(".")[0] not in MAY_CHANGE:
+            raise UsageError(
+                f"{run.path} began with {name} {value!r}; give that again, or choose a new folder"
+            )
+    return run.path, {name: getattr(config, name) for name in MAY_CHANGE}
+
+
+def _room_for(config: Config) -> int:
+    is_on_cpu = config.device.startswith("cpu")
+    return max(1, torch.get_num_threads() // max(1, config.workers)) if is_on_cpu else 1
+
+
+def _trained(
+    work: Sequence[Job], at_once: int, where: Workers, folder: RunFolder, progress: bool
+) -> dict[Path, tuple[dict[str, Any], str | None]]:
+    results: dict[Path, Any] = {}
+    with tqdm(total=len(work), unit=" runs", disable=not progress) as bar:
+        for path, result in run_jobs(work, at_once, where, folder.path / ".pause"):
+            results[path] = ({}, result) if isinstance(result, str) else (result, None)
+            if isinstance(result, str):
+                bar.write(f"tdmarl: {path} failed: {result}", sys.stderr)
+            bar.update()
+    return results
