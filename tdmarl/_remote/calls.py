@@ -2,6 +2,7 @@
 
 import abc
 import pickle
+import threading
 import traceback
 from collections.abc import Sequence
 from typing import Any, Self
@@ -9,6 +10,7 @@ from typing import Any, Self
 import cloudpickle
 import threadpoolctl
 import torch
+from tqdm import tqdm
 
 from tdmarl.errors import UsageError
 
@@ -27,6 +29,7 @@ class Host:
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
         threadpoolctl.threadpool_limits(threads)
+        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed worker would leak
         self._target: Any = None
 
     def handle(self, request: bytes) -> bytes:

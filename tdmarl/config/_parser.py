@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import json
 import os
 import pprint
@@ -114,6 +115,15 @@ def _options_in(text: str, path: Any, loader: type[_yaml.PlainLoader]) -> Any:
     return _yaml.construct(root)
 
 
+def _text_of(path: Any) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} isn't UTF-8 text; save it as UTF-8") from error
+    except OSError as error:
+        raise UsageError(f"can't read {path}: {error.strerror}") from error
+
+
 def _unreadable(error: yaml.YAMLError, path: Any) -> UsageError:
     if "character '\\t'" in str(error) and isinstance(error, yaml.MarkedYAMLError):
         line = error.problem_mark and error.problem_mark.line + 1
@@ -142,13 +152,7 @@ class Parser(ArgumentParser):
         return super().parse_args(words, *more, **kwargs)
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            file = Path(path).expanduser()
-            text = file.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise UsageError(f"{path} isn't UTF-8 text; save it as UTF-8") from error
-        except OSError as error:
-            raise UsageError(f"can't read {path}: {error.strerror}") from error
+        file, text = Path(path).expanduser(), _text_of(path)
         if file.resolve() in self._open_files:
             raise UsageError(f"{path} includes itself; remove its config entry")
         check_range("the number of nested config files", len(self._open_files) + 1, 0)
@@ -241,20 +245,35 @@ def to_config(options: Mapping[str, Any]) -> Config:
             check_choice(f"option for group {group!r}:", name, GROUP_OPTIONS)
         _refuse_empty(given)
         given = {name: _tidied(name, x) if isinstance(x, str) else x for name, x in given.items()}
-        parser = add_options(Parser(), GroupConfig)
-        per_group[group] = parser.parse_object(given, defaults=False).as_dict()
+        per_group[group] = _group_parser().parse_object(given, defaults=False).as_dict()
     sections = {name: section(**options[name]) for name, section in SECTIONS.items()}
     return Config(**{**options, **sections, "per_group": per_group})
 
 
-def read_config(path: Path, format_version: int = 2) -> Config:
-    """Of a run. Format 1 has no reading, and keeps the rules that it was trained with."""
+@functools.cache
+def _group_parser() -> Parser:
+    return add_options(Parser(), GroupConfig)
+
+
+@functools.cache
+def _run_parser(format_version: int) -> Parser:
+    """Format 1 has no reading, and keeps the rules that it was trained with."""
     parser = add_options(Parser())
     parser.add_argument("--env", type=str, required=True)
     if format_version == 1:
         parser.loader = _yaml.PlainLoader
         parser.set_defaults({"reading.version": 1})
-    return to_config(parser.parse_path(path).as_dict())
+    return parser
+
+
+@functools.lru_cache(1024)  # a report reads each of many runs several times
+def _run_options(text: str, format_version: int) -> dict[str, Any]:
+    return _run_parser(format_version).parse_string(text, "the file").as_dict()
+
+
+def read_config(path: Path, format_version: int) -> Config:
+    """Of a run."""
+    return to_config(copy.deepcopy(_run_options(_text_of(path), format_version)))
 
 
 def dump_config(config: Config) -> str:
