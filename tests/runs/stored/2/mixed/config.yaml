@@ -22,6 +22,7 @@ entropy_coeff: 0.003
 critic_coeff: 1.0
 critic_memory: none
 normalize_value: true
+value_start: true
 normalize_advantage: agent
 target_kl: null
 replay_ratio: null
@@ -65,6 +66,18 @@ env_kwargs:
 num_envs: 2
 groups: null
 max_agents: null
+reading:
+  byte_max: null
+  channels: auto
+  position: null
+  action_mask: null
+  team: null
+  drop: []
+  max_entities: null
+  max_edges: null
+  reward_weights: null
+  team_reward: false
+  version: 2
 transforms: []
 info_metrics: []
 shared_reward: none
@@ -75,9 +88,9 @@ normalize_reward: false
 per_group:
   adversary:
     activation: relu
-    replay_ratio: 1.0
     n_steps: 1
     critics: 1
+    replay_ratio: 1.0
     algo: masac
 frames: 24
 batch:
@@ -105,6 +118,7 @@ stop:
 eval:
   every: null
   episodes: 64
+  steps: null
   sample: false
   env_kwargs: {}
 hooks: []

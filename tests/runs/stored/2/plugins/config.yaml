@@ -22,6 +22,7 @@ entropy_coeff: 0.003
 critic_coeff: 1.0
 critic_memory: none
 normalize_value: true
+value_start: true
 normalize_advantage: agent
 target_kl: null
 replay_ratio: null
@@ -64,6 +65,18 @@ env_kwargs: {}
 num_envs: 2
 groups: null
 max_agents: null
+reading:
+  byte_max: null
+  channels: auto
+  position: null
+  action_mask: null
+  team: null
+  drop: []
+  max_entities: null
+  max_edges: null
+  reward_weights: null
+  team_reward: false
+  version: 2
 transforms:
 - class_path: torchrl.envs:CatFrames
   init_args:
@@ -106,6 +119,7 @@ stop:
 eval:
   every: 24
   episodes: 2
+  steps: null
   sample: false
   env_kwargs:
     prize: 3.0
