@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint gpu
+.PHONY: demo test test-slow test-learning lint gpu
 
 demo: .venv/installed
 	mkdir -p runs
@@ -10,7 +11,13 @@ demo: .venv/installed
 	$(BIN)/tdmarl eval $$out
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m 'not slow and not learning'
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow
+
+test-learning: .venv/installed-dev
+	$(PYTEST) -m learning
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

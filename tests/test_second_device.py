@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from helpers import weights
 
@@ -76,6 +77,7 @@ def run_all(folder, device):
     assert export_run(folder / device / "qmix", folder / "policy.pt2")
 
 
+@pytest.mark.slow
 def test_runs_train_resume_evaluate_and_export_there_as_on_the_cpu(tmp_path, monkeypatch):
     variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     subprocess.run([sys.executable, __file__, tmp_path], env=variables, check=True)

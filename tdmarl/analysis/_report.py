@@ -176,7 +176,7 @@ def for_marl_eval(report: Report) -> dict[str, Any]:
         steps = [other.curve[0] for other in report.runs if other.task == run.task]
         last = min(x[-1] for x in steps)
         grid = np.linspace(min(last, max(x[0] for x in steps)), last, count)
-        points = zip(grid, on_grid(*run.curve, grid), strict=True)
+        points = zip(grid, on_grid(run.curve[0], run.curve[1], grid), strict=True)
         own = {
             f"step_{number}": {"step_count": round(x), report.metric: [y]}
             for number, (x, y) in enumerate(points, 1)

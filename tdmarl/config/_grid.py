@@ -67,7 +67,7 @@ def _draw(values: Any, stream: random.Random) -> Any:
 
 def config_with(options: Mapping[str, Any], setting: Mapping[str, Any]) -> Config:
     """`options` are keywords of `Config`. In `setting`, `a.b` is nested."""
-    own = copy.deepcopy(
+    own: dict[str, Any] = copy.deepcopy(
         {
             n: vars(x) if n in SECTIONS and dataclasses.is_dataclass(x) else x
             for n, x in options.items()

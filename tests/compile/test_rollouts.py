@@ -52,6 +52,7 @@ def out_of_step(env, number):
 
 @pytest.mark.parametrize("before_each", [lambda *_: None, out_of_step], ids=["together", "apart"])
 @pytest.mark.parametrize("scenario", ["navigation", "simple_tag"])
+@pytest.mark.slow
 def test_the_rows_of_a_scenario_are_the_same(scenario, before_each, interpreted, device):
     options = {"max_steps": 4, "before_each": before_each}
     options |= (
@@ -141,6 +142,7 @@ def test_the_plan_says_which_path_a_run_takes(options, words):
     )
 
 
+@pytest.mark.slow
 def test_a_steady_iteration_reads_from_the_device_at_most_twice(tmp_path):
     """On the pretend device, whose import changes torch for good."""
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -154,9 +156,12 @@ def count_reads(folder):
     import pretend_device
 
     from tdmarl._compile import program
-    from tdmarl.trainers import Metrics, ReplayConfig
+    from tdmarl.envs._vmas import checking
+    from tdmarl.trainers import Metrics, ReplayConfig, _trial
 
     program._inductor = lambda module, *_: torch.no_grad()(module.forward)
+    # This device is slow, and what comes before the run isn't counted.
+    checking._STEPS = checking._ROUNDS = checking._JITTERS = _trial._FIXED_STEPS = 1
     by_iteration, report = [], Metrics._report
 
     def reporting(self, batch):

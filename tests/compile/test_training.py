@@ -54,6 +54,7 @@ def test_the_weights_are_those_of_an_eager_run(name, interpreted, tmp_path):
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_with_inductor_too_and_a_resumed_run_is_exact(tmp_path):
     options = config(**SIMPLE, **ON, compile=True)
     train(dataclasses.replace(options, compile=False), tmp_path / "eager")
@@ -162,6 +163,7 @@ def test_the_fast_tanh_is_as_good_as_fp32():
     assert cpu.tanh(x[:-1]).abs().max() <= 1
 
 
+@pytest.mark.slow
 def test_a_run_with_workers_is_the_eager_one(interpreted, tmp_path):
     """The worker is a new process, so it does use Inductor."""
     options = config(**SWAP, **ON, frames=64, workers=1)

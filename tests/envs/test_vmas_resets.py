@@ -64,6 +64,7 @@ class CountsItsResets(Drift):
 
 @pytest.mark.filterwarnings("ignore:VMAS scenario .* is reset one env at a time")
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.slow
 def test_a_reset_leaves_the_other_envs_as_they_were(name):
     env = make_env(f"vmas/{name}", num_envs=3, seed=0)
     env.rollout(2, break_when_any_done=False)

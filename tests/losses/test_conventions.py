@@ -243,6 +243,7 @@ def test_empty_slots_have_no_effect_on_stock_networks(name):
     torch.testing.assert_close(terms_of(loss, spoilt), clean)
 
 
+@pytest.mark.learning
 def test_sac_learns_with_stock_networks_and_a_stock_updater():
     env = make_env("vmas/simple", 16, seed=0, max_steps=15)
     actor = stock_gaussian(4, 1)

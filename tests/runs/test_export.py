@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 from torchrl.envs import ExplorationType
 
@@ -48,6 +49,7 @@ def played(run, env_kwargs):
     return [(group, {key: row[key] for key in given}, row["action"]) for row in rows]
 
 
+@pytest.mark.slow
 def test_an_exported_policy_acts_the_same_with_torch_alone(tmp_path):
     cases = {}
     for name, (options, teams) in RUNS.items():

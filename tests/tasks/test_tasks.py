@@ -76,6 +76,7 @@ def test_the_best_play_of_lifeboat_has_its_known_return():
 
 
 @pytest.mark.parametrize(("credit", "success"), [(True, 1), (False, 0)])
+@pytest.mark.learning
 def test_lifeboat_is_solved_with_credit_after_exit_and_not_without(credit, success, tmp_path):
     config = Config(env="tdmarl/lifeboat", frames=40_000, credit_after_exit=credit, progress=False)
     train(config, tmp_path)

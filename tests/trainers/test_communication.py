@@ -21,6 +21,7 @@ def weights(out, group):
     return torch.nn.utils.parameters_to_vector(load_run(out)[1].actors[group].parameters())
 
 
+@pytest.mark.learning
 def test_goal_swap_is_learnt_with_a_channel_and_not_without(tmp_path):
     for comm, low, high in (("concat", -9, -3.5), ("none", -24, -19)):
         options = {"frames": 50_000, "batch": Budget(size=2048), "minibatch": 256}
@@ -37,6 +38,7 @@ def test_goal_swap_is_learnt_with_a_channel_and_not_without(tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.learning
 def test_one_group_learns_to_tell_another(tmp_path, options, learnt):
     run(tmp_path, **options)
     score = evaluate(*load_run(tmp_path), 200)["return"]
@@ -78,6 +80,7 @@ def test_every_parameter_has_exactly_one_optimiser():
         PPOStepper([learner("small")])
 
 
+@pytest.mark.learning
 def test_memory_is_trained_through_time(tmp_path):
     scores = {}
     for memory in ("none", "gru"):

@@ -44,6 +44,7 @@ def test_the_measured_ratio_is_the_one_asked_for(lives, ratio, frames, minibatch
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_ratio_holds_however_batches_are_made(options, tmp_path):
     own = {"b": {"replay_ratio": 6}}
     last = train(scripted(DEATHS, replay_ratio=4, per_group=own, frames=2000, **options), tmp_path)
@@ -117,12 +118,14 @@ def test_only_qmix_can_represent_the_two_step_optimum(algo, best, tmp_path):
 
 
 @pytest.mark.parametrize("algo", ["iql", "qmix", "masac"])
+@pytest.mark.learning
 def test_a_listener_learns_to_understand_a_speaker(algo, tmp_path):
     own = {"listener": {"comm": "commnet", "hears": ["speaker"]}}
     assert learnt(tmp_path, "toy_envs:Whisper", algo=algo, per_group=own) == 1
 
 
 @pytest.mark.parametrize("algo", ["iql", "vdn"])
+@pytest.mark.learning
 def test_memory_is_learnt_from_sequences(algo, tmp_path):
     options = {"memory": "gru", "sequence_length": 4, "burn_in": 2, "replay": {"alpha": 0.6}}
     assert learnt(tmp_path, "toy_envs:Recall", algo=algo, **options) == 1
@@ -133,6 +136,7 @@ def test_memory_is_learnt_from_sequences(algo, tmp_path):
     [{"algo": "masac"}, {"algo": "maddpg", "critics": 2, "policy_delay": 2, "smoothing": 0.2}],
     ids=str,
 )
+@pytest.mark.learning
 def test_continuous_control_is_learnt(options, tmp_path):
     options |= {"env_kwargs": {"max_steps": 15}, "frames": 4000, "gamma": 0.9}
     trained = learnt(tmp_path, "vmas/simple", **options)
@@ -146,5 +150,6 @@ def test_continuous_control_is_learnt(options, tmp_path):
     assert trained > random + 0.7 * (scripted - random)
 
 
+@pytest.mark.learning
 def test_credit_after_exit_makes_the_heavy_agent_jump(tmp_path):
     assert learnt(tmp_path, "tdmarl/lifeboat", credit_after_exit=True, frames=6000) > 20

@@ -40,6 +40,7 @@ settings_of_a_run = st.fixed_dictionaries(
 
 @settings(max_examples=25)
 @given(st.integers(1, 4), st.integers(1, 3), settings_of_a_run)
+@pytest.mark.slow
 def test_the_plan_is_what_train_does_with_a_fixed_team(a, b, options):
     config = config_for(team(a=a, b=b), **options)
     expected = plan(config)

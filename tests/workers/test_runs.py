@@ -40,6 +40,7 @@ def processes(folder):
 
 
 @both_modes
+@pytest.mark.slow
 def test_an_env_file_reaches_the_workers_and_is_learnt(backend, sync, tmp_path):
     (tmp_path / f"beside_{sync}_{len(backend)}.py").write_text("PAY = 2.0\n")
     (tmp_path / "mine.py").write_text(
@@ -57,6 +58,7 @@ def test_an_env_file_reaches_the_workers_and_is_learnt(backend, sync, tmp_path):
 
 
 @both_modes
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_and_its_episode_never_ends(backend, sync, tmp_path):
     options = {"sync": sync, "frames": 144} | backend
     with pytest.warns(match="a new one takes its place"):
@@ -84,6 +86,7 @@ def test_workers_are_only_replaced_so_often(tmp_path):
     assert have_ended(processes(tmp_path))
 
 
+@pytest.mark.slow
 def test_an_envs_exception_comes_with_its_traceback_after_a_checkpoint(backend, tmp_path):
     with pytest.raises(WorkerError, match=r"(?s)toy_envs.py.*ZeroDivisionError: the simulator"):
         train(fragile(tmp_path, "raise", backend, at=20), tmp_path / "run")
@@ -115,6 +118,7 @@ def test_in_sync_a_resumed_run_equals_one_left_alone(tmp_path):
     ("kind", "number"),
     [("process", signal.SIGINT), ("process", signal.SIGKILL), ("ray", signal.SIGINT)],
 )
+@pytest.mark.slow
 def test_no_process_outlives_the_command(kind, number, tmp_path):
     command = [sys.executable, "-m", "tdmarl", "train", "toy_envs:Countdown", "--out", tmp_path]
     command += ["--workers", "2", "--backend", kind, "--sync", "false", "--batch.size", "64"]
@@ -161,6 +165,7 @@ def test_a_cluster_that_isnt_there_is_named(tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_on_ray_with_more_jobs_than_it_has_room_for(cluster, tmp_path):
     options = {"env": "tdmarl/two_step", "frames": 16, "num_envs": 4, "progress": False}
     runs = sweep(
