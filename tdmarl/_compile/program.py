@@ -2,18 +2,17 @@
 
 import platform
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from tdmarl._compile.cuda import Replayed, can_replay
+from tdmarl._compile.sections import Kernel, compile_in_sections
 from tdmarl._compile.tracer import Tracer, Untraceable
 from tdmarl._utils import compile_graph, compiler_names
 from tdmarl.errors import UsageError
-
-Kernel = Callable[..., Sequence[Tensor]]
 
 _KERNELS: dict[tuple[Any, ...], Kernel] = {}  # traces often differ only in what their inputs are
 _OPTIONS = dict.fromkeys(("size_asserts", "alignment_asserts", "scalar_asserts"), False)
@@ -61,6 +60,7 @@ class Program:
         written, places = tracer.written(), {id(x): i for i, x in enumerate(arguments)}
         distinct = {id(x): x for x in (*outputs, *written)}
         self._module = tracer.finish(list(distinct.values()))
+        self._cuts = tracer.cuts()
         order = {key: i for i, key in enumerate(distinct)}
         self._outputs = [order[id(x)] for x in outputs]
         self._writes = [(places.get(id(x), x), order[id(x)]) for x in written]
@@ -114,8 +114,9 @@ class Program:
         key = *self.identity, torch.get_num_threads(), torch.get_float32_matmul_precision()
         if key not in _KERNELS:
             examples = [x.detach().clone() for x in inputs]
-            _KERNELS[key] = _inductor(
-                self._module, examples, _OPTIONS | (self._cpu_options if on_cpu else {})
+            settings = _OPTIONS | (self._cpu_options if on_cpu else {})
+            _KERNELS[key] = compile_in_sections(
+                self._module, examples, self._cuts, lambda part, x: _inductor(part, x, settings)
             )
         del self._module
         if not any(can_replay(x.device) for x in inputs):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tdmarl._compile.sections import module_of
 from tdmarl._utils import (
     TorchDispatchMode,
     dispatch_modes,
@@ -136,7 +137,24 @@ class Tracer(TorchDispatchMode):
             failed = call(torch.where, (holds, failed, number))
         self.graph.output((*nodes, *[failed] * bool(self.guards)))
         self._drop_unused()
-        return fx.GraphModule({}, _renamed(self.graph))
+        *kept, output = self.graph.nodes
+        return module_of(kept[: len(self.used)], kept[len(self.used) :], output.args[0])
+
+    def cut(self) -> None:
+        """What follows may be a repeat, such as a turn of a loop, and need no compiling."""
+        next(iter(reversed(self.graph.nodes))).meta["cut"] = True
+
+    def cuts(self) -> list[int]:
+        """After `finish`, the positions of the cuts that no tensor crosses and is then written."""
+        crossing, written, found = set[fx.Node](), set[object](), list[int]()
+        for position, node in reversed(list(enumerate(self.graph.nodes, 1))):
+            marked = node.meta.get("cut") and node.op != "placeholder"
+            if marked and written.isdisjoint(x.meta.get("memory") for x in crossing):
+                found.insert(0, position)
+            crossing.discard(node)
+            crossing.update(node.all_input_nodes)
+            written.update(node.meta.get("writes", ()))
+        return found
 
     def _drop_unused(self) -> None:
         """A write in place counts as used if anything after it uses the same memory."""
@@ -149,6 +167,8 @@ class Tracer(TorchDispatchMode):
             ):
                 used.update(source.meta.get("memory") for source in node.all_input_nodes)
             else:
+                if node.meta.get("cut"):
+                    node.prev.meta["cut"] = True
                 self.graph.erase_node(node)
         kept = [node.meta["number"] for node in self.graph.find_nodes(op="placeholder")]
         self.used = sorted(kept)
@@ -232,16 +252,6 @@ class Tracer(TorchDispatchMode):
 
 
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
-
-
-def _renamed(graph: fx.Graph) -> fx.Graph:
-    """With names that don't depend on what was dropped, so that equal graphs have equal code."""
-    fresh, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    for number, node in enumerate(graph.nodes):
-        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        target = f"n{number}" if node.op == "placeholder" else node.target
-        copies[node] = fresh.create_node(node.op, target, args, kwargs, f"n{number}")
-    return fresh
 
 
 def targets_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
