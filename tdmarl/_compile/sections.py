@@ -23,7 +23,9 @@ def compile_in_sections(
 ) -> Kernel:
     """`cuts` are positions among the nodes. No tensor may be written after it has crossed one."""
     *nodes, output = module.graph.nodes
-    bounds = itertools.pairwise([len(inputs), *cuts, len(nodes)] if cuts else [])
+    if not cuts or len(nodes) < _WORTH_SAVING:
+        return compiler(module, inputs)
+    bounds = itertools.pairwise([len(inputs), *cuts, len(nodes)])
     sections = [_section(nodes[start:end]) for start, end in bounds if start < end]
     sizes = [(each.module.code, len(each.module.graph.nodes)) for each in sections]
     if sum(size for _, size in sizes) - sum(dict(sizes).values()) < _WORTH_SAVING:

@@ -124,8 +124,9 @@ def _cut(start: Callable[[], Collector], episodes: int, steps: int) -> TensorDic
             if step == steps:
                 batch.get((keys.NEXT, keys.DONE)).fill_(True)
             for episode in track(batch).cpu():
-                played += [episode] * (int(episode["env"]) in owing)
-                owing.discard(int(episode["env"]))
+                if (env := int(episode["env"])) in owing:
+                    played.append(episode)
+                    owing.remove(env)
             if not owing:
                 break
     return torch.stack(played)

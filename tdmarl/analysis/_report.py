@@ -14,7 +14,7 @@ from tdmarl.analysis._settings import labels, options_of, runs_in
 from tdmarl.analysis._statistics import Estimate, interquartile_mean, probability_of_improvement
 from tdmarl.config import Config
 from tdmarl.errors import UsageError, chosen
-from tdmarl.runs import RunFolder
+from tdmarl.runs import RunFolder, was_paused
 
 ALL_TASKS = "all, normalised"
 _PARTS, _POINTS = 10, 200
@@ -103,11 +103,12 @@ def report(
 
 
 def _finished(folders: list[RunFolder]) -> list[RunFolder]:
+    kept = []
     for folder in folders:
-        folder.read_config()
-    ends = [[{}, *(line for line, _ in folder.lines())][-1] for folder in folders]
-    reasons = [end.get("stop_reason", "received") for end in ends]
-    kept = [x for x, why in zip(folders, reasons, strict=True) if not why.startswith("received")]
+        folder.read_config()  # which refuses a folder that is no run
+        last = [{}, *(line for line, _ in folder.lines())][-1]
+        if "stop_reason" in last and not was_paused(last):
+            kept.append(folder)
     if not kept:
         raise UsageError(f"no run has finished, not {folders[0].path} either; resume it")
     if left := [folder.path for folder in folders if folder not in kept]:

@@ -36,10 +36,13 @@ def labels(runs: Sequence[Options]) -> list[tuple[str, str]]:
     A setting is the algorithm, and the options that differ among its runs on some task. So it
     leaves out the defaults that follow from the algorithm or the env.
     """
-    of_env = [{n: x for n, x in each.items() if n.startswith("env_kwargs.")} for each in runs]
+    of_env = [
+        {n.removeprefix("env_kwargs."): x for n, x in each.items() if n.startswith("env_kwargs.")}
+        for each in runs
+    ]
     of_task = _varying(of_env, [each["env"] for each in runs])
     tasks = [
-        " ".join([each["env"], label_of({n[11:]: own[n] for n in of_task if n in own})]).strip()
+        " ".join([each["env"], label_of({n: own[n] for n in of_task if n in own})]).strip()
         for each, own in zip(runs, of_env, strict=True)
     ]
     varied = _varying(runs, [(task, x["algo"]) for task, x in zip(tasks, runs, strict=True)])

@@ -46,8 +46,8 @@ def run(arguments: list[str]) -> int:
     check_range("seed", options.seed, 0, MAX_SEED)
     video = options.video and checked_video(options.video)
 
-    runs = RunFolder.holding(options.run).seeds()
-    if runs[0].is_run() and runs[0].path != RunFolder.holding(options.run).path:
+    folder = RunFolder.holding(options.run)
+    if (runs := folder.seeds()) != [folder]:
         if video:
             raise UsageError(f"a video is of one run; give one, such as {runs[0].path}")
         return _many(runs, options)

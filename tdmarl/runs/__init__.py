@@ -3,6 +3,7 @@
 from tdmarl.runs._checkpoints import check_saveable as check_saveable
 from tdmarl.runs._export import export_run
 from tdmarl.runs._folder import RunFolder as RunFolder
+from tdmarl.runs._folder import was_paused as was_paused
 from tdmarl.runs._loading import fix_curricula as fix_curricula
 from tdmarl.runs._loading import load_policy as load_policy
 from tdmarl.runs._loading import load_run

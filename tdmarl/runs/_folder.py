@@ -25,6 +25,10 @@ def _stamp_text() -> str:
     return json.dumps({"format_version": FORMAT_VERSION, "tdmarl": tdmarl.__version__})
 
 
+def was_paused(metrics: dict[str, Any]) -> bool:
+    return metrics.get("stop_reason", "").startswith("received")
+
+
 @contextlib.contextmanager
 def _accessing() -> Iterator[None]:
     try:

@@ -7,6 +7,7 @@ from tdmarl.algorithms import Learner, ReplayLearner
 from tdmarl.analysis import evaluate
 from tdmarl.config import Config, EvalConfig, ReplayConfig, StopConfig
 from tdmarl.runs import export_run, load_run
+from tdmarl.runs import was_paused as was_paused
 from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._plan import plan
 from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
@@ -14,7 +15,6 @@ from tdmarl.trainers._stepper import PPOStepper, ReplayStepper, Stepper
 from tdmarl.trainers._sweep import sweep
 from tdmarl.trainers._train import create_seeds as create_seeds
 from tdmarl.trainers._train import resume, train
-from tdmarl.trainers._train import was_paused as was_paused
 
 __all__ = [
     "Config",

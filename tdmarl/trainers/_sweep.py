@@ -15,9 +15,9 @@ from tdmarl._utils import label_of
 from tdmarl.collectors import Workers
 from tdmarl.config import Config, Grid, config_with, dump_config, edited_options, settings_of
 from tdmarl.errors import UsageError, check_range
-from tdmarl.runs import RunFolder
+from tdmarl.runs import RunFolder, was_paused
 from tdmarl.trainers._jobs import Job, run_jobs
-from tdmarl.trainers._train import MAY_CHANGE, check_seeds, checked_config, was_paused
+from tdmarl.trainers._train import MAY_CHANGE, check_seeds, checked_config
 
 _LONGEST_NAME = 120
 

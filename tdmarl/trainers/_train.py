@@ -18,7 +18,7 @@ from tdmarl.collectors import WORKER_OPTIONS, WorkerCollector
 from tdmarl.config import Config, build_env, build_policy, edited_options
 from tdmarl.envs import checked_device
 from tdmarl.errors import UsageError, check_choice
-from tdmarl.runs import RunFolder, load_policy, start_critics, start_from
+from tdmarl.runs import RunFolder, load_policy, start_critics, start_from, was_paused
 from tdmarl.trainers._assembly import (
     acting_policy,
     add_hooks,
@@ -144,19 +144,15 @@ def _as_checkpointed(config: Config, text: str, run: RunFolder) -> Config:
     return dataclasses.replace(config, **own)
 
 
-def was_paused(metrics: dict[str, Any]) -> bool:
-    return metrics.get("stop_reason", "").startswith("received")
-
-
 def checked_config(config: Config) -> Config:
-    check_tools(config)
+    _check_tools(config)
     config, summary = planned(config)
     if config.progress:
         print(summary, file=sys.stderr)
     return config
 
 
-def check_tools(config: Config) -> None:
+def _check_tools(config: Config) -> None:
     if config.compile:
         check_compiler()
     if config.workers and config.backend == "ray":
@@ -177,7 +173,7 @@ def _run(
     saved: dict[str, Any] | None = None,
     pause: Callable[[], str | None] | None = None,
 ) -> dict[str, Any]:
-    check_tools(config)
+    _check_tools(config)
     checked_device(config.device)  # which starts a GPU's generator, so that it is seeded too
     with own_randomness(config.seed), contextlib.ExitStack() as stack:
         seed = derived_seed(config.seed, "training")

@@ -112,7 +112,7 @@ def test_every_fixed_size_space_is_observed_and_learnt_from(space):
     "space", [spaces.Text(5), spaces.Dict(x=spaces.Sequence(spaces.Discrete(2)))], ids=str
 )
 def test_other_spaces_are_refused(space):
-    with pytest.raises(ValueError, match="space, whose values have no fixed size; "):
+    with pytest.raises(ValueError, match=r"space, whose values have no fixed size; (use|pad it)"):
         make_env(Countdown, space=space)
 
 

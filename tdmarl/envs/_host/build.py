@@ -16,7 +16,7 @@ from tdmarl.envs._host.arrays import described
 from tdmarl.envs._host.drivers import Driver, InTurns, Parallel
 from tdmarl.envs._host.gymnasium import Gymnasium, is_team
 from tdmarl.envs._host.layout import Layout
-from tdmarl.envs._host.padding import entries_of, padded
+from tdmarl.envs._host.padding import entries_of, needs_padding, padded
 from tdmarl.envs._host.parallel import in_workers
 from tdmarl.envs._host.vector import MaskedVectorAdapter, VectorAdapter, infos_of
 from tdmarl.envs._options import EnvOptions
@@ -67,11 +67,8 @@ def _from_vector_env(env: gymnasium.vector.VectorEnv, options: EnvOptions) -> En
     first = env.reset(seed=options.seed)
     for name in options.reading.drop:
         check_choice("entry to drop", name, list(entries_of(env.single_observation_space)))
-    seen, is_cut = (
-        env.single_observation_space,
-        options.reading.drop or options.reading.max_entities,
-    )
-    seen = padded(seen, options.reading).space if is_cut else seen
+    seen = env.single_observation_space
+    seen = padded(seen, options.reading).space if needs_padding(options.reading) else seen
     group = Group(["agent_0"], seen, env.single_action_space)
     group = described(group, infos_of(first[1], env.num_envs), options)
     return (MaskedVectorAdapter if group.action_mask else VectorAdapter)(env, first, group, options)

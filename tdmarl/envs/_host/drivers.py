@@ -12,7 +12,7 @@ from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
 
 from tdmarl import keys
 from tdmarl._utils import Reading
-from tdmarl.envs._host.padding import Padded, entries_of, padded
+from tdmarl.envs._host.padding import Padded, entries_of, needs_padding, padded
 from tdmarl.envs._positions import common_start
 from tdmarl.errors import ContractError
 
@@ -47,7 +47,7 @@ class Driver(abc.ABC):
     def __init__(self, env: Any, reading: Reading) -> None:
         self.env, self.unwrapped, self.reading = env, getattr(env, "unwrapped", env), reading
         self._padded: dict[Agent, Padded] = {}
-        self._pads = bool(reading.drop or reading.max_entities)
+        self._pads = needs_padding(reading)
         asks = reading.version > 1 and reading.action_mask is not False
         self._masks = self.method(*_MASK_METHODS) if asks else None
 

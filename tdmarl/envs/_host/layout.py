@@ -11,7 +11,7 @@ from tdmarl.envs._base import Group
 from tdmarl.envs._groups import group_agents, kind_of
 from tdmarl.envs._host.arrays import described
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
-from tdmarl.envs._host.masks import choices
+from tdmarl.envs._host.masks import may_be_late
 from tdmarl.envs._options import EnvOptions
 from tdmarl.errors import ContractError, UsageError, check_choice, unknown
 
@@ -113,9 +113,7 @@ class Layout:
         everyone = [info for some in infos.values() for info in some]
         for name, group in self.groups.items():
             self.groups[name] = described(group, infos[name] or everyone, options)
-        is_open = options.reading.action_mask is None and options.reading.version > 1
-        groups = self.groups.items() if is_open else ()
-        self.may_be_late = [name for name, x in groups if x.action_mask is None and choices(x)]
+        self.may_be_late = [n for n, x in self.groups.items() if may_be_late(x, options.reading)]
         self.assumed = drivers[0].assumed() + [
             f"group {name} has no action mask (reading.action_mask)" for name in self.may_be_late
         ]

@@ -47,6 +47,12 @@ def mask_shapes(group: Group, infos: Iterable[Any], reading: Reading) -> Any:
     return shapes.get((), shapes or None)
 
 
+def may_be_late(group: Group, reading: Reading) -> bool:
+    """Whether the group is assumed to have no mask, and could have one."""
+    is_open = reading.action_mask is None and reading.version > 1
+    return is_open and group.action_mask is None and bool(choices(group))
+
+
 def warn_of_late_mask(infos: Iterable[Any]) -> bool:
     """Returns whether it did."""
     if is_late := any(info and keys.ACTION_MASK in info for info in infos):

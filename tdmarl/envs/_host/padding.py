@@ -22,6 +22,11 @@ class Padded(NamedTuple):
     convert: Callable[[Any], Any]
 
 
+def needs_padding(reading: Reading) -> bool:
+    """Otherwise observations are taken as they are, without `padded`."""
+    return bool(reading.drop or reading.max_entities)
+
+
 def padded(space: Any, reading: Reading, path: tuple[str, ...] = ()) -> Padded:
     name, size = ".".join((keys.OBSERVATION, *path)), reading.max_entities
     if isinstance(space, spaces.Dict | spaces.Tuple):

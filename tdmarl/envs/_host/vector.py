@@ -13,7 +13,7 @@ from tdmarl.envs._base import Group, set_attribute
 from tdmarl.envs._host import arrays as convert
 from tdmarl.envs._host import masks
 from tdmarl.envs._host.base import Arrays, HostEnv, LegalRandomActions
-from tdmarl.envs._host.padding import padded
+from tdmarl.envs._host.padding import needs_padding, padded
 from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._spaces import assemble
 from tdmarl.errors import UsageError
@@ -54,10 +54,9 @@ class VectorAdapter(HostEnv):
         self._first_seed = options.seed
         self._latest, self._is_due = {}, np.zeros(env.num_envs, bool)  # to reset at its next step
         reading, self._weights = options.reading, options.reading.reward_weights
-        is_cut = reading.drop or reading.max_entities
-        self._pad = padded(env.single_observation_space, reading).convert if is_cut else None
-        is_open = reading.action_mask is None and reading.version > 1 and not group.action_mask
-        self._may_be_late = bool(is_open and masks.choices(group))
+        seen = env.single_observation_space
+        self._pad = padded(seen, reading).convert if needs_padding(reading) else None
+        self._may_be_late = masks.may_be_late(group, reading)
         self.assumed = ["the env has no action mask (reading.action_mask)"] * self._may_be_late
 
     def render(self) -> Any:
