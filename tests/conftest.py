@@ -32,7 +32,7 @@ def pytest_runtest_setup(item):
 def interpreted(monkeypatch):
     """Traced graphs run as they are. That tests all but Inductor, in a fraction of its time."""
     monkeypatch.setattr(program, "_KERNELS", {})
-    monkeypatch.setattr(program, "_inductor", lambda module, *_: torch.no_grad()(module.forward))
+    monkeypatch.setattr(program, "inductor", lambda module, *_: torch.no_grad()(module.forward))
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,8 @@ caller must know when a trace still holds.
 from tdmarl._compile.attributes import is_off
 from tdmarl._compile.cuda import Replayed, can_replay
 from tdmarl._compile.function import Compiled, fall_back
+from tdmarl._compile.lockstep import Lockstep, lockstep
+from tdmarl._compile.loop import Loop
 from tdmarl._compile.program import Program, check_compiler
 from tdmarl._compile.rewrites import Rewrites
 from tdmarl._compile.rows import flat, put, written
@@ -16,6 +18,8 @@ from tdmarl._compile.tracer import Tracer, Untraceable, is_tracing, require
 
 __all__ = [
     "Compiled",
+    "Lockstep",
+    "Loop",
     "Program",
     "Replayed",
     "Rewrites",
@@ -28,6 +32,7 @@ __all__ = [
     "flat",
     "is_off",
     "is_tracing",
+    "lockstep",
     "put",
     "require",
     "written",

@@ -1,6 +1,6 @@
 """Compiling a function of rows."""
 
-import warnings
+import contextlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tdmarl._compile.attributes import Attributes, Objects
 from tdmarl._compile.cpu import CpuKernels
-from tdmarl._compile.program import Program, check_compiler
+from tdmarl._compile.program import Program, check_compiler, compiles, warn_once
 from tdmarl._compile.rewrites import Rewrites
 from tdmarl._compile.rows import leaves
 from tdmarl._compile.tracer import Tracer, Untraceable
@@ -21,7 +21,7 @@ _MAX_GRAPHS = 16
 
 
 def fall_back(what: str, reason: object) -> None:
-    warnings.warn(f"{what} isn't compiled, and runs eagerly: {reason}", stacklevel=2)
+    warn_once(f"{what} isn't compiled, and runs eagerly: {reason}")
 
 
 class _Graph(NamedTuple):
@@ -61,13 +61,16 @@ class Compiled:
                 fall_back(self._what, reason)
         return self._function(rows, *options)
 
-    def version(self) -> Hashable | None:
+    def version(self, *, guards: bool = False) -> Hashable | None:
         """Equal for as long as calls run the same graphs; `None` if a call needs the host.
 
-        It brings the tensors of the tunable attributes up to date, as a call does.
+        It brings the tensors of the tunable attributes up to date, as a call does. With `guards`,
+        the caller sees to those.
         """
         graphs = [graph for alike in self._graphs.values() for graph in alike]
-        if self.obstacle or any(g.program.has_guards or g.program.mixes_devices for g in graphs):
+        if self.obstacle or any(
+            (g.program.has_guards and not guards) or g.program.mixes_devices for g in graphs
+        ):
             return None
         return self, *(graph.attributes.changed() for graph in graphs)
 
@@ -92,8 +95,9 @@ class Compiled:
     def _trace(self, rows: Any, options: tuple[Any, ...], device: torch.device) -> _Graph:
         own = tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), rows)
         attributes = Attributes(self._tunable(), self._watched(), device)
+        kernels = CpuKernels() if compiles() else contextlib.nullcontext()
         try:
-            with attributes.recording(), Tracer() as tracer, CpuKernels(), Rewrites(tracer):
+            with attributes.recording(), Tracer() as tracer, kernels, Rewrites(tracer):
                 outputs = self._function(own.copy(), *options)
         except TypeError as error:
             if not attributes.has_tensors:

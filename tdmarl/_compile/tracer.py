@@ -32,15 +32,18 @@ class Untraceable(Exception):
     """The message says what the code does that one graph can't."""
 
 
+def active_tracer() -> "Tracer | None":
+    return next((mode for mode in dispatch_modes() if isinstance(mode, Tracer)), None)
+
+
 def is_tracing() -> bool:
-    return any(isinstance(mode, Tracer) for mode in dispatch_modes())
+    return active_tracer() is not None
 
 
 def require(condition: Tensor) -> None:
     """While tracing: the graph only holds where this does. Elsewhere, the code runs eagerly."""
-    for mode in dispatch_modes():
-        if isinstance(mode, Tracer):
-            mode.guard(condition, "")
+    if (tracer := active_tracer()) is not None:
+        tracer.guard(condition, "")
 
 
 def caller() -> FrameType:
@@ -143,6 +146,17 @@ class Tracer(TorchDispatchMode):
     def cut(self) -> None:
         """What follows may be a repeat, such as a turn of a loop, and need no compiling."""
         next(iter(reversed(self.graph.nodes))).meta["cut"] = True
+
+    @torch.no_grad()
+    def inline(self, module: fx.GraphModule, cuts: list[int], inputs: list[Tensor]) -> Any:
+        """Run and record a finished graph, with its cuts."""
+        interpreter = fx.Interpreter(module)
+        interpreter.args_iter = iter(inputs)
+        for position, node in enumerate(module.graph.nodes, 1):
+            interpreter.env[node] = result = interpreter.run_node(node)
+            if position in cuts:
+                self.cut()
+        return result
 
     def cuts(self) -> list[int]:
         """After `finish`, the positions of the cuts that no tensor crosses and is then written."""

@@ -17,6 +17,7 @@ from tdmarl.algorithms._option import Option as Option
 from tdmarl.algorithms._option import option
 from tdmarl.algorithms._qmix import QMIX
 from tdmarl.algorithms._tied import TIED as TIED
+from tdmarl.algorithms._tied import StepHooks as StepHooks
 from tdmarl.algorithms._tied import TiedGroups as TiedGroups
 from tdmarl.algorithms._tied import tie as tie
 from tdmarl.algorithms._vdn import VDN

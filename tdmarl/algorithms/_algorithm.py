@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchrl.envs import EnvBase
 
+from tdmarl._compile import lockstep
 from tdmarl._utils import Pending
 from tdmarl.algorithms._option import Option, option
 from tdmarl.algorithms._tied import Step, TiedGroups, tie
 from tdmarl.comm_models import Actor, Critic, SuperAgent
-from tdmarl.data import AgentCounts
+from tdmarl.data import AgentCounts, Minibatch, MinibatchSampler
 from tdmarl.errors import UsageError, check_choice
 
 # The share of the initial learning rate, by the share of the run that is over.
@@ -261,6 +262,20 @@ class Algorithm:
         """
         return self.tied.step(minibatch, agents)
 
+    def steps(
+        self, sampler: MinibatchSampler, minibatches: Iterable[Minibatch]
+    ) -> list[Mapping[str, Mapping[str, Tensor]]]:
+        """A `step` on each of a sampler's minibatches. Returns their `metrics`.
+
+        Vectorised runs make them all at once, which is faster. The result then has one entry,
+        whose tensors have a number for each step.
+        """
+        if lockstep() and type(self).step is Algorithm.step:
+            minibatches = list(minibatches)
+            if (metrics := self.tied.repeat(sampler.items, minibatches)) is not None:
+                return [metrics]
+        return [self.step(sampler.take(each), each.agents).metrics for each in minibatches]
+
     def annotate(
         self, function: Callable[[TensorDictBase], TensorDictBase], batch: TensorDictBase
     ) -> None:
@@ -303,7 +318,7 @@ class Algorithm:
     def metrics(self) -> dict[str, float]:
         """The counters, the learning rate, and the means of the loss's entries over the steps."""
         if self._means is None:
-            means = [torch.stack(values).float().mean() for values in self._logged.values()]
+            means = [torch.hstack(values).float().mean() for values in self._logged.values()]
             self._means = dict(
                 zip(
                     self._logged,

@@ -1,4 +1,4 @@
-"""Letting a CUDA graph hold an optimiser's step."""
+"""Letting a graph hold an optimiser's step."""
 
 import contextlib
 import warnings
@@ -7,8 +7,11 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
+from torch.optim.adam import adam
 
 from tdmarl._utils import has_step_hooks
+
+_SETTINGS = "betas", "eps", "weight_decay", "amsgrad", "maximize"
 
 
 class CapturableAdam:
@@ -18,35 +21,64 @@ class CapturableAdam:
         self._optimizer = optimizer
         self._rates: dict[int, tuple[float, Tensor]] = {}
 
-    @contextlib.contextmanager
-    def ready(self) -> Iterator[Hashable | None]:
-        """Gives a value that stays equal while steps launch the same work, or `None` if unknown."""
+    def version(self) -> Hashable | None:
+        """Equal while steps launch the same work, or `None` if that is unknown.
+
+        It brings the tensors of the learning rates up to date.
+        """
         optimizer, groups = self._optimizer, self._optimizer.param_groups
         if (
             type(optimizer) not in (Adam, AdamW)
             or has_step_hooks(optimizer)
             or not all(g["fused"] and isinstance(g["lr"], float) for g in groups)
         ):
+            return None
+        for number, group in enumerate(groups):
+            zero = None, group["params"][0].new_zeros((), dtype=torch.float32)
+            before, tensor = self._rates.get(number, zero)
+            rate = group["lr"]
+            self._rates[number] = rate, tensor if rate == before else tensor.fill_(rate)
+        # Loading a state replaces its tensors.
+        steps = (each["step"].untyped_storage() for each in optimizer.state.values() if each)
+        return repr([[group[name] for name in _SETTINGS] for group in groups]), *steps
+
+    @contextlib.contextmanager
+    def ready(self) -> Iterator[Hashable | None]:
+        """Gives the `version`. A CUDA graph may then hold the optimiser's own step."""
+        if (version := self.version()) is None:
             yield None
             return
+        groups = self._optimizer.param_groups
         usual = [{name: group[name] for name in ("lr", "capturable")} for group in groups]
-        names = "betas", "eps", "weight_decay", "amsgrad", "maximize"
-        settings = repr([[group[name] for name in names] for group in groups])
         for number, group in enumerate(groups):
-            group.update(lr=self._rate(number, group["lr"], group["params"][0]), capturable=True)
+            group.update(lr=self._rates[number][1], capturable=True)
         try:
             with warnings.catch_warnings():  # of the first step, which isn't captured
                 warnings.filterwarnings("ignore", ".*capturable=True")
-                # Loading a state replaces its tensors.
-                yield (
-                    settings,
-                    *(each["step"].untyped_storage() for each in optimizer.state.values() if each),
-                )
+                yield version
         finally:
             for group, options in zip(groups, usual, strict=True):
                 group.update(options)
 
-    def _rate(self, number: int, value: float, like: Tensor) -> Tensor:
-        before, tensor = self._rates.get(number) or (None, torch.zeros((), device=like.device))
-        self._rates[number] = value, tensor
-        return tensor if value == before else tensor.fill_(value)
+    @torch.no_grad()
+    def step(self) -> None:
+        """The optimiser's step as plain operators, which can be traced. Call `version` first."""
+        state = self._optimizer.state
+        for number, group in enumerate(groups := self._optimizer.param_groups):
+            if any(p.grad is not None and not state[p] for g in groups for p in g["params"]):
+                self._optimizer.step()  # which makes its state
+                return
+            own = [p for p in group["params"] if p.grad is not None]
+            moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+            adam(
+                own,
+                [p.grad for p in own],
+                *([state[p][name] for p in own if name in state[p]] for name in moments),
+                foreach=False,
+                fused=False,
+                differentiable=True,  # so that it reads no tensor
+                lr=self._rates[number][1],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                **{name: group[name] for name in (*_SETTINGS[1:], "decoupled_weight_decay")},
+            )

@@ -3,21 +3,24 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
+from torch.nn.utils.rnn import pad_sequence
 
 from tdmarl import keys
-from tdmarl._compile import Compiled, Replayed, Speed, can_replay, is_tracing, put, written
+from tdmarl._compile import Compiled, Loop, Replayed, Speed, can_replay, flat, is_tracing, lockstep, put, written
 from tdmarl._utils import described, foreach_mul
 from tdmarl.algorithms._capturable import CapturableAdam
 from tdmarl.data import cut_off, mark_idle, padded, take
 from tdmarl.errors import UsageError
 from tdmarl.masks import blank
+
+Metrics = dict[str, dict[str, Tensor]]  # by group and name
 
 _SPARE = 1.25
 
@@ -31,6 +34,8 @@ class PaddedSize:
     def fit(self, size: int, *, varies: bool) -> None:
         if size > self.size:
             self.size = math.ceil(size * _SPARE) if varies or self.size else size
+            if lockstep() and self.size > size:  # runs share a kernel if they come to one size
+                self.size = 1 << (self.size - 1).bit_length()
 
 
 def parameters_of(algorithm: Any) -> list[Tensor]:
@@ -60,6 +65,7 @@ class Gradients:
         self._update = self._compiled(self._compute, "the update") if speed.compile else None
         self._writers: dict[Any, Compiled] = {}
         self._replayed = Replayed("the update")
+        self._loop = Loop("the update", fused_products=True)
         self._adams = {each.group: CapturableAdam(each.optimizer) for each in algorithms}
 
     def _compiled(self, function: Callable[..., Any], what: str) -> Compiled:
@@ -78,7 +84,7 @@ class Gradients:
 
     def __call__(
         self, rows: TensorDictBase, groups: tuple[str, ...], moved: tuple[str, ...]
-    ) -> tuple[Tensor, dict[str, dict[str, Tensor]]]:
+    ) -> tuple[Tensor, Metrics]:
         """Step the `moved` groups on the loss of the `groups` that act.
 
         Returns that loss, and metrics by group. `rows` get any `td_error`.
@@ -88,6 +94,9 @@ class Gradients:
         results: Mapping[Any, Tensor]
         if update is None or size > self.rows.size or len(groups) < len(self._algorithms):
             results = self._step(self._compute(rows, groups), moved)
+        elif lockstep():
+            whole, key = _padded(rows, self.rows.size), update.version(guards=True)
+            results = self._step(self._loop.once(lambda: update(whole, groups), whole, key), moved)
         else:
             with contextlib.ExitStack() as stack:
                 versions: list[Any] = [None]
@@ -99,21 +108,54 @@ class Gradients:
                     _padded(rows, self.rows.size),
                     None if None in versions else (*versions, moved),
                 )
-        metrics: dict[str, dict[str, Tensor]] = {group: {} for group in self._algorithms}
         for (group, name), value in results.items():
             if name == keys.TD_ERROR:
                 rows.set((group, name), value[:size])
-            elif group is not None:
+        return self._by_group(results)
+
+    def _by_group(self, results: Mapping[Any, Tensor]) -> tuple[Tensor, Metrics]:
+        metrics: Metrics = {group: {} for group in self._algorithms}
+        for (group, name), value in results.items():
+            if group is not None and name != keys.TD_ERROR:
                 metrics[group][name] = value
         return results[None, "loss"], metrics
 
-    def _step(self, results: Mapping[Any, Tensor], moved: tuple[str, ...]) -> dict[Any, Tensor]:
+    def repeat(self, items: TensorDictBase, indices: list[Tensor]) -> tuple[Tensor, Metrics] | None:
+        """In a lockstep, step all groups on each of `items[indices]`, with no Python in between.
+
+        The results have a number for each step. `None` if the steps must be made one by one.
+        """
+        update, groups, lengths = self._update, tuple(self._algorithms), list(map(len, indices))
+
+        def key() -> Hashable | None:
+            assert update is not None
+            versions = update.version(guards=True), *(x.version() for x in self._adams.values())
+            return None if None in versions else versions
+
+        if update is None or max(lengths) > self.rows.size or key() is None:
+            return None
+        if min(lengths) == self.rows.size:
+            by_step = {"index": torch.stack(indices)}
+        else:
+            index = pad_sequence([*indices, indices[0].new_zeros(self.rows.size)], True, -1)[:-1]
+            by_step = {"index": index.where(index >= 0, index[:, :1]), "real": index >= 0}
+
+        def step(state: Any, given: Mapping[str, Tensor]) -> tuple[Any, dict[Any, Tensor]]:
+            rows = take(items, given["index"])
+            rows = _idle_unless(given["real"], rows) if "real" in given else rows
+            return state, self._step(update(rows, groups), groups, traceable=True)
+
+        return self._by_group(self._loop(step, flat(items), key, len(indices), by_step)[1])
+
+    def _step(
+        self, results: Mapping[Any, Tensor], moved: tuple[str, ...], *, traceable: bool = False
+    ) -> dict[Any, Tensor]:
         """Uses the gradients among `results`, and returns the rest."""
         for group, parameters in self._parameters.items():
             for number, parameter in enumerate(parameters):
                 parameter.grad = results.get((group, number))
         for group in moved:
-            self._algorithms[group].optimizer.step()
+            (self._adams[group] if traceable else self._algorithms[group].optimizer).step()
         return {key: value for key, value in results.items() if isinstance(key[1], str)}
 
     def _compute(self, rows: TensorDictBase, groups: tuple[str, ...]) -> dict[Any, Tensor]:
@@ -158,12 +200,14 @@ class Gradients:
                 function(batch)
             return
         if function not in self._writers:
-            writer = functools.partial(self._written, function)
-            self._writers[function] = self._compiled(writer, function.__name__)
+            entries = functools.partial(self._written, function)
+            self._writers[function] = self._compiled(entries, function.__name__)
         whole = (
             batch if steps == self.steps.size else padded(cut_off(batch.clone()), self.steps.size)
         )
-        put(batch, {name: x[:, :steps] for name, x in self._writers[function](whole).items()})
+        write = functools.partial(writer := self._writers[function], whole)
+        new = self._loop.once(write, whole, writer.version(guards=True)) if lockstep() else write()
+        put(batch, {name: x[:, :steps] for name, x in new.items()})
 
     def _written(self, function: Callable[[Any], Any], batch: TensorDictBase) -> dict[Any, Tensor]:
         with self.speed.autocast(batch.device):
@@ -203,9 +247,11 @@ def _padded(rows: TensorDictBase, size: int) -> TensorDictBase:
     if len(rows) == size:
         return rows
     index = torch.arange(size, device=rows.device)
-    longer = take(rows, index.clamp(max=len(rows) - 1))
-    real = index < len(rows)
-    mark_idle(longer, ~real.view(-1, *[1] * (rows.ndim - 1)).expand(longer.shape))
-    if keys.WEIGHT in longer:
-        longer.set(keys.WEIGHT, blank(longer.get(keys.WEIGHT), real))
-    return longer
+    return _idle_unless(index < len(rows), take(rows, index.clamp(max=len(rows) - 1)))
+
+
+def _idle_unless(real: Tensor, rows: TensorDictBase) -> TensorDictBase:
+    mark_idle(rows, ~real.view(-1, *[1] * (rows.ndim - 1)).expand(rows.shape))
+    if keys.WEIGHT in rows:
+        rows.set(keys.WEIGHT, blank(rows.get(keys.WEIGHT), real))
+    return rows

@@ -1,6 +1,6 @@
 """MAPPO. Yu et al., 2022."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tdmarl.algorithms._algorithm import Algorithm
 from tdmarl.algorithms._option import option
 from tdmarl.comm_models import Actor, Critic
-from tdmarl.data import MinibatchSampler, lean_rows
+from tdmarl.data import Minibatch, MinibatchSampler, lean_rows
 from tdmarl.losses import MAPPOLoss
 
 
@@ -92,19 +92,27 @@ class MAPPO(Algorithm):
             batch = lean_rows(batch, keep_masks=self.is_compiled)
         sampler = MinibatchSampler(batch, self.tied.groups, self.tied.sequence_length)
 
-        for _ in range(self.epochs):
-            minibatches = sampler.epoch(self.minibatch, self.unit, self.remainder)
-            largest = max((len(each.indices) for each in minibatches), default=0)
-            self.expect_minibatches(largest, varies=self.unit == "agent_steps")
-            steps = [self.step(sampler.take(each), each.agents).metrics for each in minibatches]
-            for each in self.tied:
-                used = sum(minibatch.agents.acting[each.group] for minibatch in minibatches)
-                each.dropped_steps += sampler.agents.acting[each.group] - used
-            if any(each.moved_too_far(steps) for each in self.tied):
-                break
+        if all(each.target_kl is None for each in self.tied):
+            self.steps(sampler, self.minibatches(sampler, self.epochs))
+        else:
+            for _ in range(self.epochs):
+                steps = self.steps(sampler, self.minibatches(sampler, 1))
+                if any(each.moved_too_far(steps) for each in self.tied):
+                    break
 
         self.update_normalization(sampler.items)
         return self.metrics()
+
+    def minibatches(self, sampler: MinibatchSampler, epochs: int) -> Iterator[Minibatch]:
+        """Those of some epochs. It counts the steps that they leave out."""
+        for _ in range(epochs):
+            minibatches = sampler.epoch(self.minibatch, self.unit, self.remainder)
+            largest = max((len(each.indices) for each in minibatches), default=0)
+            self.expect_minibatches(largest, varies=self.unit == "agent_steps")
+            for each in self.tied:
+                used = sum(minibatch.agents.acting[each.group] for minibatch in minibatches)
+                each.dropped_steps += sampler.agents.acting[each.group] - used
+            yield from minibatches
 
     def compute_advantages(self, batch: TensorDictBase) -> None:
         """Write values, advantages and value targets into `batch`."""

@@ -1,5 +1,6 @@
 """Groups that must step together, because one's loss trains another's parameters."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,21 +8,33 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from tdmarl._compile import Speed
-from tdmarl.algorithms._gradients import Gradients, parameters_of
+from tdmarl._compile import Speed, lockstep
+from tdmarl.algorithms._gradients import Gradients, Metrics, parameters_of
 from tdmarl.comm_models import distributions
-from tdmarl.data import AgentCounts
+from tdmarl.data import AgentCounts, Minibatch
 from tdmarl.errors import UsageError
 
 TIED = "are tied by shared parameters or a differentiable link, so they update together"
 
-# Gets a minibatch and the function that trains on it, and calls that function.
-StepWrapper = Callable[[TensorDictBase, Callable[[TensorDictBase], Tensor]], Any]
+
+class StepHooks:
+    """What goes round the optimiser steps. A stepper runs its Trainer's hooks here."""
+
+    def around(self, minibatch: TensorDictBase, train: Callable[[Any], Tensor]) -> None:
+        """Calls `train`, which gives the loss, on the minibatch."""
+        train(minibatch)
+
+    def need_each_step(self) -> bool:
+        """If not, steps may be made without `around`."""
+        return False
+
+    def after_steps(self, losses: Tensor) -> None:
+        """Gets the losses of steps that were."""
 
 
 class Step(NamedTuple):
     minibatch: TensorDictBase
-    metrics: dict[str, dict[str, Tensor]]
+    metrics: Metrics
 
 
 class TiedGroups:
@@ -33,7 +46,7 @@ class TiedGroups:
         groups: their names.
         first: the algorithm whose `update` trains them all.
         gradients: computes those of each step, eagerly or compiled.
-        wrapper: goes round each step. A stepper runs its Trainer's hooks there.
+        hooks: go round each step.
         has_normalized: `update_normalization` has been called since this was last cleared.
     """
 
@@ -49,7 +62,7 @@ class TiedGroups:
         roots = [module for each in algorithms for module in _reach(each)]
         self._recurrent = any(getattr(m, "recurrent", False) for r in roots for m in r.modules())
         self.gradients = Gradients(algorithms, roots, speed)
-        self.wrapper: StepWrapper = lambda minibatch, train: train(minibatch)
+        self.hooks = StepHooks()
         self.has_normalized = False
         if len({type(each).update for each in algorithms}) > 1:
             raise UsageError(
@@ -106,15 +119,35 @@ class TiedGroups:
             return total
 
         if active:
-            self.wrapper(minibatch, train)
+            self.hooks.around(minibatch, train)
         return step
+
+    def repeat(self, items: TensorDictBase, minibatches: Sequence[Minibatch]) -> Metrics | None:
+        """In a lockstep, a step on each, all at once. `None` if they must be made one by one."""
+        if not (lockstep() and minibatches) or self.hooks.need_each_step():
+            return None
+        acting = {group: [x.agents.acting[group] for x in minibatches] for group in self.groups}
+        if not all(map(all, acting.values())):
+            return None
+        if (results := self.gradients.repeat(items, [x.indices for x in minibatches])) is None:
+            return None
+        for each in self:
+            each.trained_steps += sum(acting[each.group])
+            each.updates += len(minibatches)
+            each._log(results[1][each.group])
+        self.hooks.after_steps(results[0])
+        return results[1]
+
+    @functools.cached_property
+    def _normalizers(self) -> list[Any]:
+        modules = nn.ModuleList(each.networks for each in self).modules()
+        return [module for module in modules if hasattr(module, "update_normalization")]
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         self.has_normalized = True
-        for module in nn.ModuleList(each.networks for each in self).modules():
-            update = getattr(module, "update_normalization", None)
-            if update and any(p.requires_grad for p in module.parameters()):  # no target network
-                update(batch)
+        for module in self._normalizers:
+            if any(p.requires_grad for p in module.parameters()):  # no target network
+                module.update_normalization(batch)
 
 
 def _reach(algorithm: Any) -> list[nn.Module]:

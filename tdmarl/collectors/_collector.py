@@ -1,7 +1,8 @@
 """A synchronous collector that stays on the env's device."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdmarl import keys
-from tdmarl._compile import Compiled, Replayed, Speed, can_replay, flat, put, written
+from tdmarl._compile import Compiled, Loop, Replayed, Speed, can_replay, flat, lockstep, put, written
 from tdmarl._utils import (
     Pending,
     generator_states,
@@ -29,6 +30,12 @@ from tdmarl.collectors._finite import all_finite
 from tdmarl.collectors._storage import Storage
 from tdmarl.data import count, mark_idle, note_full
 from tdmarl.errors import UsageError
+
+Entries = Mapping[Any, Tensor]
+
+
+class _Broken(Exception):
+    """A rollout can't go on. Its `finish` undoes it."""
 
 
 class Collector(BudgetCollector):
@@ -92,7 +99,7 @@ class Collector(BudgetCollector):
         self._compiled = (
             Compiled(self._written_by_policy, "the policy", watched=modules) if compile else None
         )
-        self._replayed = Replayed("a batch's collection")
+        self._replayed, self._loop = Replayed("a batch's collection"), Loop("collection")
         self._filled, self.is_finite = 0, False
         self._current: TensorDictBase | None = None
         self._storage: Storage | None = None
@@ -166,39 +173,77 @@ class Collector(BudgetCollector):
         can_start = hasattr(type(self.env), "start_rollout") and not self.budget.until_episode_end
         if (rollout := self.env.start_rollout(steps) if can_start else None) is None:
             return False
-        start, actions = self._filled, set(self.env.action_keys)
         randomness = generator_states(self.env.device)
+        play = self._play_together if lockstep() else self._play_alone
+        row, is_finite = play(rollout, dict(sorted(flat(self._current).items())), steps)
+        if not rollout.finish():
+            set_generator_states(randomness)
+            return False
+        self._current, self._filled = self._nested(row), self._filled + steps
+        self.is_finite &= bool(is_finite.get()[0])
+        return True
+
+    def _advance(self, rollout: Any, row: Entries, actions: Container[Any]) -> tuple[Entries, Entries]:
+        """The next row, and what is stored of this step."""
+        assert self._compiled is not None
+        row = {**row, **self._compiled(row, self.exploration_type)}
+        if (results := rollout.step(row)) is None:
+            raise _Broken
+        stored = row | {(keys.NEXT, *key): x for key, x in results[0].items()}
+        return {key: x for key, x in row.items() if key not in actions} | results[1], stored
+
+    def _play_alone(self, rollout: Any, first: Entries, steps: int) -> tuple[Entries, Pending]:
+        """The last row, and whether all is finite."""
+        policy, storage = self._compiled, self._storage
+        assert policy is not None
+        assert storage is not None
+        start, actions = self._filled, set(self.env.action_keys)
         versions = policy.version(), rollout.version(), storage.version(start + steps)
         is_replayed = can_replay(self.env.device) and None not in versions
 
-        def play(given: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
+        def play(given: Entries) -> Entries:
             row = _part(given, "row")
             if is_replayed:
                 rollout.state = _part(given, "env")
-            for t in range(start, start + steps):
-                row = row | policy(row, self.exploration_type)  # type: ignore[operator]
-                if (results := rollout.step(row)) is None:
-                    break
-                storage.write(t, row | {(keys.NEXT, *key): x for key, x in results[0].items()})
-                row = {key: x for key, x in row.items() if key not in actions} | results[1]
+            with contextlib.suppress(_Broken):
+                for t in range(start, start + steps):
+                    row, stored = self._advance(rollout, row, actions)
+                    storage.write(t, stored)
             is_finite = all_finite(storage.data[:, start : start + steps])
             return _parts(row=row, env=rollout.state if is_replayed else {}, finite={(): is_finite})
 
-        given = _parts(
-            row=dict(sorted(flat(self._current).items())), env=rollout.state if is_replayed else {}
-        )
+        given = _parts(row=first, env=rollout.state if is_replayed else {})
         key = (*versions, start, steps, self.exploration_type) if is_replayed else None
         ends = self._replayed(play, given, key, generators=rollout.generators)
         if is_replayed:
             rollout.state = _part(ends, "env")
             storage.note_writes()
-        is_finite = Pending(ends["finite", ()])
-        if not rollout.finish():
-            set_generator_states(randomness)
-            return False
-        self._current, self._filled = self._nested(_part(ends, "row")), start + steps
-        self.is_finite &= bool(is_finite.get()[0])
-        return True
+        return _part(ends, "row"), Pending(ends["finite", ()])
+
+    def _play_together(self, rollout: Any, first: Entries, steps: int) -> tuple[Entries, Pending]:
+        """The same, in the kernels of all runs of a lockstep."""
+        policy, storage, actions = self._compiled, self._storage, set(self.env.action_keys)
+        assert policy is not None
+        assert storage is not None
+        if rollout.version() is None:
+            return self._play_alone(rollout, first, steps)
+
+        def step(state: Entries, _: Entries) -> tuple[Entries, Entries]:
+            row, stored = self._advance(rollout, _part(state, "row"), actions)
+            return _parts(row=row, env=rollout.state), stored | {(): all_finite(stored)}
+
+        def key() -> Hashable | None:
+            versions = policy.version(guards=True), rollout.version()
+            return None if None in versions else (*versions, self.exploration_type)
+
+        state = _parts(row=first, env=dict(sorted(rollout.state.items())))
+        try:
+            ends, rows = self._loop(step, state, key, steps, generators=rollout.generators)
+        except _Broken:
+            return first, Pending(torch.zeros(()))
+        rollout.state = _part(ends, "env")
+        storage.write_steps(self._filled, rows)
+        return _part(ends, "row"), Pending(rows[()].all())
 
     def _play_steps(self, steps: int) -> bool:
         """Returns whether the end of an episode cut the batch short."""

@@ -14,10 +14,12 @@ from tdmarl.masks import blank, groups_in, present, took_part
 _FROM_ENV = {keys.OBSERVATION, keys.REWARD, keys.STATE}
 
 
-def all_finite(batch: TensorDictBase) -> Tensor:
+def all_finite(batch: TensorDictBase | Mapping[tuple[str, ...], Tensor]) -> Tensor:
     """True if all from the env is finite. Empty slots or an overflow may make it false."""
-    sums = [value.sum().float() for key, value in flat(batch).items() if _is_from_env(key, value)]
-    return torch.stack(sums).isfinite().all() if sums else torch.ones((), device=batch.device) > 0
+    entries = flat(batch) if isinstance(batch, TensorDictBase) else batch
+    sums = [value.sum().float() for key, value in entries.items() if _is_from_env(key, value)]
+    zero = next(iter(entries.values())).new_zeros((), dtype=torch.float32)
+    return torch.stack(sums or [zero]).isfinite().all()
 
 
 def _is_from_env(key: tuple[str, ...], value: Tensor) -> bool:

@@ -21,17 +21,26 @@ class Storage:
         what = f"a batch of {len(row) * steps:,} env steps"
         check_fits(row.bytes() * steps, row.device, what, "make batches smaller")
         self.data = row.unsqueeze(1).expand(len(row), steps).clone().refine_names(None, "time")
-        self._columns = list(
-            zip(*(self.data.get(key).unbind(1) for key in self._keys), strict=True)
-        )
+        self._by_time = [self.data.get(key).transpose(0, 1) for key in self._keys]
+        self._columns = list(zip(*(x.unbind() for x in self._by_time), strict=True))
 
     def write(self, t: int, row: Mapping[tuple[str, ...], Tensor]) -> None:
         """`row` has the tensors by their full keys."""
-        if t == len(self._columns):
-            old = self.data
-            self._allocate(old[:, 0], t + t // 2 + 1)
-            self.data[:, :t].update_(old)
+        self._make_room(t + 1)
         foreach_copy_(self._columns[t], [row[key] for key in self._keys])
+
+    def write_steps(self, t: int, rows: Mapping[tuple[str, ...], Tensor]) -> None:
+        """From `t` on. The tensors are `[steps, envs, ...]`."""
+        sources = [rows[key] for key in self._keys]
+        self._make_room(end := t + len(sources[0]))
+        is_whole = end - t == len(self._columns)
+        foreach_copy_(self._by_time if is_whole else [x[t:end] for x in self._by_time], sources)
+
+    def _make_room(self, steps: int) -> None:
+        if steps > (before := len(self._columns)):
+            old = self.data
+            self._allocate(old[:, 0], max(steps, before + before // 2 + 1))
+            self.data[:, :before].update_(old)
 
     def version(self, steps: int) -> Hashable | None:
         """Equal while its tensors stay where they are; `None` if it must grow to hold `steps`."""

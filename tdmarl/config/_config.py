@@ -218,6 +218,12 @@ class Config(Workers, GroupConfig):
         defaults = own_defaults(GroupConfig(algo=given["algo"]).algo, left) if left else {}
         return {name: x for name, x in defaults.items() if x != getattr(self, name)} | given
 
+    def changed(self, changes: Mapping[str, Any]) -> "Config":
+        """A copy with other values for some options."""
+        for name in changes:
+            check_choice("option", name, list(vars(self)))
+        return dataclasses.replace(self, **changes)
+
     def for_group(self, group: str | None, *, settle: bool = True) -> GroupConfig:
         """The options of a group; with `settle`, none of its algorithm's is left open."""
         own = self.per_group.get(group, {}) if group is not None else {}

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._compile import Compiled
+from tdmarl._compile import Compiled, lockstep
 from tdmarl._utils import (
     described,
     or_random,
@@ -323,7 +323,7 @@ class _TaskRollout:
         task = self.task
         following = task._stepped(row[task._group, keys.ACTION])
         done = following[keys.DONE,].reshape(-1)
-        if not reads_are_free(task.device) or done.any():
+        if lockstep() or not reads_are_free(task.device) or done.any():
             task._restarted(done)
         return following, task._row
 

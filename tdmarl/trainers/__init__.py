@@ -13,8 +13,8 @@ from tdmarl.trainers._plan import plan
 from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
 from tdmarl.trainers._stepper import PPOStepper, ReplayStepper, Stepper
 from tdmarl.trainers._sweep import sweep
-from tdmarl.trainers._train import create_seeds as create_seeds
-from tdmarl.trainers._train import resume, train
+from tdmarl.trainers._train import create_seeds, resume, train
+from tdmarl.trainers._vectorized import train_seeds
 
 __all__ = [
     "Config",
@@ -31,6 +31,7 @@ __all__ = [
     "StopConfig",
     "StopOnConvergence",
     "TrainEvery",
+    "create_seeds",
     "evaluate",
     "export_run",
     "load_run",
@@ -38,4 +39,5 @@ __all__ = [
     "resume",
     "sweep",
     "train",
+    "train_seeds",
 ]

@@ -16,6 +16,7 @@ from tdmarl.algorithms import (
     Learner,
     OffPolicyAlgorithm,
     ReplayLearner,
+    StepHooks,
     TiedGroups,
     tie,
 )
@@ -24,7 +25,7 @@ from tdmarl.data import Replay, join
 from tdmarl.errors import UsageError, check_range
 
 
-class Stepper(OptimizationStepper):
+class Stepper(OptimizationStepper, StepHooks):
     """Calls each algorithm's `update` on the batches that a `Trainer` collects.
 
     Give it to a `Trainer` with `optim_steps_per_batch=None` and `loss_module=stepper.losses`. The
@@ -87,7 +88,7 @@ class Stepper(OptimizationStepper):
         # also keep every batch's losses for good.
         trainer.optim_steps_per_batch, trainer.auto_log_optim_steps = 0, False
         for tied in self.tied:
-            tied.wrapper = self._with_hooks
+            tied.hooks = self
         trainer.register_op("batch_process", self._check)
         trainer.register_op("pre_steps_log", self._receive)  # after all batch_process hooks
         trainer.register_op("post_epoch_log", self._update)
@@ -137,10 +138,10 @@ class Stepper(OptimizationStepper):
             self._returned[tied.first.group] = checked_metrics(tied.first, metrics)
             if not tied.has_normalized:
                 tied.update_normalization(own)
-        mean = TensorDict(loss=torch.stack(self._totals).mean()) if self._totals else None
+        mean = TensorDict(loss=torch.hstack(self._totals).mean()) if self._totals else None
         trainer._post_optim_complete_log_hook(trainer._optim_count, mean)
 
-    def _with_hooks(self, minibatch: TensorDictBase, train: Callable[[Any], Tensor]) -> None:
+    def around(self, minibatch: TensorDictBase, train: Callable[[Any], Tensor]) -> None:
         """What the Trainer's own loop does for each step."""
         trainer, self._train = self._trainer, train
         trainer._optim_count += 1
@@ -148,6 +149,15 @@ class Stepper(OptimizationStepper):
         self.step(trainer, minibatch)
         trainer._post_optim_hook()
         trainer._post_optim_log(minibatch)
+
+    def need_each_step(self) -> bool:
+        trainer = self._trainer
+        hooks = trainer._process_optim_batch_ops, trainer._post_optim_ops
+        return any((*hooks, trainer._post_optim_log_ops))
+
+    def after_steps(self, losses: Tensor) -> None:
+        self._trainer._optim_count += len(losses)
+        self._totals.append(losses)
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         self._totals.append(self._train(sub_batch))

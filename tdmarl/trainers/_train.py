@@ -10,14 +10,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tdmarl._compile import check_compiler
+from torchrl.trainers import Trainer
+from tqdm import tqdm
+
+from tdmarl._compile import check_compiler, lockstep
 from tdmarl._remote import check_ray
 from tdmarl._utils import derived_seed, own_randomness
 from tdmarl.algorithms import OffPolicyAlgorithm
 from tdmarl.collectors import WORKER_OPTIONS, WorkerCollector
 from tdmarl.config import Config, build_env, build_policy, edited_options
 from tdmarl.envs import checked_device
-from tdmarl.errors import UsageError, check_choice
+from tdmarl.errors import UsageError
 from tdmarl.runs import RunFolder, load_policy, start_critics, start_from, was_paused
 from tdmarl.trainers._assembly import (
     acting_policy,
@@ -91,15 +94,19 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
 
 
 def go_on(
-    run: RunFolder, changes: Mapping[str, Any], pause: Callable[[], str | None] | None = None
+    run: RunFolder,
+    changes: Mapping[str, Any],
+    pause: Callable[[], str | None] | None = None,
+    bar: tqdm | None = None,
 ) -> dict[str, Any]:
-    """`resume`. With `pause`, that names what stops the run early, in the place of signals."""
+    """`resume`. With `pause`, that names what stops the run early, in the place of signals.
+
+    `bar` is that of all runs of a lockstep.
+    """
     before = run.read_config()
     if run.chosen is not None and run.chosen.parent == run.best.path:
         raise UsageError("the best policy is only weights; start a new run from it, with init_from")
-    for name in changes:
-        check_choice("option", name, list(vars(before)))
-    config = dataclasses.replace(before, **changes).settled()
+    config = before.changed(changes).settled()
     began_with = before.settled()
     for name, value in vars(config).items():
         if name not in MAY_CHANGE and value != getattr(began_with, name):
@@ -125,7 +132,7 @@ def go_on(
         if saved is not None and scored_by[0] != scored_by[1]:  # the old score says nothing now
             saved["training"]["best"] |= {"score": None, "total": 0.0}
             saved["training"]["best"] |= dict.fromkeys(("episodes", "judged"), latest["episodes"])
-        return _run(config, run, saved=saved, pause=pause)
+        return _run(config, run, saved=saved, pause=pause, bar=bar)
 
 
 def _as_checkpointed(config: Config, text: str, run: RunFolder) -> Config:
@@ -172,12 +179,14 @@ def _run(
     is_new: bool = False,
     saved: dict[str, Any] | None = None,
     pause: Callable[[], str | None] | None = None,
+    bar: tqdm | None = None,
 ) -> dict[str, Any]:
     _check_tools(config)
+    traced = dataclasses.replace(config, compile=True) if lockstep() else config
     checked_device(config.device)  # which starts a GPU's generator, so that it is seeded too
     with own_randomness(config.seed), contextlib.ExitStack() as stack:
         seed = derived_seed(config.seed, "training")
-        env = build_env(config, seed, at_most=1 if config.workers else None)
+        env = build_env(traced, seed, at_most=1 if config.workers else None)
         stack.callback(env.close, raise_if_closed=False)
         policy, critics = build_policy(env, config), None
         if saved is not None:
@@ -185,16 +194,16 @@ def _run(
             check_evaluation(config, env, policy)
         elif config.init_from:
             critics = start_from(config.init_from, env, policy)
-        stepper = build_stepper(env, policy, config, run.scratch)
+        stepper = build_stepper(env, policy, traced, run.scratch)
         if critics is not None:
             start_critics(critics, stepper.algorithms.values())
-        collector = build_collector(config, env, acting_policy(policy, stepper), seed)
+        collector = build_collector(traced, env, acting_policy(policy, stepper), seed)
         stack.callback(collector.shutdown)
         config = dataclasses.replace(config, num_envs=collector.num_envs)
         trainer = build_trainer(config, collector, stepper)
         logged_by_hooks = add_hooks(trainer, config)
         pause_when(trainer, pause or signal_watch(stack))
-        metrics = Metrics(stepper, run.metrics, progress=config.progress)
+        metrics = Metrics(stepper, run.metrics, progress=config.progress and bar is None)
         metrics.register(trainer)
         metrics.sources.append(logged_by_hooks)
         if isinstance(collector, WorkerCollector):
@@ -217,6 +226,8 @@ def _run(
             run.write_config(config)
             run.go_back_to(trainer.collected_frames)
             trainer.logger = build_logger(config.logger, run, trainer.collected_frames, stack)
+        if bar is not None:
+            _keep_in_step(trainer, bar)
         try:
             trainer.train()
         except Exception:
@@ -229,6 +240,19 @@ def _run(
             raise evaluation.error
     _warn_if_untrained(config, stepper, metrics.latest)
     return metrics.latest
+
+
+def _keep_in_step(trainer: Trainer, bar: tqdm) -> None:
+    together, shown = lockstep(), 0
+    assert together is not None
+
+    def after_iteration(batch: object) -> None:
+        nonlocal shown
+        together.next_iteration()
+        before, shown = shown, min(trainer.collected_frames, trainer.total_frames)
+        bar.update(shown - before)
+
+    trainer.register_op("post_steps_log", after_iteration)
 
 
 def _warn_if_untrained(config: Config, stepper: Stepper, last: dict[str, Any]) -> None:

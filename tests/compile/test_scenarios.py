@@ -193,7 +193,7 @@ def test_the_start_up_check_catches_a_wrong_graph(interpreted, monkeypatch):
     def wrong(module, *_):
         return lambda *inputs: [x * 1.1 if x.is_floating_point() else x for x in module(*inputs)]
 
-    monkeypatch.setattr(program, "_inductor", wrong)
+    monkeypatch.setattr(program, "inductor", wrong)
     with pytest.warns(match="its compiled step gives another"):
         got = play(Plain, True)[1]
     assert (got == play(Plain, False)[1]).all()

@@ -11,13 +11,13 @@ from tdmarl.envs._vmas.checking import follow
 @pytest.fixture
 def compiled(interpreted, monkeypatch):
     """The code of each graph that is handed to Inductor."""
-    found, interpret = [], program._inductor
+    found, interpret = [], program.inductor
 
     def note(module, *rest):
         found.append(module.code)
         return interpret(module, *rest)
 
-    monkeypatch.setattr(program, "_inductor", note)
+    monkeypatch.setattr(program, "inductor", note)
     monkeypatch.setattr(sections, "_WORTH_SAVING", 1)
     return found
 

@@ -151,9 +151,9 @@ class VmasAdapter(TeamEnv):
         return self.reset_fallback and f"the envs are reset one at a time: {self.reset_fallback}"
 
     def start_rollout(self, steps: int) -> Rollout | None:
-        return (
-            None if self.compile_fallback or self.rollout_obstacle else self._rollouts.start(steps)
-        )
+        if self.compile_fallback or self.rollout_obstacle:
+            return None
+        return self._rollouts.start(steps, self._latest or {})
 
     def compile_step(self) -> None:
         name = type(self.raw_env.scenario).__name__

@@ -7,7 +7,7 @@ from torch import Tensor
 from vmas.simulator.environment import Environment
 
 from tdmarl._compile import Program, Tracer, Untraceable, check_compiler, fall_back
-from tdmarl._utils import storage_of
+from tdmarl._utils import storage_of, without_dispatch_modes
 from tdmarl.envs._base import Entries
 from tdmarl.envs._vmas import checking
 from tdmarl.envs._vmas.contacts import VmasRewrites
@@ -115,7 +115,8 @@ class CompiledStep:
         layout = *[(x.shape, x.dtype) for x in (*actions, *tensors)], *checking.sharing(tensors)
         if layout not in self._traces:
             self._check_limits()
-            self._traces[layout] = self._trace(self._watch, actions, tensors)
+            with without_dispatch_modes():  # a `Loop` may be tracing
+                self._traces[layout] = self._trace(self._watch, actions, tensors)
         return self._watch, tensors, self._traces[layout]
 
     def find_or_give_up(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._compile import Compiled, Untraceable
+from tdmarl._compile import Compiled, Untraceable, lockstep
 from tdmarl._utils import Pending, reads_are_free, to_device, version_of
 from tdmarl.envs._base import Entries
 from tdmarl.envs._vmas.compiled import CompiledStep
@@ -61,20 +61,20 @@ class Rollouts:
         self._select = Compiled(self._selected, "the reset")
         self._actions: list[Tensor] = []  # the latest, for their shapes
 
-    def start(self, steps: int) -> Self | None:
+    def start(self, steps: int, latest: Entries) -> Self | None:
         """After one that fails, the next few aren't tried, as they would likely fail too."""
         self._pause -= 1
         if self._pause >= 0:
             return None
-        self._steps, self._may_look = steps, reads_are_free(self._device)
+        self._steps, self._may_look = steps, reads_are_free(self._device) and not lockstep()
         self._depth = max(self._depth, steps // int(self._step.env.max_steps or steps) + 1)
         self._trace: Any = None
         self._tensors: list[Tensor] = []
         self._was_reset = False
         self._pools: list[Pool] = []
-        self._flags: list[Tensor] = []
+        self._flags = [] if self._may_look else [torch.zeros((), dtype=torch.bool, device=self._device)]
         self._holds, self._first = True, None
-        self._latest: Entries = {}
+        self._latest = {key: x for key, x in latest.items() if key[-1] != keys.REWARD}
         if self._actions and not self._may_look:  # so that the steps do nothing but launch work
             self._first = self._find(self._actions)
             self._holds = not isinstance(self._first, str) and self._load_pools()
@@ -88,14 +88,15 @@ class Rollouts:
 
     @property
     def state(self) -> Entries:
-        failed = {_FAILED: torch.stack(self._flags).any()} if self._flags else {}
+        if len(self._flags) > 1:
+            self._flags = [torch.stack(self._flags).any()]
         tensors = {(_STATE, str(i)): x for i, x in enumerate(self._tensors)}
-        return self._latest | self._position | tensors | failed
+        return self._latest | self._position | tensors | {_FAILED: self._flags[0]}
 
     @state.setter
     def state(self, entries: Entries) -> None:
         rest = dict(entries)
-        self._flags = [rest.pop(_FAILED)] if _FAILED in rest else []
+        self._flags = [rest.pop(_FAILED)]
         self._position = {key: rest.pop(key) for key in (_POOL, _USED)}
         self._replace([rest.pop((_STATE, str(i))) for i in range(len(self._tensors))])
         self._latest, self._trace, self._was_reset = rest, None, False

@@ -1,0 +1,93 @@
+"""Training run folders as one program."""
+
+import contextlib
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from tdmarl._compile import Lockstep, check_compiler
+from tdmarl.config import Config
+from tdmarl.envs import checked_device
+from tdmarl.errors import UsageError
+from tdmarl.runs import RunFolder
+from tdmarl.trainers._assembly import signal_watch
+from tdmarl.trainers._train import go_on
+
+Job = tuple[Path, Mapping[str, Any]]  # a run folder, and the options that change as it resumes
+Result = dict[str, Any] | str  # the last metrics, or in one line what went wrong
+Pause = Callable[[], str | None]
+
+
+def check_vectorizable(config: Config) -> None:
+    if config.workers:
+        raise UsageError("vectorised runs collect in one process; set workers to 0, or use a sweep")
+    if config.logger == "wandb":
+        raise UsageError("wandb logs one run in each process; choose another logger, or use a sweep")
+
+
+def train_seeds(path: str | Path, **changes: Any) -> dict[Path, Result]:
+    """Train the runs of a folder from `create_seeds` as one program, each from where it is.
+
+    A run that fails is stopped, and the others go on. `docs/experiments.md` says what is shared.
+
+    Args:
+        path: the folder of the seeds.
+        **changes: as for `resume`.
+
+    Returns:
+        By run folder, its last metrics; or if it failed, the cause as text.
+
+    Examples:
+        >>> import tempfile
+        >>> from tdmarl.trainers import create_seeds
+        >>> config = Config(env="tdmarl/two_step", num_envs=8, frames=64, progress=False)
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     create_seeds(config, out, [0, 1])
+        ...     {run.name: last["env_steps"] for run, last in train_seeds(out).items()}
+        {'seed_0': 64, 'seed_1': 64}
+    """
+    jobs = [(run.path, changes) for run in RunFolder(path).seeds()]
+    with contextlib.ExitStack() as stack:
+        results = train_together(jobs, signal_watch(stack))
+    return {path: result for (path, _), result in zip(jobs, results, strict=True)}
+
+
+def train_together(jobs: Sequence[Job], pause: Pause, *, to_files: bool = False) -> list[Result]:
+    """With `to_files`, what a run prints goes to its `output.txt`."""
+    configs = [RunFolder(path).read_config().changed(changes) for path, changes in jobs]
+    for config in configs:
+        check_vectorizable(config)
+    checked_device(configs[0].device)  # so that each run finds the GPU's generator, and has its own
+    if configs[0].compile:
+        check_compiler()
+    frames = sum(config.frames for config in configs)
+    is_shown = configs[0].progress and not to_files
+    with tqdm(total=frames, unit=" steps", unit_scale=True, disable=not is_shown) as bar:
+        runs = [functools.partial(train_one, job, pause, to_files, bar) for job in jobs]
+        return Lockstep(compile=configs[0].compile).run(runs)
+
+
+def train_one(job: Job, pause: Pause, to_file: bool, bar: tqdm | None = None) -> Result:
+    run, changes = RunFolder(job[0]), job[1]
+    try:
+        with contextlib.ExitStack() as stack:
+            if to_file:
+                file = stack.enter_context(run.output.open("a", 1, encoding="utf-8"))
+                stack.enter_context(contextlib.redirect_stdout(file))
+                stack.enter_context(contextlib.redirect_stderr(file))
+            try:
+                return go_on(run, changes, pause, bar)
+            except (Exception, SystemExit):
+                with run.output.open("a", encoding="utf-8") as file:
+                    traceback.print_exc(file=file)
+                raise
+    except (Exception, SystemExit) as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[-300:]
+        if not to_file:
+            tqdm.write(f"tdmarl: {run.path} failed: {cause}", sys.stderr)
+        return cause
