@@ -1,6 +1,7 @@
 """Several runs in one program: each is a coroutine, and they meet for their tensor work."""
 
 import contextvars
+import gc
 import random
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -15,6 +16,9 @@ from torchrl.envs import exploration_type, set_exploration_type
 Work = Callable[[list[Any]], Sequence[Any]]
 
 _CURRENT = contextvars.ContextVar["Lockstep | None"]("lockstep", default=None)
+# The runs' graphs are many small objects that stay. To search them all for garbage as often as
+# Python does would take a tenth of the time.
+_GC_THRESHOLDS = 10_000, 10, 100
 
 
 def lockstep() -> "Lockstep | None":
@@ -75,6 +79,8 @@ class Lockstep:
     def run(self, functions: Sequence[Callable[[], Any]]) -> list[Any]:
         """What each returns, or the `Exception` that ended it."""
         own, self._runs = _Globals(), [_Run(self._within(function)) for function in functions]
+        self._places, thresholds = list(self._runs), gc.get_threshold()
+        gc.set_threshold(*_GC_THRESHOLDS)
         try:
             for run in self._runs:
                 self._go_on(run, run.switch)
@@ -89,6 +95,7 @@ class Lockstep:
                 if run:  # it has started, and not ended
                     self._go_on(run, run.throw)
             own.restore()
+            gc.set_threshold(*thresholds)
         return [run.result for run in self._runs]
 
     def _within(self, function: Callable[[], Any]) -> Callable[[], Any]:
@@ -111,12 +118,12 @@ class Lockstep:
         meetings: dict[_Run, Any] = {run: run.waits_for for run in runs}
         first = meetings[runs[0]]
         try:
-            answers = first.work([meetings.get(run, first).request for run in self._runs])
+            answers = first.work([meetings.get(run, first).request for run in self._places])
         except Exception as error:
             for run in runs:  # to find the one at fault
                 self._serve([run]) if len(runs) > 1 else self._go_on(run, run.throw, error)
             return
-        for run, answer in zip(self._runs, answers, strict=True):
+        for run, answer in zip(self._places, answers, strict=True):
             if run in meetings:
                 self._go_on(run, run.switch, answer)
 
@@ -129,6 +136,10 @@ class Lockstep:
             return run.parent.switch()
         finally:
             run.waits_for = None
+
+    def leave(self) -> None:
+        """From within a run that turns out to have nothing to do, before any meeting."""
+        self._places = [run for run in self._places if run is not getcurrent()]
 
     def next_iteration(self) -> None:
         """From within a run. Those that lag are served first, so that all stay in step."""

@@ -82,8 +82,12 @@ class Loop:
         with Tracer() as tracer:
             after, results = step(state, given)
         try:
-            if after.keys() == state.keys() and _layout({k: after[k] for k in state}) == _layout(state):
-                self._graphs[kind] = _Repeated(tracer, state, given, after, results, self._fused_products)
+            if after.keys() == state.keys() and _layout({k: after[k] for k in state}) == _layout(
+                state
+            ):
+                self._graphs[kind] = _Repeated(
+                    tracer, state, given, after, results, self._fused_products
+                )
         except Untraceable as reason:
             self._give_up(reason)
         return after, results
@@ -109,14 +113,18 @@ class _Repeated(Program):
     """A traced step, and how its outputs lead back to its inputs."""
 
     def __init__(
-        self, tracer: Tracer, state: Entries, given: Entries, after: Entries, results: Entries, fused: bool
+        self,
+        tracer: Tracer,
+        state: Entries,
+        given: Entries,
+        after: Entries,
+        results: Entries,
+        fused: bool,
     ) -> None:
         self._replaced = [name for name, x in state.items() if after[name] is not x]
         self._names = list(results)
         outputs = [*(after[name] for name in self._replaced), *results.values()]
-        super().__init__(
-            tracer, [*state.values(), *given.values()], outputs, fused_products=fused
-        )
+        super().__init__(tracer, [*state.values(), *given.values()], outputs, fused_products=fused)
         slots = {id(tracer.inputs[number]): slot for slot, number in enumerate(tracer.used)}
         sources = [*(state[name] for name in self._replaced), *tracer.written()]
         self._ends = [*self._outputs[: len(self._replaced)], *(i for _, i in self._writes)]

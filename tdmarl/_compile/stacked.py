@@ -56,7 +56,9 @@ class Stacked:
             for i, column in enumerate(columns)
         }
         if self._kernel is None:
-            self._kernel = self._build([x[0] if i in wiring.by_step else x for i, x in inputs.items()])
+            self._kernel = self._build(
+                [x[0] if i in wiring.by_step else x for i, x in inputs.items()]
+            )
         if isinstance(self._kernel, Untraceable):
             raise self._kernel
         key = count if can_replay(inputs[0].device) else None

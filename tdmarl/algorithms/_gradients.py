@@ -13,7 +13,18 @@ from torch.nn.utils import get_total_norm
 from torch.nn.utils.rnn import pad_sequence
 
 from tdmarl import keys
-from tdmarl._compile import Compiled, Loop, Replayed, Speed, can_replay, flat, is_tracing, lockstep, put, written
+from tdmarl._compile import (
+    Compiled,
+    Loop,
+    Replayed,
+    Speed,
+    can_replay,
+    flat,
+    is_tracing,
+    lockstep,
+    put,
+    written,
+)
 from tdmarl._utils import described, foreach_mul
 from tdmarl.algorithms._capturable import CapturableAdam
 from tdmarl.data import cut_off, mark_idle, padded, take

@@ -32,7 +32,13 @@ def run(arguments: list[str]) -> int:
     parser.add_argument(
         "--jobs",
         type=Count | None,
-        help="Runs at once. By default one for each core, or 1 on a GPU.",
+        help="Programs at once. By default one for each core, or 1 on a GPU.",
+    )
+    parser.add_argument(
+        "--vectorize",
+        type=bool,
+        default=True,
+        help="On VMAS and tasks, train runs that differ only in numbers as one program.",
     )
     options = parse_options(parser, arguments)
     if not (out := options.pop("out")):

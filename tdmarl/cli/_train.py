@@ -8,7 +8,7 @@ from tdmarl.cli._options import parse_run
 from tdmarl.config import Config, Parser, dump_config
 from tdmarl.errors import UsageError
 from tdmarl.runs import RunFolder
-from tdmarl.trainers import create_seeds, resume, train, was_paused
+from tdmarl.trainers import create_seeds, resume, train, train_seeds, was_paused
 
 
 def _parse(arguments: list[str]) -> tuple[Config, list[Any]]:
@@ -21,7 +21,10 @@ def _parse(arguments: list[str]) -> tuple[Config, list[Any]]:
     parser.add_argument(
         "--seeds", type=list[int], help="One run for each, such as [0,1,2], in DIR/seed_N."
     )
-    return parse_run(parser, arguments, ["out", "seeds", "resume"])
+    parser.add_argument(
+        "--vectorize", type=bool | None, help="Train the seeds as one program, not one by one."
+    )
+    return parse_run(parser, arguments, ["out", "vectorize", "seeds", "resume"])
 
 
 def run(arguments: list[str]) -> int:
@@ -29,22 +32,29 @@ def run(arguments: list[str]) -> int:
         flag, equals, value = word.partition("=")
         if flag == "--resume" and (path := value if equals else "".join(arguments[i + 1 : i + 2])):
             return _resume(path, arguments)
-    config, (out, seeds, _) = _parse(arguments)
+    config, (out, vectorize, seeds, _) = _parse(arguments)
     if not out:
         raise UsageError("no run folder given; add --out DIR")
+    if seeds is None and vectorize:
+        raise UsageError("--vectorize trains several seeds at once; add --seeds '[0,1,2]'")
     if seeds is None:
         return _report(train(config, out), out)
-    create_seeds(config, out, seeds)
+    create_seeds(config, out, seeds, vectorize=bool(vectorize))
     return _resume(out, [])
 
 
 def _resume(path: str, arguments: list[str]) -> int:
-    for folder in RunFolder.holding(path).seeds():
+    whole, changes = RunFolder.holding(path), dict[str, Any]()
+    for folder in (folders := whole.seeds()):
         before = folder.read_config()
-        config, (out, *_) = _parse(["--config", dump_config(before), *arguments])
+        config, (out, vectorize, *_) = _parse(["--config", dump_config(before), *arguments])
         if out and Path(out).expanduser().resolve() != Path(path).expanduser().resolve():
             raise UsageError("a run continues in its own folder; leave --out out")
-        changes = {name: new for name, new in vars(config).items() if new != getattr(before, name)}
+        changes |= {name: new for name, new in vars(config).items() if new != getattr(before, name)}
+    if folders != [whole] and (whole.vectorized.exists() if vectorize is None else vectorize):
+        results = train_seeds(path, **changes)
+        return max(1 if isinstance(x, str) else _report(x, run, path) for run, x in results.items())
+    for folder in folders:
         last = resume(folder.chosen or folder.path, **changes)
         if status := _report(last, folder.path, path if folder.chosen is None else folder.path):
             return status

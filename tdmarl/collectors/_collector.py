@@ -12,7 +12,17 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdmarl import keys
-from tdmarl._compile import Compiled, Loop, Replayed, Speed, can_replay, flat, lockstep, put, written
+from tdmarl._compile import (
+    Compiled,
+    Loop,
+    Replayed,
+    Speed,
+    can_replay,
+    flat,
+    lockstep,
+    put,
+    written,
+)
 from tdmarl._utils import (
     Pending,
     generator_states,
@@ -183,7 +193,9 @@ class Collector(BudgetCollector):
         self.is_finite &= bool(is_finite.get()[0])
         return True
 
-    def _advance(self, rollout: Any, row: Entries, actions: Container[Any]) -> tuple[Entries, Entries]:
+    def _advance(
+        self, rollout: Any, row: Entries, actions: Container[Any]
+    ) -> tuple[Entries, Entries]:
         """The next row, and what is stored of this step."""
         assert self._compiled is not None
         row = {**row, **self._compiled(row, self.exploration_type)}

@@ -1,11 +1,11 @@
 """Minibatches of whole rows, or of whole sequences of them."""
 
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
@@ -88,10 +88,12 @@ class MinibatchSampler:
             check_choice("group", group, groups_in(batch))
         self.items = batch.reshape(-1) if sequence_length is None else _cut(batch, sequence_length)
         table, self._device = tally(self.items, self._groups), flag(batch, keys.IDLE).device
-        counts = table.reshape(len(self.items), -1, table.shape[-1]).sum(1)
+        counts = table.reshape(len(self.items), -1, table.shape[-1])
+        counts = counts[:, 0] if counts.shape[1] == 1 else counts.sum(1)
         (self._real,) = np.nonzero(counts[:, 0])
         self._counts = counts[self._real]
-        _, self.env_steps, self.agents = self._minibatch(torch.empty(0), self._counts)
+        totals = np.einsum("ij->j", self._counts).tolist()  # several times as fast as sum
+        self.env_steps, self.agents = totals[0], AgentCounts.from_tally(totals, self._groups)
 
     def epoch(
         self, size: int, unit: str = "env_steps", remainder: str = "spread"
@@ -102,18 +104,20 @@ class MinibatchSampler:
         check_choice("remainder", remainder, REMAINDERS)
         columns = slice(1) if unit == "env_steps" else slice(1, 1 + len(self._groups))
         parts = partition(self._counts[:, columns].sum(-1), size, remainder, unit)
-        parts = list(map(np.sort, parts))  # rows are gathered faster in the order of their memory
-        order = to_device(self._real[np.concatenate(parts)], self._device)
-        indices = order.split([len(part) for part in parts])
-        pairs = zip(indices, parts, strict=True)
-        return [self._minibatch(i, self._counts.take(part, 0)) for i, part in pairs if len(part)]
+        # Rows are gathered faster in the order of their memory.
+        order = np.concatenate([np.sort(part) for part in parts])
+        if not (sizes := [len(part) for part in parts if len(part)]):
+            return []
+        indices = to_device(self._real[order], self._device).split(sizes)
+        starts = list(itertools.accumulate(sizes[:-1], initial=0))
+        totals = np.add.reduceat(self._counts.take(order, 0), starts).tolist()
+        return [
+            Minibatch(index, each[0], AgentCounts.from_tally(each, self._groups))
+            for index, each in zip(indices, totals, strict=True)
+        ]
 
     def take(self, minibatch: Minibatch) -> TensorDictBase:
         return take(self.items, minibatch.indices)
-
-    def _minibatch(self, indices: Tensor, counts: np.ndarray) -> Minibatch:
-        totals = np.einsum("ij->j", counts).tolist()  # several times as fast as sum
-        return Minibatch(indices, totals[0], AgentCounts.from_tally(totals, self._groups))
 
 
 def lean_rows(batch: TensorDictBase, *, keep_masks: bool = False) -> TensorDictBase:

@@ -1,5 +1,6 @@
 """Splitting items of unequal weight into minibatches of equal weight. This runs on the host."""
 
+import itertools
 import math
 
 import numpy as np
@@ -48,11 +49,12 @@ def partition(weights: np.ndarray, size: int, remainder: str, unit: str) -> list
 def _balance(items: np.ndarray, weights: np.ndarray, parts: int) -> list[np.ndarray]:
     """Heaviest first, each item goes to the lightest part: the parts differ by at most one item."""
     weights = weights[items]
-    kinds = np.unique(weights)[::-1]
-    if len(kinds) <= 1:
-        return np.array_split(items, parts)
+    if (weights == weights[:1]).all():
+        size, longer = divmod(len(items), parts)
+        bounds = [size * i + min(i, longer) for i in range(parts + 1)]
+        return [items[start:end] for start, end in itertools.pairwise(bounds)]
     loads, owner = np.zeros(parts, int), np.zeros(len(items), int)
-    for weight in kinds:
+    for weight in np.unique(weights)[::-1]:
         (alike,) = np.nonzero(weights == weight)
         if weight == 0:
             owner[alike] = np.arange(len(alike)) % parts

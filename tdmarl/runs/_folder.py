@@ -54,6 +54,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.output = self.path / "output.txt"  # of a sweep's run
         self.sweep = self.path / "sweep.json"  # in the folder of a whole sweep
+        self.vectorized = self.path / "vectorized.json"  # in a folder of seeds that train so
         self.checkpoints = Checkpoints(self.path / "checkpoints", keep=2)
         self.best = Checkpoints(self.path / "best", keep=2)
         self.chosen: Path | None = None
@@ -107,8 +108,10 @@ class RunFolder:
         with self._draft() as draft:
             RunFolder(draft).write_config(config)
 
-    def create_seeds(self, configs: Sequence[Config]) -> None:
+    def create_seeds(self, configs: Sequence[Config], *, vectorize: bool = False) -> None:
         with self._draft() as draft:
+            if vectorize:
+                RunFolder(draft).vectorized.write_text(_stamp_text(), encoding="utf-8")
             for config in configs:
                 (run := RunFolder(draft / f"seed_{config.seed}")).path.mkdir()
                 run.write_config(config)

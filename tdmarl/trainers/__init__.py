@@ -11,10 +11,10 @@ from tdmarl.runs import was_paused as was_paused
 from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._plan import plan
 from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
+from tdmarl.trainers._seeds import create_seeds, train_seeds
 from tdmarl.trainers._stepper import PPOStepper, ReplayStepper, Stepper
 from tdmarl.trainers._sweep import sweep
-from tdmarl.trainers._train import create_seeds, resume, train
-from tdmarl.trainers._vectorized import train_seeds
+from tdmarl.trainers._train import resume, train
 
 __all__ = [
     "Config",

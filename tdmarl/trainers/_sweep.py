@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -13,13 +13,24 @@ from tqdm import tqdm
 
 from tdmarl._utils import label_of
 from tdmarl.collectors import Workers
-from tdmarl.config import Config, Grid, config_with, dump_config, edited_options, settings_of
+from tdmarl.config import (
+    DECLARED,
+    Config,
+    Grid,
+    config_with,
+    dump_config,
+    edited_options,
+    settings_of,
+)
+from tdmarl.envs import is_vectorised
 from tdmarl.errors import UsageError, check_range
 from tdmarl.runs import RunFolder, was_paused
-from tdmarl.trainers._jobs import Job, run_jobs
-from tdmarl.trainers._train import MAY_CHANGE, check_seeds, checked_config
+from tdmarl.trainers._jobs import run_jobs
+from tdmarl.trainers._seeds import Job, check_seeds, vectorize_obstacle
+from tdmarl.trainers._train import MAY_CHANGE, checked_config
 
 _LONGEST_NAME = 120
+_MOST_RUNS_IN_A_PROGRAM = 64
 
 
 class Outcome(NamedTuple):
@@ -43,6 +54,7 @@ def sweep(
     seeds: Sequence[int] | None = None,
     draws: int | None = None,
     jobs: int | None = None,
+    vectorize: bool = True,
     **options: Any,
 ) -> list[Outcome]:
     """Train each setting with each seed, side by side, in `out/SETTING/seed_N`.
@@ -57,8 +69,10 @@ def sweep(
         seeds: by default the option `seed` alone.
         draws: draw this many settings from each grid, by the option `seed`. An option may then have
             a range, as `{"low": 1e-4, "high": 1e-2, "log": True}`.
-        jobs: how many train at once. By default one for each core, or one on a GPU. They are
-            processes, or with the option `backend="ray"`, Ray's actors.
+        jobs: how many programs train at once. By default one for each core, or one on a GPU. They
+            are processes, or with the option `backend="ray"`, Ray's actors.
+        vectorize: on VMAS and tasks, runs that differ only in their seed and in their algorithm's
+            real numbers share a program.
         **options: keywords of `Config` that the settings share.
 
     Examples:
@@ -82,14 +96,15 @@ def sweep(
         for name in settings
         for config in configs[name]
     }
-    work = [_job(RunFolder(path), config) for path, config in runs.items()]
+    work = [(_job(RunFolder(path), config), config) for path, config in runs.items()]
     folder.create_sweep()
     with folder.locked():
         for path, config in runs.items():
             if not RunFolder(path).is_run():
                 RunFolder(path).create(config)
         at_once = jobs or min(map(_room_for, runs.values()))
-        results = _trained(work, at_once, where, folder, options.get("progress", True))
+        programs = _programs(work, at_once) if vectorize else [[job] for job, _ in work]
+        results = _trained(programs, at_once, where, folder, options.get("progress", True))
     return [
         Outcome(path, settings[path.parent.name], config.seed, *results.get(path, ({}, None)))
         for path, config in runs.items()
@@ -139,17 +154,44 @@ def _job(run: RunFolder, config: Config) -> Job:
     return run.path, {name: getattr(config, name) for name in MAY_CHANGE}
 
 
+def _programs(work: Sequence[tuple[Job, Config]], at_once: int) -> list[list[Job]]:
+    """Runs that can share kernels, in as few programs as keep `at_once` workers busy."""
+    alike: dict[object, list[Job]] = {}
+    for job, config in work:
+        shares = is_vectorised(config.env) and not vectorize_obstacle(config)
+        alike.setdefault(_structure(config) if shares else job[0], []).append(job)
+    programs = []
+    for jobs in alike.values():
+        count = max(-(-at_once // len(alike)), -(-len(jobs) // _MOST_RUNS_IN_A_PROGRAM))
+        programs += [jobs[first::count] for first in range(min(count, len(jobs)))]
+    return programs
+
+
+def _structure(config: Config) -> str:
+    """Without the numbers that a graph takes as inputs. A 0 is part of the graph."""
+
+    def masked(options: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:
+        own = {
+            n: float if n in names and isinstance(x, float) and x else x for n, x in options.items()
+        }
+        kwargs = options.get("algo_kwargs")
+        return own | {"algo_kwargs": kwargs and masked(kwargs, kwargs)}
+
+    per_group = {group: masked(own, DECLARED) for group, own in config.per_group.items()}
+    return repr(masked(vars(config), DECLARED) | {"seed": None, "per_group": per_group})
+
+
 def _room_for(config: Config) -> int:
     is_on_cpu = config.device.startswith("cpu")
     return max(1, torch.get_num_threads() // max(1, config.workers)) if is_on_cpu else 1
 
 
 def _trained(
-    work: Sequence[Job], at_once: int, where: Workers, folder: RunFolder, progress: bool
+    programs: list[list[Job]], at_once: int, where: Workers, folder: RunFolder, progress: bool
 ) -> dict[Path, tuple[dict[str, Any], str | None]]:
     results: dict[Path, Any] = {}
-    with tqdm(total=len(work), unit=" runs", disable=not progress) as bar:
-        for path, result in run_jobs(work, at_once, where, folder.path / ".pause"):
+    with tqdm(total=sum(map(len, programs)), unit=" runs", disable=not progress) as bar:
+        for path, result in run_jobs(programs, at_once, where, folder.path / ".pause"):
             results[path] = ({}, result) if isinstance(result, str) else (result, None)
             if isinstance(result, str):
                 bar.write(f"tdmarl: {path} failed: {result}", sys.stderr)

@@ -6,7 +6,7 @@ import importlib.util
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -64,20 +64,6 @@ def train(config: Config, out: str | Path) -> dict[str, Any]:
     return _run(checked_config(config), run, is_new=True)
 
 
-def check_seeds(seeds: Sequence[int]) -> None:
-    if not seeds or len(set(seeds)) < len(seeds):
-        raise UsageError(f"seeds are {list(seeds)}; list each once, as in [0,1,2]")
-
-
-def create_seeds(config: Config, out: str | Path, seeds: Sequence[int]) -> None:
-    """A run for each seed in `out`, to be resumed. So a stop loses none of the later ones."""
-    check_seeds(seeds)
-    folder = RunFolder(out)
-    folder.check_free()
-    config = checked_config(config)
-    folder.create_seeds([dataclasses.replace(config, seed=seed) for seed in seeds])
-
-
 def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
     """Continue a run from its latest checkpoint. Returns the last iteration's metrics.
 
@@ -93,6 +79,19 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
     return go_on(RunFolder.holding(path), changes)
 
 
+def changed_config(run: RunFolder, changes: Mapping[str, Any]) -> Config:
+    """Refuses what can't change as a run resumes."""
+    before = run.read_config()
+    config, began_with = before.changed(changes).settled(), before.settled()
+    for name, value in vars(config).items():
+        if name not in MAY_CHANGE and value != getattr(began_with, name):
+            raise UsageError(
+                f"{name} can't change when a run resumes; leave it out, or start a new run from "
+                "these weights with --init_from"
+            )
+    return config
+
+
 def go_on(
     run: RunFolder,
     changes: Mapping[str, Any],
@@ -103,17 +102,9 @@ def go_on(
 
     `bar` is that of all runs of a lockstep.
     """
-    before = run.read_config()
     if run.chosen is not None and run.chosen.parent == run.best.path:
         raise UsageError("the best policy is only weights; start a new run from it, with init_from")
-    config = before.changed(changes).settled()
-    began_with = before.settled()
-    for name, value in vars(config).items():
-        if name not in MAY_CHANGE and value != getattr(began_with, name):
-            raise UsageError(
-                f"{name} can't change when a run resumes; leave it out, or start a new run from "
-                "these weights with --init_from"
-            )
+    config, began_with = changed_config(run, changes), run.read_config().settled()
     with run.locked():
         saved = run.read_to_resume()
         if saved is not None and "config" in saved["training"]:  # format 1 has none
@@ -124,6 +115,8 @@ def go_on(
             by_rule and config.stop == began_with.stop
         ):
             _say(f"{run.path} has finished; to go on, raise --frames or change a rule of --stop")
+            if (together := lockstep()) is not None:
+                together.leave()
             return latest
         scored_by = [
             (best_metric(each), each.best_mode, each.eval.env_kwargs)

@@ -1,7 +1,9 @@
 """Resetting some envs of a VMAS batch while the others play on."""
 
 import dataclasses
+import functools
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,7 @@ from vmas.simulator.environment import Environment
 from tdmarl.envs._vmas.probe import Findings, shared
 from tdmarl.envs._vmas.snapshot import Path, Snapshot, is_broadcast
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
+from tdmarl.envs._vmas.watch import Watch
 
 
 @dataclass
@@ -70,7 +73,7 @@ class Resetter:
         if self.obstacle is None:
             now = Snapshot(self._env)
             if self._pool is None or self._is_stale(self._pool, now, envs):
-                self._pool = self._draw_pool()
+                self._pool = self._draw_pool(functools.partial(Snapshot, self._env))
             if self._pool is not None:
                 self._pool.used |= envs
                 _copy_rows(now, self._pool.starts, rows, self._pool.in_place)
@@ -82,12 +85,14 @@ class Resetter:
         """The tensors whose contents a reset depends on."""
         return self._findings.inputs
 
-    def pools_ahead(self, count: int, stream: RandomStream) -> tuple[list[Pool], np.ndarray]:
+    def pools_ahead(
+        self, count: int, stream: RandomStream, watch: Watch
+    ) -> tuple[list[Pool], np.ndarray]:
         """The present pool and the next `count`, and the envs that have used the first.
 
         The stream stays where it is, so this changes no result. Call it outside the stream.
         """
-        now, nobody = Snapshot(self._env), np.zeros(self._env.num_envs, bool)
+        now, nobody = watch.snapshot(), np.zeros(self._env.num_envs, bool)
         start = stream.state()
         if self._stream_before is not start or any(
             self._is_stale(p, now, nobody) for p in self._ahead
@@ -98,7 +103,7 @@ class Resetter:
         while len(self._ahead) < count and self.obstacle is None:
             with stream.detour(self._ahead[-1].stream_after if self._ahead else start):
                 with stream.active():
-                    pool = self._draw_pool()
+                    pool = self._draw_pool(watch.snapshot)
                 if pool is not None:
                     pool.stream_after = stream.state()
                     self._ahead.append(pool)
@@ -124,12 +129,12 @@ class Resetter:
             or not all(pool.origin.same_tensor(now, path) for path in self._findings.inputs)
         )
 
-    def _draw_pool(self) -> Pool | None:
+    def _draw_pool(self, snapshot: Callable[..., Snapshot]) -> Pool | None:
         """Sets `obstacle` instead, if the reset does something that the probe didn't see."""
-        before = Snapshot(self._env, restorable=True)
+        before = snapshot(restorable=True)
         try:
             observations = unseeded("reset")(self._env)
-            after = Snapshot(self._env)
+            after = snapshot()
             written = [p for p in before.written(after) if p not in self._findings.constants]
             path = before.other_change(after) or next(
                 (p for p in written if not self._has_rows(before, after, p)), None
@@ -143,7 +148,7 @@ class Resetter:
         finally:
             before.restore()
         used = np.zeros(self._env.num_envs, bool)
-        return Pool(Snapshot(self._env), starts, in_place, observations, used)
+        return Pool(before.again(), starts, in_place, observations, used)
 
     def _has_rows(self, before: Snapshot, after: Snapshot, path: Path) -> bool:
         old, new = before.tensors[path], after.tensors[path]

@@ -72,7 +72,9 @@ class Rollouts:
         self._tensors: list[Tensor] = []
         self._was_reset = False
         self._pools: list[Pool] = []
-        self._flags = [] if self._may_look else [torch.zeros((), dtype=torch.bool, device=self._device)]
+        self._flags = (
+            [] if self._may_look else [torch.zeros((), dtype=torch.bool, device=self._device)]
+        )
         self._holds, self._first = True, None
         self._latest = {key: x for key, x in latest.items() if key[-1] != keys.REWARD}
         if self._actions and not self._may_look:  # so that the steps do nothing but launch work
@@ -176,7 +178,7 @@ class Rollouts:
         return {key: new[key] for key in row}
 
     def _load_pools(self) -> bool:
-        pools, used = self._resetter.pools_ahead(self._depth, self._step.stream)
+        pools, used = self._resetter.pools_ahead(self._depth, self._step.stream, self._watch)
         if not pools:
             return False
         first, numbers = pools[-1], {path: i for i, path in enumerate(self._watch.paths)}

@@ -1,5 +1,6 @@
 """Everything that a VMAS env remembers: finding it, comparing it and putting it back."""
 
+import copy
 import enum
 from collections import deque
 from collections.abc import Iterable
@@ -36,10 +37,21 @@ class Snapshot:
         self.places: dict[Path, tuple[Any, Any]] = {}
         self.values: dict[Path, Any] = {}
         self.objects: dict[Path, Any] = {}
-        self._contents: list[tuple[Any, Any]] | None = [] if restorable else None
+        self._holders: list[Any] = []
         self._walk(env)
+        self._note(restorable)
+
+    def _note(self, restorable: bool) -> None:
         self.versions = {path: version_of(tensor) for path, tensor in self.tensors.items()}
         self.copies = {p: t.detach().clone() for p, t in self.tensors.items()} if restorable else {}
+        self._contents = [(x, x.copy()) for x in self._holders] if restorable else None
+
+    def again(self, *, restorable: bool = False) -> "Snapshot":
+        """A new one, much faster, of an env in which only tensors are known to have changed."""
+        later = copy.copy(self)
+        later.tensors = {path: holder[key] for path, (holder, key) in self.places.items()}
+        later._note(restorable)
+        return later
 
     def _walk(self, env: Environment) -> None:
         # Entities come first, so that their paths don't depend on who points at them.
@@ -51,8 +63,8 @@ class Snapshot:
         while queue:
             base, item = queue.popleft()
             holder, self.objects[base] = contents_of(item), item
-            if self._contents is not None and not isinstance(holder, tuple):
-                self._contents.append((holder, holder.copy()))
+            if not isinstance(holder, tuple):
+                self._holders.append(holder)
             entries: Iterable[Any] = (
                 holder.items() if isinstance(holder, dict) else enumerate(holder)
             )
@@ -69,8 +81,7 @@ class Snapshot:
                     self.values[path] = seen[id(value)]
                 elif isinstance(value, set | np.ndarray):
                     self.values[path] = set(value) if isinstance(value, set) else value.tobytes()
-                    if self._contents is not None:
-                        self._contents.append((value, value.copy()))
+                    self._holders.append(value)
                 elif isinstance(value, dict | list | tuple | deque) or (
                     hasattr(value, "__dict__") and not isinstance(value, _CODE)
                 ):
@@ -91,6 +102,8 @@ class Snapshot:
 
     def other_change(self, later: "Snapshot") -> Path | None:
         """A path where more than a tensor's contents differ from `later`, if there is one."""
+        if self.places is later.places:
+            return None
         if self.values == later.values and self.tensors.keys() == later.tensors.keys():
             return None
         absent = object()

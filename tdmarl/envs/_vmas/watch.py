@@ -29,11 +29,11 @@ class Watch:
     """
 
     def __init__(self, env: Environment) -> None:
-        now = Snapshot(env)
+        self._env, self._snapshot = env, (now := Snapshot(env))
         self.paths = sorted(now.tensors, key=repr)
         self._places = [now.places[path] for path in self.paths]
         holders = [contents_of(item) for item in now.objects.values()]
-        self.values = now.values
+        self.values = dict(now.values)
         self._views = [h.values() if isinstance(h, dict) else h for h in holders]
         self._views.append(outside := _Outside(env.scenario))
         for base, value in outside.items():
@@ -69,6 +69,11 @@ class Watch:
         if list(map(_comparable, self._mutable)) != self._copies:
             return None
         return tensors if all(map(isinstance, tensors, itertools.repeat(Tensor))) else None
+
+    def snapshot(self, *, restorable: bool = False) -> Snapshot:
+        if self.tensors() is None:
+            return Snapshot(self._env, restorable=restorable)
+        return self._snapshot.again(restorable=restorable)
 
     def can_put(self, number: int) -> bool:
         return not isinstance(self._places[number][0], tuple)

@@ -1,6 +1,7 @@
-"""Training run folders as one program."""
+"""A run for each of several seeds, and training such runs as one program."""
 
 import contextlib
+import dataclasses
 import functools
 import sys
 import traceback
@@ -16,18 +17,44 @@ from tdmarl.envs import checked_device
 from tdmarl.errors import UsageError
 from tdmarl.runs import RunFolder
 from tdmarl.trainers._assembly import signal_watch
-from tdmarl.trainers._train import go_on
+from tdmarl.trainers._train import changed_config, checked_config, go_on
 
 Job = tuple[Path, Mapping[str, Any]]  # a run folder, and the options that change as it resumes
 Result = dict[str, Any] | str  # the last metrics, or in one line what went wrong
 Pause = Callable[[], str | None]
 
 
-def check_vectorizable(config: Config) -> None:
+def check_seeds(seeds: Sequence[int]) -> None:
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise UsageError(f"seeds are {list(seeds)}; list each once, as in [0,1,2]")
+
+
+def vectorize_obstacle(config: Config) -> str | None:
     if config.workers:
-        raise UsageError("vectorised runs collect in one process; set workers to 0, or use a sweep")
+        return "vectorised runs collect in one process; set workers to 0, or vectorize to false"
     if config.logger == "wandb":
-        raise UsageError("wandb logs one run in each process; choose another logger, or use a sweep")
+        return "wandb logs one run in a process; choose another logger, or set vectorize to false"
+    return None
+
+
+def create_seeds(
+    config: Config, out: str | Path, seeds: Sequence[int], *, vectorize: bool = False
+) -> None:
+    """Make the run folders `out/seed_N`, for `train_seeds` or `resume`. Nothing trains yet.
+
+    Args:
+        config: what they share. Its `seed` is not used.
+        out: a new folder.
+        seeds: one for each run.
+        vectorize: note in `out` that `tdmarl train --resume` is to train them as one program.
+    """
+    check_seeds(seeds)
+    if vectorize and (obstacle := vectorize_obstacle(config)):
+        raise UsageError(obstacle)
+    (folder := RunFolder(out)).check_free()
+    config = checked_config(config)
+    configs = [dataclasses.replace(config, seed=seed) for seed in seeds]
+    folder.create_seeds(configs, vectorize=vectorize)
 
 
 def train_seeds(path: str | Path, **changes: Any) -> dict[Path, Result]:
@@ -44,7 +71,6 @@ def train_seeds(path: str | Path, **changes: Any) -> dict[Path, Result]:
 
     Examples:
         >>> import tempfile
-        >>> from tdmarl.trainers import create_seeds
         >>> config = Config(env="tdmarl/two_step", num_envs=8, frames=64, progress=False)
         >>> with tempfile.TemporaryDirectory() as out:
         ...     create_seeds(config, out, [0, 1])
@@ -52,6 +78,8 @@ def train_seeds(path: str | Path, **changes: Any) -> dict[Path, Result]:
         {'seed_0': 64, 'seed_1': 64}
     """
     jobs = [(run.path, changes) for run in RunFolder(path).seeds()]
+    for run, _ in jobs:
+        changed_config(RunFolder(run), changes)
     with contextlib.ExitStack() as stack:
         results = train_together(jobs, signal_watch(stack))
     return {path: result for (path, _), result in zip(jobs, results, strict=True)}
@@ -60,8 +88,8 @@ def train_seeds(path: str | Path, **changes: Any) -> dict[Path, Result]:
 def train_together(jobs: Sequence[Job], pause: Pause, *, to_files: bool = False) -> list[Result]:
     """With `to_files`, what a run prints goes to its `output.txt`."""
     configs = [RunFolder(path).read_config().changed(changes) for path, changes in jobs]
-    for config in configs:
-        check_vectorizable(config)
+    for obstacle in filter(None, map(vectorize_obstacle, configs)):
+        raise UsageError(obstacle)
     checked_device(configs[0].device)  # so that each run finds the GPU's generator, and has its own
     if configs[0].compile:
         check_compiler()
