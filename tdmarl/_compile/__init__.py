@@ -6,9 +6,9 @@ caller must know when a trace still holds.
 """
 
 from tdmarl._compile.attributes import is_off
+from tdmarl._compile.coroutines import Lockstep, lockstep
 from tdmarl._compile.cuda import Replayed, can_replay
 from tdmarl._compile.function import Compiled, fall_back
-from tdmarl._compile.lockstep import Lockstep, lockstep
 from tdmarl._compile.loop import Loop
 from tdmarl._compile.program import Program, check_compiler
 from tdmarl._compile.rewrites import Rewrites

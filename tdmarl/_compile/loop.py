@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdmarl._compile.lockstep import lockstep
+from tdmarl._compile.coroutines import lockstep
 from tdmarl._compile.program import Program, warn_once
 from tdmarl._compile.rows import flat
 from tdmarl._compile.stacked import Stacked, Wiring
@@ -158,15 +158,16 @@ class _Repeated(Program):
         randomness = [(each, each.get_state()) for each in generators]
         randomness += generator_states(arguments[0].device) if self._draws else []
         drawn = [[fresh() for _, fresh in self._draws] for _ in range(count)]
-        for (slot, _), column in zip(self._draws, zip(*drawn, strict=True), strict=True):
-            if slot is not None:
-                inputs[slot] = torch.stack(column)
+        for number, (used_as, _) in enumerate(self._draws):
+            if used_as is not None:
+                inputs[used_as] = torch.stack([each[number] for each in drawn])
         outputs = None
         try:
             outputs = together.meet(self._stacked, count, (count, inputs))
         finally:
             if outputs is None or (self.has_guards and outputs[-1].any()):
-                outputs = set_generator_states(randomness)
+                outputs = None
+                set_generator_states(randomness)
         if outputs is None:
             return None
         last = dict(zip(self._wiring.last, outputs, strict=False))

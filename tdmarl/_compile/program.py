@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from tdmarl._compile.coroutines import lockstep
 from tdmarl._compile.cuda import Replayed, can_replay
-from tdmarl._compile.lockstep import lockstep
 from tdmarl._compile.sections import Kernel, compile_in_sections
 from tdmarl._compile.tracer import Tracer, Untraceable, active_tracer
 from tdmarl._utils import compile_graph, compiler_names

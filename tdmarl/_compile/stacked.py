@@ -1,19 +1,16 @@
 """One run's graph, repeated for some steps, for all runs at once."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from tdmarl._compile import program
 from tdmarl._compile.cuda import Replayed, can_replay
 from tdmarl._compile.sections import Kernel, compile_in_sections
 from tdmarl._compile.tracer import Untraceable
-
-aten = torch.ops.aten
+from tdmarl._compile.vmapping import vmapped
 
 
 class Wiring(NamedTuple):
@@ -91,43 +88,3 @@ class Stacked:
             return compile_in_sections(self._module, examples, self._cuts, build)
         except Untraceable as reason:
             return reason
-
-
-def vmapped(module: fx.GraphModule, stacked: Sequence[Tensor]) -> fx.GraphModule:
-    """`module` for inputs and outputs that have one more dimension, in front."""
-    try:
-        with warnings.catch_warnings(), torch.autocast(stacked[0].device.type, enabled=False):
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            # vmap can't write one run's values into a tensor that is the same for all.
-            trace = make_fx(torch.func.functionalize(module), tracing_mode="fake")
-            pure = torch.func.vmap(_batchable(trace(*(x[0] for x in stacked))))
-            whole = make_fx(lambda *x: [y.contiguous() for y in pure(*x)], tracing_mode="fake")
-            result = whole(*stacked)
-    except Exception as error:
-        raise Untraceable(f"vmap fails on it ({str(error).strip().splitlines()[0]})") from error
-    result.graph.eliminate_dead_code()
-    result.recompile()
-    return result
-
-
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    return source.to(target.dtype).expand(target.shape)
-
-
-_BATCHABLE: dict[Any, Any] = {
-    aten.copy.default: _copy,
-    aten.fill.Tensor: _copy,
-    aten.view.default: aten.reshape.default,
-    aten._unsafe_view.default: aten.reshape.default,
-}
-
-
-def _batchable(module: fx.GraphModule) -> fx.GraphModule:
-    """A graph that writes nothing needs no copies, once it doesn't rely on strides."""
-    for node in module.graph.nodes:
-        if node.target is aten.clone.default:
-            node.replace_all_uses_with(node.args[0])
-        node.target = _BATCHABLE.get(node.target, node.target)
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    return module

@@ -1,6 +1,8 @@
 """Every private name of torch that tdmarl uses. Check these when a new version comes out."""
 
+import contextlib
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,6 +34,17 @@ def version_of(tensor: Tensor) -> int:
 
 def schema_of(operator: Any) -> Any:
     return operator._schema
+
+
+@contextlib.contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """It loops over an operator that it has no rule for, and would ask users to report that."""
+    functorch: Any = torch._C._functorch
+    functorch._set_vmap_fallback_warning_enabled(False)
+    try:
+        yield
+    finally:
+        functorch._set_vmap_fallback_warning_enabled(True)
 
 
 def has_native_bf16() -> bool:

@@ -69,11 +69,12 @@ class CapturableAdam:
                 self._optimizer.step()  # which makes its state
                 return
             own = [p for p in group["params"] if p.grad is not None]
-            moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+            means, squares, highest, steps = (
+                [state[p][name] for p in own if name in state[p]]
+                for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+            )
             adam(
-                own,
-                [p.grad for p in own],
-                *([state[p][name] for p in own if name in state[p]] for name in moments),
+                *(own, [p.grad for p in own], means, squares, highest, steps),
                 foreach=False,
                 fused=False,
                 differentiable=True,  # so that it reads no tensor

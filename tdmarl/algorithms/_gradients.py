@@ -106,7 +106,8 @@ class Gradients:
         if update is None or size > self.rows.size or len(groups) < len(self._algorithms):
             results = self._step(self._compute(rows, groups), moved)
         elif lockstep():
-            whole, key = _padded(rows, self.rows.size), update.version(guards=True)
+            whole = _padded(rows, self.rows.size).contiguous()  # so that all runs trace alike
+            key = update.version(guards=True)
             results = self._step(self._loop.once(lambda: update(whole, groups), whole, key), moved)
         else:
             with contextlib.ExitStack() as stack:

@@ -214,7 +214,7 @@ class Collector(BudgetCollector):
         is_replayed = can_replay(self.env.device) and None not in versions
 
         def play(given: Entries) -> Entries:
-            row = _part(given, "row")
+            row: Entries = _part(given, "row")
             if is_replayed:
                 rollout.state = _part(given, "env")
             with contextlib.suppress(_Broken):
@@ -242,7 +242,7 @@ class Collector(BudgetCollector):
 
         def step(state: Entries, _: Entries) -> tuple[Entries, Entries]:
             row, stored = self._advance(rollout, _part(state, "row"), actions)
-            return _parts(row=row, env=rollout.state), stored | {(): all_finite(stored)}
+            return _parts(row=row, env=rollout.state), {**stored, (): all_finite(stored)}
 
         def key() -> Hashable | None:
             versions = policy.version(guards=True), rollout.version()

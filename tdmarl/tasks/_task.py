@@ -210,8 +210,13 @@ class Task(TeamEnv):
     def _restarted(self, fresh: Tensor) -> Entries:
         return self._run(self._begin, {"fresh": fresh, "before": self._row | _entries(self._state)})
 
+    @property
+    def _resets_blindly(self) -> bool:
+        """New episodes are drawn at every step, without a look at whether any has ended."""
+        return not reads_are_free(self.device) or bool(self._compiled and lockstep())
+
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if reads_are_free(self.device) or self.rollout_obstacle:
+        if not self._resets_blindly or self.rollout_obstacle:
             return super().maybe_reset(tensordict)
         return tensordict.update(self.nest(self._restarted(tensordict.get(keys.DONE).reshape(-1))))
 
@@ -323,7 +328,7 @@ class _TaskRollout:
         task = self.task
         following = task._stepped(row[task._group, keys.ACTION])
         done = following[keys.DONE,].reshape(-1)
-        if lockstep() or not reads_are_free(task.device) or done.any():
+        if task._resets_blindly or done.any():
             task._restarted(done)
         return following, task._row
 

@@ -23,6 +23,7 @@ SMALL = {"num_envs": 4, "frames": 192, "batch": Budget(size=32), "hidden": [8], 
 SMALL |= {"minibatch": 16, "epochs": 2}
 REPLAY = {"replay": ReplayConfig(size=500, warmup=32), "epochs": 1}
 SPREAD = {"env": "vmas/simple_spread", "env_kwargs": {"max_steps": 5, "n_agents": 2}}
+SPREAD["env_kwargs"]["continuous_actions"] = False  # so that no loss draws, between the shuffles
 
 
 class Poison(TrainerHookBase):
@@ -119,9 +120,9 @@ def test_on_vmas_a_run_is_the_one_that_it_would_be_alone(options, tmp_path, meet
     (_, _), (run, last) = together(tmp_path, [config, dataclasses.replace(config, seed=7)])
     alone = train(dataclasses.replace(config, seed=7), tmp_path / "alone")
     torch.testing.assert_close(weights(run), weights(tmp_path / "alone"), atol=2e-3, rtol=1e-3)
-    for name in alone.keys() - {"seconds", "steps_per_second"}:
+    for name in alone.keys() - {"seconds", "steps_per_second", "stop_reason"}:
         assert last[name] == pytest.approx(alone[name], rel=0.02, abs=1e-4), name
-    assert meetings[-3:].count(8) or "algo" in options
+    assert meetings.count(8) >= 3  # whole batches
     assert len(meetings) > 8
 
 
@@ -172,7 +173,8 @@ def test_a_signal_pauses_all_and_they_go_on_together_or_alone(tmp_path, monkeypa
     command += ["--vectorize", "true", "--hooks", json.dumps([f"{__file__}:Interrupt"])]
     assert main([*command, "--out", str(tmp_path / "whole")]) == 0
     monkeypatch.setenv("INTERRUPT", "1")
-    assert main([*command, "--out", out := str(tmp_path / "paused")]) == 130
+    out = str(tmp_path / "paused")
+    assert main([*command, "--out", out]) == 130
     meetings.clear()
     assert main(["train", "--resume", out]) == 0
     assert meetings

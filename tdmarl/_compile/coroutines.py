@@ -15,6 +15,7 @@ from torchrl.envs import exploration_type, set_exploration_type
 # Gets a request for each run, and gives an answer for each.
 Work = Callable[[list[Any]], Sequence[Any]]
 
+_NUMPY: Any = np.random  # whose types leave out how to swap its generator
 _CURRENT = contextvars.ContextVar["Lockstep | None"]("lockstep", default=None)
 # The runs' graphs are many small objects that stay. To search them all for garbage as often as
 # Python does would take a tenth of the time.
@@ -36,14 +37,14 @@ class _Globals:
     """What each run has for itself, though the process has only one of it."""
 
     def __init__(self, numpy: Any = None) -> None:
-        self._numpy = numpy or np.random.get_bit_generator()
+        self._numpy = numpy or _NUMPY.get_bit_generator()
         self._python, self._torch = random.getstate(), torch.default_generator.get_state()
         self._gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         self._grad, self._products = torch.is_grad_enabled(), torch.get_float32_matmul_precision()
         self._exploration, self._output = exploration_type(), (sys.stdout, sys.stderr)
 
     def restore(self) -> None:
-        np.random.set_bit_generator(self._numpy)
+        _NUMPY.set_bit_generator(self._numpy)
         random.setstate(self._python)
         torch.default_generator.set_state(self._torch)
         torch.cuda.set_rng_state_all(self._gpus)

@@ -1,0 +1,89 @@
+"""From one run's graph to that of many, by `torch.func`."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tdmarl._compile.tracer import Untraceable
+from tdmarl._utils import TorchDispatchMode, quiet_vmap
+
+aten = torch.ops.aten
+
+
+def vmapped(module: fx.GraphModule, stacked: Sequence[Tensor]) -> fx.GraphModule:
+    """`module` for inputs and outputs that have one more dimension, in front."""
+    try:
+        with quiet_vmap(), torch.autocast(stacked[0].device.type, enabled=False):
+            # vmap can't write one run's values into a tensor that is the same for all.
+            pure = _recorded(torch.func.functionalize(module), [x[0].clone() for x in stacked])
+            batched = torch.func.vmap(_batchable(pure))
+            return _recorded(lambda *x: [y.contiguous() for y in batched(*x)], stacked)
+    except Exception as error:
+        for inputs in zip(
+            *stacked, strict=True
+        ):  # if the fault is in one run's data, this raises it
+            module(*inputs)
+        raise Untraceable(f"vmap fails on it ({str(error).strip().splitlines()[0]})") from error
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return source.to(target.dtype).expand(target.shape)
+
+
+_BATCHABLE: dict[Any, Any] = {
+    aten.copy.default: _copy,
+    aten.fill.Tensor: _copy,
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+}
+
+
+def _batchable(module: fx.GraphModule) -> fx.GraphModule:
+    """A graph that writes nothing needs no copies, once it doesn't rely on strides."""
+    for node in module.graph.nodes:
+        if node.target is aten.clone.default:
+            node.replace_all_uses_with(node.args[0])
+        node.target = _BATCHABLE.get(node.target, node.target)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module
+
+
+class _Recorder(TorchDispatchMode):
+    """What `make_fx` does, in a tenth of its time, for code that only reads its inputs."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self._nodes = WeakIdKeyDictionary()
+        for number, tensor in enumerate(inputs):
+            self._nodes[tensor] = self.graph.placeholder(f"input_{number}")
+
+    def nodes(self, values: Any) -> Any:
+        return fx.node.map_aggregate(
+            values, lambda x: self._nodes[x] if isinstance(x, Tensor) else x
+        )
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        recorded = aten.reshape.default if _BATCHABLE.get(func) is aten.reshape.default else func
+        node = self.graph.call_function(recorded, *self.nodes((args, kwargs or {})))
+        if isinstance(result, Tensor):
+            self._nodes[result] = node
+        for index, output in enumerate(result if isinstance(result, list | tuple) else ()):
+            if isinstance(output, Tensor):
+                self._nodes[output] = self.graph.call_function(operator.getitem, (node, index))
+        return result
+
+
+def _recorded(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
+    with _Recorder(inputs) as recorder:
+        outputs = function(*inputs)
+    recorder.graph.output(recorder.nodes(tuple(outputs)))
+    return fx.GraphModule({}, recorder.graph)
