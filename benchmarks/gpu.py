@@ -21,6 +21,7 @@ from throughput import HERE, measure
 from workloads import WORKLOADS
 
 COLUMNS = "workload", "envs", "stock", "resident_ppo", "tdmarl", "to stock", "to resident", "busy"
+RUNS, ENVS_OF_A_RUN = 64, 128
 MARGIN = 0.5  # seconds; nvidia-smi's figure lags
 
 
@@ -47,6 +48,11 @@ def workload(script: str, name: str, envs: int, batches: int) -> list[object]:
 
 def resident(envs: int) -> list[object]:
     return [sys.executable, HERE / "resident_ppo.py", envs, 1, "bf16"]
+
+
+def seeds(batches: int) -> list[object]:
+    sizes = "--runs", RUNS, "--envs", ENVS_OF_A_RUN, "--batches", batches, "--precision", "bf16"
+    return [sys.executable, HERE / "vectorized.py", "spread", "--device", "cuda", *sizes]
 
 
 def row(name: str, envs: int) -> list[str]:
@@ -76,6 +82,9 @@ def main() -> None:
     print("|", " | ".join(COLUMNS), "|\n" + "| --- " * len(COLUMNS) + "|")
     for case in cases:
         print("|", " | ".join(row(*case)), "|", flush=True)
+    alone = measure(workload("with_tdmarl.py", "spread", ENVS_OF_A_RUN, 150))
+    together, alone = (each["env_steps_per_second"] for each in (measure(seeds(40)), alone))
+    print(f"{RUNS} seeds of {ENVS_OF_A_RUN} envs: {together:,.0f} steps/s; one: {alone:,.0f}")
 
 
 if __name__ == "__main__":
