@@ -35,6 +35,7 @@ __all__ = [
     "OBSERVATION",
     "POLICY_LAG",
     "POLICY_VERSION",
+    "POLICY_WEIGHT",
     "RAW_ACTION",
     "REPLAY_INDEX",
     "REWARD",
@@ -96,6 +97,7 @@ ATTENTION: Final = "attention"  # on request, by the senders' group
 # Written by a collector with workers. These are full keys.
 POLICY_VERSION: Final = ("collector", "policy_version")  # the batches before its weights were read
 POLICY_LAG: Final = ("collector", "policy_lag")  # without sync: the batches since
+POLICY_WEIGHT: Final = "policy_weight"  # `[*B, N, 1]`, of an agent's objective in `MAPPOLoss`
 
 # Written by the critic and the advantage estimate, all in the units of the reward.
 VALUE: Final = "state_value"

@@ -52,6 +52,8 @@ class Algorithm:
         central: a class attribute: its networks may read the env's global state.
         lean: a class attribute, which isn't inherited: its loss reads neither `"next"` nor the
             masks of complete groups, so minibatches may leave those out.
+        sequential: a class attribute: all groups that have it are tied, and update as one.
+        batch_size: a class attribute: the default of `batch.size`, if all groups agree on one.
 
     Examples:
         >>> from tdmarl import make_env
@@ -70,6 +72,9 @@ class Algorithm:
     )
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = option(
         "tanh", "The activation function.", fixed=True
+    )
+    layer_norm: bool = option(
+        False, "Standardise the actor's hidden layers before their activation.", fixed=True
     )
     share_params: bool = option(
         True, "One network for all agents of a group, or one each.", fixed=True
@@ -99,6 +104,12 @@ class Algorithm:
     max_grad_norm: float | None = option(
         1.0, "The norm to which a group's gradients are clipped.", 0
     )
+    clip_separately: bool = option(
+        True, "Clip the gradients of the actor, the critics and SAC's alpha each by their own norm."
+    )
+    standardize_reward: bool = option(
+        True, "Learn alike at any scale and offset of the rewards.", fixed=True
+    )
     gamma: float = option(0.99, "The discount per env step.", 0, 1)
     # These three come from options of the whole run.
     unit: Literal["env_steps", "agent_steps"] = option("env_steps", "What a minibatch counts.")
@@ -107,6 +118,8 @@ class Algorithm:
 
     central: ClassVar[bool] = True
     lean: ClassVar[bool] = False
+    sequential: ClassVar[bool] = False
+    batch_size: ClassVar[int | None] = None
     # Tied groups must agree on these options; and `state_dict` and `metrics` hold these counters.
     shared_options: ClassVar[tuple[str, ...]] = ()
     counters: ClassVar[tuple[str, ...]] = ("trained_steps", "updates")
@@ -182,7 +195,8 @@ class Algorithm:
 
     @property
     def actor_options(self) -> dict[str, Any]:
-        return self.network_options | {"agent_index": self.agent_index, "memory": self.memory}
+        names = "agent_index", "memory", "layer_norm"
+        return self.network_options | {name: getattr(self, name) for name in names}
 
     def build_actor(self) -> Actor:
         """It may only use `env`, `group` and the options: `__init__` may not have run."""
@@ -208,6 +222,12 @@ class Algorithm:
 
     def build_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
         return torch.optim.Adam(parameters, self.lr, eps=1e-5, fused=True)
+
+    def clipped_together(self) -> list[list[nn.Parameter]]:
+        """Sets of parameters with a gradient norm each. The rest make one more."""
+        alpha = getattr(self.loss_module, "log_alpha", None)
+        own = [list(self.actor.parameters()), [] if alpha is None else [alpha]]
+        return own if self.clip_separately else []
 
     @functools.cached_property
     def networks(self) -> nn.Module:
@@ -304,6 +324,9 @@ class Algorithm:
             initial = options.setdefault("initial_lr", options["lr"])
             if self.lr_schedule != "constant":
                 options["lr"] = initial * _SCHEDULES[self.lr_schedule](progress)
+
+    def explore(self, progress: float) -> None:
+        """Set the actor's exploration for the share of the run that is over."""
 
     def _log(self, metrics: Mapping[str, Tensor]) -> None:
         self._means = None

@@ -191,8 +191,14 @@ class Gradients:
         for group, algorithm in self._algorithms.items():
             pairs = zip(trained, found, strict=True)
             own = {key: grad for key, grad in pairs if key[0] == group and grad is not None}
-            norm, clipped = _clipped(list(own.values()), algorithm.max_grad_norm, total)
-            results |= dict(zip(own, clipped, strict=True)) | {(group, "grad_norm"): norm}
+            sets = {id(p): i for i, each in enumerate(algorithm.clipped_together()) for p in each}
+            norms = []
+            for number in dict.fromkeys(sets.get(id(trained[key])) for key in own):
+                part = {key: x for key, x in own.items() if sets.get(id(trained[key])) == number}
+                norm, clipped = _clipped(list(part.values()), algorithm.max_grad_norm, total)
+                results |= dict(zip(part, clipped, strict=True))
+                norms.append(norm)
+            results[group, "grad_norm"] = torch.stack(norms or [total.new_zeros(())]).norm()
             names = getattr(algorithm.loss_module, "tensor_keys", None)
             if (
                 error := rows.get(getattr(names, "priority", (group, keys.TD_ERROR)), None)
@@ -244,8 +250,6 @@ def checked_terms(algorithm: Any, rows: TensorDictBase) -> dict[str, Tensor]:
 
 def _clipped(grads: list[Tensor], limit: float | None, like: Tensor) -> tuple[Tensor, list[Tensor]]:
     """Their norm, and copies that are scaled down to `limit`."""
-    if not grads:
-        return like.new_zeros(()), []
     norm = get_total_norm(grads, foreach=not is_tracing())
     scale = like.new_ones(()) if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
     # A fused optimiser needs a gradient to be laid out like its parameter.

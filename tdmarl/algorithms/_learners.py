@@ -16,7 +16,8 @@ class _Ready(Algorithm):
     """Its `loss` is the module, as its users know it. Steps still go through the class's method."""
 
     def _adopt(self, loss: Any, optimizer: Optimizer, **options: Any) -> None:
-        self._configure(loss.group, {"lr": float(optimizer.param_groups[0]["lr"]), **options})
+        rate = float(optimizer.param_groups[0]["lr"])
+        self._configure(loss.group, {"lr": rate, "clip_separately": False, **options})
         vars(self).update(loss=loss, loss_module=loss, networks=loss, optimizer=optimizer)
         self.actor = loss.actor_network
         self._start()

@@ -1,5 +1,7 @@
 """MADDPG. Lowe et al., 2017."""
 
+from typing import Literal
+
 from torch import nn
 
 from tdmarl.algorithms._off_policy import ExploringAlgorithm
@@ -20,6 +22,9 @@ class MADDPG(ExploringAlgorithm):
     )
     policy_delay: int = option(1, "Critic updates for each update of the policy.", 1)
     smoothing: float = option(0.0, "The noise on next actions, in halves of their range.", 0)
+    critic_memory: Literal["none", "gru", "lstm"] = option(
+        "none", "The critic's own recurrent state.", fixed=True
+    )
 
     lean = True
 
@@ -27,7 +32,9 @@ class MADDPG(ExploringAlgorithm):
         return DeterministicActor(self.env, self.group, **self.actor_options)
 
     def build_critic(self) -> nn.Module:
-        return QCritic(self.env, self.group, inputs=self.critic_input, **self.network_options)
+        inputs = self.critic_input if self.central else "local"
+        options = self.network_options | {"inputs": inputs, "memory": self.critic_memory}
+        return QCritic(self.env, self.group, **options)
 
     def build_loss(self) -> nn.Module:
         options = self.loss_options

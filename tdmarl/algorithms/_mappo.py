@@ -1,35 +1,24 @@
 """MAPPO. Yu et al., 2022."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from tdmarl.algorithms._algorithm import Algorithm
+from tdmarl.algorithms._on_policy import OnPolicyAlgorithm
 from tdmarl.algorithms._option import option
 from tdmarl.comm_models import Actor, Critic
-from tdmarl.data import Minibatch, MinibatchSampler, lean_rows
 from tdmarl.losses import MAPPOLoss
 
 
-class MAPPO(Algorithm):
+class MAPPO(OnPolicyAlgorithm):
     """PPO with a central critic. Ratios, values and advantages are per agent.
 
     The arguments are those of `Algorithm`.
-
-    Attributes:
-        dropped_steps: valid agent steps that epochs have skipped as their remainder.
     """
 
-    epochs: int = option(8, "Passes over each batch. Off-policy, the same as replay_ratio.", 1)
-    minibatch: int = option(
-        512, "The size of an update, in batch.unit; in env steps if that is episodes.", 1
-    )
-    remainder: Literal["spread", "keep", "drop", "refuse"] = option(
-        "spread", "What becomes of the steps that don't fill a minibatch."
-    )
     lmbda: float = option(0.9, "GAE's trace decay.", 0, 1)
     clip_epsilon: float = option(0.2, "PPO's limit on the probability ratio.", 0)
     clip_value: float | None = option(
@@ -54,9 +43,6 @@ class MAPPO(Algorithm):
     )
 
     lean = True
-    shared_options = ("epochs", "minibatch", "unit", "remainder")
-    counters = (*Algorithm.counters, "dropped_steps")
-    dropped_steps = 0
 
     def build_critic(self) -> nn.Module:
         return Critic(
@@ -81,45 +67,31 @@ class MAPPO(Algorithm):
             critic_coeff=self.critic_coeff,
             normalize_advantage=self.normalize_advantage,
             value_start=self.value_start,
+            fixed_horizon=self.standardize_reward,
             **self.build_credit(normalize=self.normalize_value),
         )
 
-    def update(self, batch: TensorDictBase) -> Mapping[str, Any]:
-        self.clear_metrics()
-        for each in self.tied:
-            each.compute_advantages(batch)
-        if all(each.lean for each in self.tied):
-            batch = lean_rows(batch, keep_masks=self.is_compiled)
-        sampler = MinibatchSampler(batch, self.tied.groups, self.tied.sequence_length)
+    def prepare(self, batch: TensorDictBase) -> None:
+        self.compute_advantages(batch)
 
+    def train_on(self, batch: TensorDictBase) -> None:
         if all(each.target_kl is None for each in self.tied):
-            self.steps(sampler, self.minibatches(sampler, self.epochs))
-        else:
-            for _ in range(self.epochs):
-                steps = self.steps(sampler, self.minibatches(sampler, 1))
-                if any(each.moved_too_far(steps) for each in self.tied):
-                    break
-
-        self.update_normalization(sampler.items)
-        return self.metrics()
-
-    def minibatches(self, sampler: MinibatchSampler, epochs: int) -> Iterator[Minibatch]:
-        """Those of some epochs. It counts the steps that they leave out."""
-        for _ in range(epochs):
-            minibatches = sampler.epoch(self.minibatch, self.unit, self.remainder)
-            largest = max((len(each.indices) for each in minibatches), default=0)
-            self.expect_minibatches(largest, varies=self.unit == "agent_steps")
-            for each in self.tied:
-                used = sum(minibatch.agents.acting[each.group] for minibatch in minibatches)
-                each.dropped_steps += sampler.agents.acting[each.group] - used
-            yield from minibatches
+            return super().train_on(batch)
+        sampler = self.sampler(batch)
+        for _ in range(self.epochs):
+            steps = self.steps(sampler, self.minibatches(sampler, 1))
+            if any(each.moved_too_far(steps) for each in self.tied):
+                break
 
     def compute_advantages(self, batch: TensorDictBase) -> None:
         """Write values, advantages and value targets into `batch`."""
         loss = self.loss_module
+        is_plain = type(loss).compute_advantages is MAPPOLoss.compute_advantages
+        if is_plain:
+            loss.update_horizon(batch)
         if isinstance(loss, MAPPOLoss):
             loss.start_values(batch)
-        if type(loss).compute_advantages is MAPPOLoss.compute_advantages:
+        if is_plain:
             self.annotate(loss.estimate_advantages, batch)
             loss.update_value_norms(batch)
         else:  # it may change the loss too, which a compiled graph can't

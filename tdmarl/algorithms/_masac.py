@@ -1,5 +1,7 @@
 """Soft actor-critic with central critics. Haarnoja et al., 2018; Iqbal and Sha (MAAC), 2019."""
 
+from typing import Literal
+
 from torch import nn
 
 from tdmarl.algorithms._off_policy import OffPolicyAlgorithm
@@ -18,11 +20,16 @@ class MASAC(OffPolicyAlgorithm):
         0.1, "The first weight of the entropy, which is then learned.", 1e-12, fixed=True
     )
     target_entropy: float | None = option(None, "The entropy that each agent is to keep.")
+    critic_memory: Literal["none", "gru", "lstm"] = option(
+        "none", "The critic's own recurrent state.", fixed=True
+    )
 
     lean = True
 
     def build_critic(self) -> nn.Module:
-        return QCritic(self.env, self.group, inputs=self.critic_input, **self.network_options)
+        inputs = self.critic_input if self.central else "local"
+        options = self.network_options | {"inputs": inputs, "memory": self.critic_memory}
+        return QCritic(self.env, self.group, **options)
 
     def build_loss(self) -> nn.Module:
         options = self.loss_options

@@ -7,8 +7,9 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from tdmarl.algorithms._algorithm import Algorithm
+from tdmarl.algorithms._exploring import Exploring
 from tdmarl.algorithms._option import option
-from tdmarl.comm_models import burn_in
+from tdmarl.comm_models import QCritic, burn_in
 from tdmarl.data import AgentCounts, Replay
 from tdmarl.errors import check_range
 
@@ -46,12 +47,14 @@ class OffPolicyAlgorithm(Algorithm):
         256, "The size of an update, in batch.unit; in env steps if that is episodes.", 1
     )
     n_steps: int = option(1, "The steps of reward in a target.", 1)
+    td_lambda: float = option(1.0, "The decay of TD(λ), over n_steps, or in pqn a batch.", 0, 1)
     burn_in: int = option(4, "The steps that refresh memory before a sequence is trained on.", 0)
     tau: float = option(0.05, "How far each update moves the target networks.", 0, 1)
     target_every: int | None = option(
         None, "Copy the networks at every so many updates, in place of tau.", 1
     )
 
+    batch_size = 256
     shared_options = ("replay_ratio", "updates_per_batch", "minibatch", "unit", "burn_in")
     counters = (*Algorithm.counters, "steps_after_warmup", "batches_after_warmup")
     steps_after_warmup = batches_after_warmup = 0
@@ -78,6 +81,8 @@ class OffPolicyAlgorithm(Algorithm):
             "gamma": self.gamma,
             "n_steps": self.n_steps,
             "tau": self.tau,
+            "td_lambda": self.td_lambda,
+            "standardize_reward": self.standardize_reward,
             **self.build_credit(),
         }
 
@@ -132,18 +137,26 @@ class OffPolicyAlgorithm(Algorithm):
             lean=all(each.lean for each in self.tied) and not self.is_compiled,
         )
         self.expect_minibatches(len(windows), varies=(length or 1) > 1 or self.unit != "env_steps")
-        actors = [each.actor for each in self.tied]
-        return burn_in(actors, windows, self.burn_in if length else 0), agents
+        if not length:
+            return windows, agents
+        critics = [
+            x for each in self.tied for x in getattr(each.loss_module, "critic_networks", ())
+        ]
+        modules = [each.actor for each in self.tied] + [
+            x for x in critics if isinstance(x, QCritic)
+        ]
+        return burn_in(modules, windows, self.burn_in), agents
 
     def loss(self, minibatch: TensorDictBase) -> TensorDictBase:
         return self.loss_module(minibatch, self.tied.sequence_length or 1)
 
+    def set_progress(self, progress: float) -> None:
+        super().set_progress(progress)
+        self.replay.progress = min(progress, 1)
+
     def update_targets(self) -> None:
         every = self.target_every
         self.loss_module.update_targets(None if every is None else float(self.updates % every == 0))
-
-    def explore(self, progress: float) -> None:
-        """Set the actor's exploration for the share of the run that is over."""
 
     def metrics(self) -> dict[str, float]:
         result = super().metrics()
@@ -166,27 +179,5 @@ class OffPolicyAlgorithm(Algorithm):
             )
 
 
-class ExploringAlgorithm(OffPolicyAlgorithm):
-    """For actors that explore by added noise, of the size in their buffer `exploration`."""
-
-    exploration_start: float = option(
-        1.0, "The first probability of a random action, or maddpg's noise.", 0
-    )
-    exploration_end: float = option(0.05, "The last.", 0)
-    exploration_share: float = option(
-        0.2, "The share of the run in which it goes from one to the other.", 0, 1
-    )
-
-    _exploration: float | None = None
-
-    def explore(self, progress: float) -> None:
-        first, last, share = self.exploration_start, self.exploration_end, self.exploration_share
-        if (amount := getattr(self.actor, "exploration", None)) is not None:
-            self._exploration = first + (progress / share if progress < share else 1) * (
-                last - first
-            )
-            amount.fill_(self._exploration)
-
-    def metrics(self) -> dict[str, float]:
-        amount = self._exploration
-        return super().metrics() | ({} if amount is None else {"exploration": amount})
+class ExploringAlgorithm(Exploring, OffPolicyAlgorithm):
+    """For actors that explore by added noise."""

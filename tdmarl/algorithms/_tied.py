@@ -64,7 +64,8 @@ class TiedGroups:
         self.gradients = Gradients(algorithms, roots, speed)
         self.hooks = StepHooks()
         self.has_normalized = False
-        if len({type(each).update for each in algorithms}) > 1:
+        ways = {(type(x).update, getattr(type(x), "train_on", None)) for x in algorithms}
+        if len(ways) > 1:
             raise UsageError(
                 f"groups {self.groups} {TIED}, but their algorithms update in different ways; give "
                 "them the same algo, or detach the link"
@@ -182,9 +183,10 @@ def tie(algorithms: Sequence[Any], speed: Speed | None = None) -> list[TiedGroup
         group: set[str]().union(*(owners(actor, actor.group) for actor in _reach(each)[1:]))  # type: ignore[arg-type]
         for group, each in by_group.items()
     }
+    in_turn = {each.group for each in algorithms if each.sequential}
     sets: list[set[str]] = []
     for group in by_group:
-        own = shares[group] | hears[group]
+        own = shares[group] | hears[group] | (in_turn if group in in_turn else set())
         sets = [s for s in sets if not s & own] + [own.union(*(s for s in sets if s & own))]
     found = [
         TiedGroups(

@@ -26,5 +26,7 @@ class VDN(IQL):
             gamma=self.gamma,
             n_steps=self.n_steps,
             tau=self.tau,
+            td_lambda=self.td_lambda,
+            standardize_reward=self.standardize_reward,
             team=None if self.team == "all" else [self.group],
         )

@@ -1,5 +1,6 @@
 """Actors, channels and critics that run once per row for a whole team."""
 
+from tdmarl.comm_models._actions import best_option as best_option
 from tdmarl.comm_models._actor import Actor
 from tdmarl.comm_models._actor import distributions as distributions
 from tdmarl.comm_models._attention import Attention, Graph
@@ -7,16 +8,15 @@ from tdmarl.comm_models._channel import Channel, Inbox
 from tdmarl.comm_models._channels import DIAL, CommNet, Concat, IC3Net
 from tdmarl.comm_models._critic import Critic
 from tdmarl.comm_models._explorers import DeterministicActor, QActor
-from tdmarl.comm_models._explorers import best as best
 from tdmarl.comm_models._features import assumptions as assumptions
-from tdmarl.comm_models._heads import ContinuousHead as ContinuousHead
 from tdmarl.comm_models._mixers import VDN, QMix
 from tdmarl.comm_models._q_critic import QCritic
 from tdmarl.comm_models._replaying import burn_in
-from tdmarl.comm_models._replaying import next_outputs as next_outputs
 from tdmarl.comm_models._replaying import outputs as outputs
+from tdmarl.comm_models._replaying import with_memory as with_memory
 from tdmarl.comm_models._replaying import with_senders as with_senders
 from tdmarl.comm_models._super_agent import SuperAgent
+from tdmarl.comm_models._transformer import TransformerActor
 
 __all__ = [
     "DIAL",
@@ -35,5 +35,6 @@ __all__ = [
     "QCritic",
     "QMix",
     "SuperAgent",
+    "TransformerActor",
     "burn_in",
 ]

@@ -12,6 +12,7 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase, ExplorationType, exploration_type
 
 from tdmarl import keys
+from tdmarl.comm_models._actions import ActionParts
 from tdmarl.comm_models._attention import Graph
 from tdmarl.comm_models._channel import Channel, ModuleChannel
 from tdmarl.comm_models._features import Encoder, group_spec, observation_features, position_start
@@ -37,6 +38,7 @@ class Actor(TensorDictModuleBase):
         group: the group's name.
         hidden: the sizes of the hidden layers. Memory and each round keep the last one's width.
         activation: `"tanh"`, `"relu"`, `"elu"`, `"gelu"` or `"silu"`.
+        layer_norm: standardise each hidden layer before its activation.
         share_params: one set of hidden and output layers for all agents, or one for each slot.
             CNNs, memory and channels are always shared.
         normalize_observation: standardise float observations, by the batches given to
@@ -66,6 +68,7 @@ class Actor(TensorDictModuleBase):
     """
 
     ignores_empty_slots = True
+    is_central = False  # it needs more of the others than their messages
 
     def __init__(
         self,
@@ -74,6 +77,7 @@ class Actor(TensorDictModuleBase):
         *,
         hidden: Sequence[int] = (64, 64),
         activation: str = "tanh",
+        layer_norm: bool = False,
         share_params: bool = True,
         normalize_observation: bool = False,
         encoder: Encoder = None,
@@ -99,14 +103,15 @@ class Actor(TensorDictModuleBase):
             self.voice = make_head(actions[message_action], spec.ndim, group)
             actions = actions.clone()
             del actions[message_action]
-        self.head = self._make_head(actions, spec.ndim)
+        self.head: Any = make_head(actions, spec.ndim, group)
         self.net = MLP(
             self.features.width + agent_index * self.slots,
-            self.head.width,
+            self._output_width(),
             hidden,
             activation,
             slots=None if share_params else self.slots,
             output_gain=0.01,
+            layer_norm=layer_norm,
         )
         self.memory = None if memory == "none" else Memory(memory, self.net.width)
         self.links: Any = nn.ModuleList()
@@ -128,8 +133,13 @@ class Actor(TensorDictModuleBase):
                 "give the actor a channel of that size"
             )
 
-    def _make_head(self, actions: Any, batch_dims: int) -> Any:
-        return make_head(actions, batch_dims, self.group)
+    def _output_width(self) -> int:
+        return self.head.width
+
+    @property
+    def parts(self) -> ActionParts:
+        """Its actions, as off-policy learning sees them."""
+        return ActionParts(self.head, self.group)
 
     def listen_to(
         self,
@@ -203,6 +213,10 @@ class Actor(TensorDictModuleBase):
     def mix(self, round: int, features: Tensor, heard: list[Tensor]) -> Tensor:
         mixed = sum(heard, self.mixers[str(round)](features))
         return features + ACTIVATIONS[self.net.activation](mixed)
+
+    def outputs(self, features: Tensor, hidden: Tensor | None, agents: TensorDictBase) -> Tensor:
+        """The last layer's: from `hidden`, with memory or a link, or else from `features`."""
+        return self.net(features) if hidden is None else self.net.output(hidden)
 
     def distribution(self, outputs: Tensor, agents: TensorDictBase) -> Distribution:
         return self.head(outputs.float(), agents.get(keys.ACTION_MASK, None))

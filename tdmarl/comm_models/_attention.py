@@ -29,17 +29,18 @@ def _by_head(x: Tensor, heads: int) -> Tensor:
 class Attention(Channel):
     """Multi-head attention over the others: a message is a signature and a value, of `size` each.
 
-    Das et al., "TarMAC: Targeted Multi-Agent Communication", 2019.
+    Das et al., "TarMAC: Targeted Multi-Agent Communication", 2019. There an agent also hears
+    itself, as here with `self_edge`. Without, its own features reach it by a residual path.
     """
 
     any_size = True
 
-    def __init__(self, size: int = 32, heads: int = 2) -> None:
+    def __init__(self, size: int = 32, heads: int = 2, *, self_edge: bool = False) -> None:
         super().__init__(size)
         check_range("heads", heads, 1)
         if size % heads:
             raise UsageError(f"{heads} heads can't share a message size of {size}; use a multiple")
-        self.heads = heads
+        self.heads, self.self_edge = heads, self_edge
 
     def build(self, senders: int, sender_width: int, receiver_width: int, same_group: bool) -> None:
         self.packet_size, self.width = 2 * self.size, self.size
@@ -48,7 +49,7 @@ class Attention(Channel):
 
     def _allowed(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
         allowed = inbox.sent.unsqueeze(-2).expand(*features.shape[:-1], -1)
-        if inbox.own is None:
+        if inbox.own is None or self.self_edge:
             return allowed
         senders = torch.arange(allowed.shape[-1], device=allowed.device)
         return allowed & (inbox.own[:, None] != senders)
@@ -72,7 +73,8 @@ class Attention(Channel):
 class Graph(Attention):
     """Each agent hears its neighbours only. Several rounds reach neighbours of neighbours.
 
-    Jiang et al., "Graph Convolutional Reinforcement Learning" (DGN), 2020.
+    Jiang et al., "Graph Convolutional Reinforcement Learning" (DGN), 2020. It departs from that in
+    having no temporal regulariser on the attention weights, and by default no self-edge.
 
     Args:
         size: of a message.
@@ -85,6 +87,7 @@ class Graph(Attention):
         start: the index of the first of those. By default 0; in the observation, where the env or
             its `Reading` says.
         adjacency: instead of positions, the entry that says whom each agent hears, `[*B, N, M]`.
+        self_edge: an agent may hear itself. It then counts among its `neighbours`.
     """
 
     def __init__(
@@ -99,8 +102,9 @@ class Graph(Attention):
         dimensions: int = 2,
         start: int | None = None,
         adjacency: str | None = None,
+        self_edge: bool = False,
     ) -> None:
-        super().__init__(size, 1 if aggregate == "mean" else heads)
+        super().__init__(size, 1 if aggregate == "mean" else heads, self_edge=self_edge)
         check_choice("aggregate", aggregate, ("attention", "mean"))
         check_range("radius", radius, 0)
         check_range("neighbours", neighbours, 1)

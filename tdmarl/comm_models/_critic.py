@@ -18,6 +18,8 @@ from tdmarl.comm_models._pool import Pool
 from tdmarl.errors import UsageError
 from tdmarl.masks import present
 
+_FIRST_GAIN = 0.003  # so that a new critic's values are small beside rewards of most scales
+
 
 class Critic(TensorDictModuleBase):
     """Writes one value per agent to `(group, "state_value")`, in the units of the reward.
@@ -131,11 +133,12 @@ class _PopArt(PopArtValueNorm):
     def __init__(self, head: nn.Module) -> None:
         super().__init__(beta=0.9)  # updated once per batch, so it remembers about ten
         self._head = (head,)  # in a tuple: the layer belongs to the network, not to this module
+        head.weight.detach().mul_(_FIRST_GAIN)  # type: ignore[operator]
         self.double()  # the variance is a difference of squares, and values may be far from 0
 
     def _running_stats(self) -> tuple[Tensor, Tensor]:
         mean, variance = super()._running_stats()
-        return mean.float(), variance.float()
+        return mean.float(), variance.float().where(self.debiasing_term > 0, 1)
 
     @torch.no_grad()
     def update(self, value_target: Tensor) -> None:

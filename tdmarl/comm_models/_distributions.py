@@ -109,6 +109,10 @@ class Joint(Distribution):
     def sample(self, sample_shape: Any = ()) -> Tensor:
         return self._join([part.sample(sample_shape) for part in self.parts])
 
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        """With gradients for its floats."""
+        return self._join([(x.rsample if x.has_rsample else x.sample)() for x in self.parts])
+
     @property
     def mode(self) -> Tensor:
         return self._join([part.mode for part in self.parts])

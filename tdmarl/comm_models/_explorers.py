@@ -9,9 +9,7 @@ from torchrl.envs import EnvBase
 
 from tdmarl import keys
 from tdmarl.comm_models._actor import Actor
-from tdmarl.comm_models._heads import ContinuousHead, DiscreteHead, plain_head
 from tdmarl.errors import UsageError
-from tdmarl.masks import blank
 
 
 class _Explorer(Actor):
@@ -28,6 +26,8 @@ class _Explorer(Actor):
 
 class QActor(_Explorer):
     """An `Actor` whose outputs are action values. It takes the best legal action.
+
+    A MultiDiscrete or Dict action has values for each of its choices, and is worth their mean.
 
     Args:
         dueling: learn each agent's state value apart from its actions' advantages.
@@ -54,36 +54,26 @@ class QActor(_Explorer):
         self.dueling = dueling
         super().__init__(env, group, exploration, **options)
 
-    def _make_head(self, actions: Any, batch_dims: int) -> Any:
-        head = plain_head(actions, batch_dims, self.group)
-        if not isinstance(head, DiscreteHead):
+    def _output_width(self) -> int:
+        if self.parts.floats:
             raise UsageError(
                 f"Q-learning needs discrete actions, and those of group {self.group!r} are "
                 "continuous; use masac or maddpg, or for VMAS set continuous_actions to false"
             )
-        head.width += self.dueling
-        return head
+        return self.parts.options + self.dueling
 
     def values(self, outputs: Tensor) -> Tensor:
-        """`[*B, N, A]`."""
+        """`[*B, N, A]`: for the options of all choices, side by side."""
         if not self.dueling:
             return outputs.float()
-        advantage, value = outputs[..., :-1].float(), outputs[..., -1:].float()
-        return advantage + (value - advantage.mean(-1, keepdim=True))
+        return self.parts.centred(outputs[..., :-1].float()) + outputs[..., -1:].float()
 
     def choose(self, outputs: Tensor, agents: TensorDictBase, explore: bool) -> None:
         scores = self.values(outputs).detach()
         if explore:
             at_random = torch.rand_like(scores[..., :1]) < self.exploration
             scores = torch.rand_like(scores).where(at_random, scores)
-        agents.set(keys.ACTION, self.head.action(best(scores, agents)))
-
-
-def best(scores: Tensor, agents: TensorDictBase) -> Tensor:
-    """Each agent's best legal action; the best of all if none is legal."""
-    if (legal := agents.get(keys.ACTION_MASK, None)) is not None:
-        scores = scores.where(legal | ~legal.any(-1, keepdim=True), -torch.inf)
-    return scores.argmax(-1)
+        agents.set(keys.ACTION, self.parts.best(scores, agents))
 
 
 class DeterministicActor(_Explorer):
@@ -100,26 +90,19 @@ class DeterministicActor(_Explorer):
     ) -> None:
         super().__init__(env, group, exploration, **options)
 
-    def _make_head(self, actions: Any, batch_dims: int) -> Any:
-        head = plain_head(actions, batch_dims, self.group)
-        if not isinstance(head, ContinuousHead):
+    def _output_width(self) -> int:
+        if self.parts.options:
             raise UsageError(
                 f"DDPG needs continuous actions, and those of group {self.group!r} are discrete; "
                 "use masac, iql, vdn or qmix"
             )
-        head.width //= 2
-        return head
+        return self.parts.floats
 
     def action(
         self, outputs: Tensor, agents: TensorDictBase, std: Any = None, clip: float = torch.inf
-    ) -> Tensor:
+    ) -> Any:
         """With noise of `std`, clipped to `clip`, both in halves of the range."""
-        head = self.head
-        action = head.action(outputs.float().reshape(*outputs.shape[:-1], *head.event))
-        if std is not None:
-            noise = (std * torch.randn_like(action)).clamp(-clip, clip)
-            action = action + noise * head.half_range.where(head.half_range > 0, 1)
-        return blank(action.clamp(head.low, head.high), agents.get(keys.ACTION_MASK, None))
+        return self.parts.from_floats(outputs, agents, std, clip)
 
     def choose(self, outputs: Tensor, agents: TensorDictBase, explore: bool) -> None:
         agents.set(keys.ACTION, self.action(outputs, agents, self.exploration if explore else None))

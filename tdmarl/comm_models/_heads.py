@@ -35,11 +35,13 @@ class DiscreteHead(nn.Module):
     differs_by_slot = False
     exists: Tensor | None
     start: Tensor | None
+    sizes: Tensor
 
     def __init__(self, sizes: Tensor, dtype: torch.dtype, start: Tensor | None = None) -> None:
         super().__init__()
         self.sample_key = keys.ACTION if start is None else keys.RAW_ACTION
         self.register_buffer("start", start, persistent=False)
+        self.register_buffer("sizes", sizes.float(), persistent=False)
         self.event, self._options, self._dtype = sizes.shape, int(sizes.max()), dtype
         self.width = sizes.numel() * self._options
         exists = torch.arange(self._options, device=sizes.device) < sizes.unsqueeze(-1)
@@ -127,6 +129,10 @@ class NestedHead(nn.Module):
         self.width = sum(head.width for head in self._heads)
         self.differs_by_slot = any(head.differs_by_slot for head in self._heads)
 
+    def leaves(self) -> list[tuple[Any, Any]]:
+        """Each part's key and head."""
+        return list(zip(self._paths, self._heads, strict=True))
+
     def forward(self, outputs: Tensor, legal: Any) -> Distribution:
         pieces = outputs.split([head.width for head in self._heads], -1)
         is_nested = isinstance(legal, TensorDictBase)
@@ -143,19 +149,6 @@ class NestedHead(nn.Module):
 
 
 Head = DiscreteHead | ContinuousHead | NestedHead
-
-
-def plain_head(spec: TensorSpec, batch_dims: int, group: str) -> DiscreteHead | ContinuousHead:
-    """The head for one choice, or for floats: the actions that can be given values."""
-    head = make_head(spec, batch_dims, group)
-    if isinstance(head, NestedHead | RoundedHead) or (
-        isinstance(head, DiscreteHead) and (head.event or head.start is not None)
-    ):
-        raise UsageError(
-            f"off-policy learning needs Discrete or float Box actions, and group {group!r} has "
-            f"{type(spec).__name__} ones; use mappo or ippo"
-        )
-    return head
 
 
 def make_head(spec: TensorSpec, batch_dims: int, group: str) -> Head:

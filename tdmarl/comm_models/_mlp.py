@@ -45,12 +45,14 @@ class MLP(nn.Module):
         *,
         slots: int | None = None,
         output_gain: float = 1.0,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         check_choice("activation", activation, ACTIVATIONS)
         for width in hidden:
             check_range("each hidden size", width, 1)
         self.activation, self.slots, self.width = activation, slots, [inputs, *hidden][-1]
+        self.layer_norm = layer_norm
         gains = [math.sqrt(2)] * len(hidden) + [output_gain]
         self.layers = nn.ModuleList(
             Layer(*sizes, () if slots is None else (slots,), gain)
@@ -76,7 +78,7 @@ class MLP(nn.Module):
             x = inputs.reshape(-1, self.slots, inputs.shape[-1]).transpose(0, 1)
         # On a CPU, tanh costs more than the matrix product before it, and three times what a
         # sigmoid does. tanh(z) = 2 sigmoid(2z) - 1, and the constants fold into the weights.
-        fold = self.activation == "tanh" and x.is_cpu and not is_tracing()
+        fold = self.activation == "tanh" and x.is_cpu and not (self.layer_norm or is_tracing())
         last = len(self.layers) - 1
         activate = torch.relu_ if self.activation == "relu" else ACTIVATIONS[self.activation]
         for depth in range(start, stop):
@@ -95,6 +97,7 @@ class MLP(nn.Module):
             else:
                 x = torch.baddbmm(bias.unsqueeze(-2), x, weight.mT)
             if depth < last:
+                x = F.layer_norm(x, x.shape[-1:]) if self.layer_norm else x
                 x = x.sigmoid_() if fold else activate(x)
         if fold and start < stop <= last:
             x = 2 * x - 1

@@ -52,7 +52,7 @@ class Pass:
         """The last layer's outputs, by group."""
         features, hidden = self._run()
         return {
-            g: actor.net.output(hidden[g]) if g in hidden else actor.net(features[g])
+            g: actor.outputs(features[g], hidden.get(g), self._data.get(g))
             for actor in self._wanted
             for g in [actor.group]
         }

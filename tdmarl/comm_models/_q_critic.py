@@ -1,6 +1,7 @@
 """Each agent's action value, given what all the others do."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -8,9 +9,11 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
+from tdmarl.comm_models._actions import ActionParts
 from tdmarl.comm_models._attention import attend
 from tdmarl.comm_models._features import Encoder, Features, group_spec, observation_features
-from tdmarl.comm_models._heads import ContinuousHead, plain_head
+from tdmarl.comm_models._heads import make_head
+from tdmarl.comm_models._memory import Memory, Timeline
 from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
 from tdmarl.comm_models._overview import POOLS, Overview
 from tdmarl.masks import acting, blank, present
@@ -34,6 +37,12 @@ class QCritic(nn.Module):
         share_params: one set of later layers for all agents, or one for each slot.
         normalize_observation: as for `Actor`.
         encoder: as for `Critic`.
+        memory: as for `Actor`, with a state of its own, of all that it observes; with a pool or
+            attention, of the agent's own observation. Call `remember` on each row as it is
+            collected, and give the critic to `burn_in`.
+
+    Attributes:
+        name: of that state among the group's. A loss gives each of its critics another.
 
     Examples:
         >>> from tdmarl import make_env
@@ -54,24 +63,24 @@ class QCritic(nn.Module):
         share_params: bool = True,
         normalize_observation: bool = False,
         encoder: Encoder = None,
+        memory: str = "none",
     ) -> None:
         super().__init__()
         in_view = None if inputs == "local" else encoder
         self.group, self.view = group, Overview(env, group, inputs, normalize_observation, in_view)
         spec, width = group_spec(env, group), [*hidden, 64][0]
-        head = plain_head(env.full_action_spec[group, keys.ACTION], spec.ndim, group)
-        continuous, slots = isinstance(head, ContinuousHead), spec.shape[-1]
+        head = make_head(env.full_action_spec[group, keys.ACTION], spec.ndim, group)
+        self.head, slots = head, spec.shape[-1]
+        floats, options = self.parts.floats, self.parts.options
         self.own_features = observation_features(
             env, group, encoder, normalize=normalize_observation
         )
         self.own = nn.Linear(self.own_features.width, width)
-        self.own_action = nn.Linear(head.event.numel(), width, bias=False) if continuous else None
+        self.own_action = nn.Linear(floats, width, bias=False) if floats else None
         separate = None if share_params else slots
-        self.net = MLP(
-            width, 1 if continuous else head.width, hidden[1:], activation, slots=separate
-        )
+        self.net = MLP(width, options or 1, hidden[1:], activation, slots=separate)
         seen = [] if inputs == "local" else list(self.view.slots)
-        actions = [Features(env.full_action_spec[name], keys.ACTION) for name in seen]
+        actions = [Features(env.full_action_spec[each], keys.ACTION) for each in seen]
         self.actions = nn.ModuleList(actions)
         if inputs in POOLS:
             sizes = zip(self.view.widths, actions, strict=True)
@@ -83,11 +92,17 @@ class QCritic(nn.Module):
         elif seen:
             self.merge = nn.Linear(self.view.width, width, bias=False)
             self.by_slot = nn.ParameterList(
-                torch.randn(self.view.slots[name], a.width, width) / self.view.width**0.5
-                for name, a in zip(seen, actions, strict=True)
+                torch.randn(self.view.slots[each], a.width, width) / self.view.width**0.5
+                for each, a in zip(seen, actions, strict=True)
             )
             self.slot_bias = nn.Parameter(0.1 * torch.randn(slots, width))
+        self.memory = None if memory == "none" else Memory(memory, width)
+        self.recurrent, self.name = self.memory is not None, "critic"
         self.to(env.device)
+
+    @property
+    def parts(self) -> ActionParts:
+        return ActionParts(self.head, self.group)
 
     @property
     def groups_in_view(self) -> set[str]:
@@ -98,13 +113,24 @@ class QCritic(nn.Module):
         self.view.update(batch)
         self.own_features.update(batch.get(self.group), present(batch.get(self.group)))
 
-    def observe(self, tensordict: TensorDictBase) -> Tensor:
+    def observe(self, tensordict: TensorDictBase, time: Timeline | None = None) -> Tensor:
         """The part of `context` that no action changes."""
         agents = tensordict.get(self.group)
         own = self.own(self.own_features(agents, present(agents)))
-        if not self.actions or self.view.inputs in POOLS:
+        if self.actions and self.view.inputs not in POOLS:
+            own = own + (self.merge(self.view.row(tensordict)).unsqueeze(-2) + self.slot_bias)
+        if self.memory is None:
             return own
-        return own + (self.merge(self.view.row(tensordict)).unsqueeze(-2) + self.slot_bias)
+        time, seen = (
+            time or Timeline(tensordict, writes=False),
+            ACTIVATIONS[self.net.activation](own),
+        )
+        return own + time.recur(self.memory, self.group, (self.name,), seen)
+
+    def remember(self, tensordict: TensorDictBase, *, replayed: bool = False) -> TensorDictBase:
+        """Write the state of its memory: for a new row, or after each step of `replayed` ones."""
+        self.observe(tensordict, Timeline(tensordict, writes=not replayed, traces=replayed))
+        return tensordict
 
     def context(self, tensordict: TensorDictBase, observed: Tensor | None = None) -> Tensor:
         """`[*B, N, width]`: all that an agent's value depends on, but for its own action.
@@ -149,8 +175,11 @@ class QCritic(nn.Module):
             heard = attend(self.ask(activate(own)), key, value, allowed, _HEADS)
         return torch.cat([heard, count.log1p()], -1)
 
-    def forward(self, context: Tensor, action: Tensor | None = None) -> Tensor:
-        """`[*B, N, 1]` for a continuous `action`, or `[*B, N, A]` for all discrete ones."""
+    def forward(self, context: Tensor, action: Any = None) -> Tensor:
+        """`[*B, N, A]` for the options of all choices, or `[*B, N, 1]` if the action has none.
+
+        It reads the floats of `action`.
+        """
         if self.own_action is not None and action is not None:
-            context = context + self.own_action(action.reshape(*context.shape[:-1], -1).float())
+            context = context + self.own_action(self.parts.float_inputs(action))
         return self.net(ACTIVATIONS[self.net.activation](context)).float()

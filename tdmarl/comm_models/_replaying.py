@@ -1,4 +1,4 @@
-"""Running actors on replayed windows, `[windows, time]`, with their present weights."""
+"""Running actors and critics on replayed windows, `[windows, time]`, with their present weights."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -27,35 +27,37 @@ def outputs(actors: Sequence[Actor], rows: TensorDictBase) -> dict[str, Tensor]:
     return Pass(actors, rows, writes=False).outputs()
 
 
-def _states_after(actors: Sequence[Actor], window: TensorDictBase) -> dict[str, TensorDictBase]:
+def _states_after(modules: Sequence[Any], window: TensorDictBase) -> dict[str, TensorDictBase]:
     """By group, the states that each step ends with."""
-    if not any(actor.recurrent for actor in with_senders(actors)):
+    if not any(each.recurrent for each in with_senders(modules)):
         return {}
     rows = window.exclude(keys.NEXT).copy()
-    Pass(actors, rows, writes=False, traces=True).outputs()
+    Pass([x for x in modules if isinstance(x, Actor)], rows, writes=False, traces=True).outputs()
+    for critic in (x for x in modules if x.recurrent and not isinstance(x, Actor)):
+        critic.remember(rows, replayed=True)
     states = {group: rows.get((group, keys.NEXT_MEMORY), None) for group in groups_in(rows)}
     return {group: state for group, state in states.items() if state is not None}
 
 
 @torch.no_grad()
-def next_outputs(
-    actors: Sequence[Actor], window: TensorDictBase, following: TensorDictBase
-) -> dict[str, Tensor]:
-    """The outputs on `following`: each row's `next`, with no dimension named "time"."""
-    if states := _states_after(actors, window):
+def with_memory(
+    modules: Sequence[Any], window: TensorDictBase, following: TensorDictBase
+) -> TensorDictBase:
+    """`following`, which is each row's `next`, with the states of these actors and Q critics."""
+    if states := _states_after(modules, window):
         following = following.copy()
         for group, state in states.items():
             for key, value in state.items(True, True):
                 following.get(group).set((keys.MEMORY, key), value)
-    return outputs(actors, following)
+    return following
 
 
 @torch.no_grad()
-def burn_in(actors: Sequence[Actor], window: TensorDictBase, steps: int) -> TensorDictBase:
+def burn_in(actors: Sequence[Any], window: TensorDictBase, steps: int) -> TensorDictBase:
     """`window` without its first `steps`, which only refresh the memory that the rest starts from.
 
-    Stored states were made by older weights. Kapturowski et al., "Recurrent Experience Replay in
-    Distributed Reinforcement Learning", 2019.
+    `actors` may hold `QCritic`s too. Stored states were made by older weights. Kapturowski et
+    al., "Recurrent Experience Replay in Distributed Reinforcement Learning", 2019.
     """
     if not steps:
         return window

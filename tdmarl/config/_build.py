@@ -157,6 +157,7 @@ def build_algorithms(
         replay_capacity(config),
         alpha=config.replay.alpha,
         beta=config.replay.beta,
+        beta_end=config.replay.beta_end,
         device="cpu" if config.replay.storage == "cpu" else None,
         directory=scratch if config.replay.storage == "memmap" else None,
     )

@@ -17,14 +17,12 @@ from tdmarl._utils import (
     is_plugin,
     plugin_name,
 )
-from tdmarl.algorithms import OffPolicyAlgorithm
 from tdmarl.collectors import Budget, Workers
 from tdmarl.config._algorithm_options import AMOUNTS, OPEN, algorithm_class, own_defaults
 from tdmarl.config._group_config import GROUP_OPTIONS, PLUGINS, GroupConfig, named_plugins
 from tdmarl.envs import MAX_SEED
 from tdmarl.errors import UsageError, check_choice, check_range
 
-_OFF_POLICY_BATCH = 256
 _ENV_OPTIONS = "source", "num_envs", "seed", "device", "groups", "max_agents", "compile", "workers"
 
 
@@ -64,7 +62,8 @@ class ReplayConfig:
         size: The latest env steps to keep.
         warmup: The env steps to collect before any batch earns updates.
         alpha: 0 draws rows uniformly; 0.6 is usual for prioritised replay.
-        beta: How far importance weights make up for priorities, from 0 to 1.
+        beta: How far importance weights make up for priorities, from 0 to 1, at the start.
+        beta_end: The same at the end of the run; null keeps beta.
         storage: Keep the rows on the run's device, in main memory, or in files in the run folder.
     """
 
@@ -72,6 +71,7 @@ class ReplayConfig:
     warmup: Count = 1000
     alpha: float = 0.0
     beta: float = 0.4
+    beta_end: float | None = 1.0
     storage: Literal["device", "cpu", "memmap"] = "device"
 
     def __post_init__(self) -> None:
@@ -80,6 +80,7 @@ class ReplayConfig:
         check_range("replay.warmup", self.warmup, 0)
         check_range("replay.alpha", self.alpha, 0)
         check_range("replay.beta", self.beta, 0, 1)
+        check_range("replay.beta_end", self.beta_end, 0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -246,8 +247,8 @@ class Config(Workers, GroupConfig):
             per_group[group] = _absolute(_without_second_amount(own, differ) | own)
         batch, algos = self.batch, [self.for_group(g).algo for g in (None, *self.per_group)]
         is_open = batch.size is batch.min_per_group is None and batch.unit != "episodes"
-        if is_open and all(issubclass(algorithm_class(a), OffPolicyAlgorithm) for a in algos):
-            batch = dataclasses.replace(batch, size=_OFF_POLICY_BATCH)
+        if is_open and len(sizes := {algorithm_class(algo).batch_size for algo in algos}) == 1:
+            batch = dataclasses.replace(batch, size=sizes.pop())
         start = self.init_from and os.path.abspath(os.path.expanduser(self.init_from))
         paths = _absolute({name: getattr(self, name) for name in ("env", *PLUGINS)})
         for name in ("transforms", "hooks"):

@@ -29,9 +29,11 @@ class GroupConfig(AlgorithmOptions):
     """The options that each group can set for itself, besides those of its algorithm.
 
     Attributes:
-        algo: On-policy: mappo has a central critic, and ippo a local one. Off-policy: iql, vdn and
-            qmix for discrete actions, maddpg for continuous ones, and masac for both. Or an
-            Algorithm of your own, as FILE.py:NAME or MODULE:NAME.
+        algo: On-policy: mappo has a central critic, and ippo a local one; happo updates one agent
+            after another, and in mat they act so. For discrete actions: iql, vdn and qmix with a
+            replay, and pqn without. Off-policy too: maddpg for continuous actions, and masac for
+            any; iddpg and isac have local critics. Or an Algorithm of your own, as FILE.py:NAME or
+            MODULE:NAME.
         algo_kwargs: Your algorithm's own options, as JSON.
         encoder: A module of your own for observations, in the actor and the critics, as
             FILE.py:NAME or MODULE:NAME.

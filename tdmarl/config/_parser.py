@@ -255,11 +255,22 @@ def _group_parser() -> Parser:
     return add_options(Parser(), GroupConfig)
 
 
+# A run stores every option. One that it lacks is younger than the run, which keeps these ways.
+_BEFORE_THE_OPTION = {
+    "standardize_reward": False,
+    "clip_separately": False,
+    "layer_norm": False,
+    "td_lambda": 1.0,
+    "replay.beta_end": None,
+}
+
+
 @functools.cache
 def _run_parser(format_version: int) -> Parser:
     """Format 1 has no reading, and keeps the rules that it was trained with."""
     parser = add_options(Parser())
     parser.add_argument("--env", type=str, required=True)
+    parser.set_defaults(_BEFORE_THE_OPTION)
     if format_version == 1:
         parser.loader = _yaml.PlainLoader
         parser.set_defaults({"reading.version": 1})
@@ -273,7 +284,16 @@ def _run_options(text: str, format_version: int) -> dict[str, Any]:
 
 def read_config(path: Path, format_version: int) -> Config:
     """Of a run."""
-    return to_config(copy.deepcopy(_run_options(_text_of(path), format_version)))
+    options = copy.deepcopy(_run_options(text := _text_of(path), format_version))
+    if not re.search("(?m)^standardize_reward:", text):  # Q critics then ignored critic_memory
+        for group, own in {None: options, **options["per_group"]}.items():
+            has_memory = own.get("critic_memory", options["critic_memory"]) != "none"
+            if has_memory and own.get("algo", options["algo"]) in ("masac", "maddpg"):
+                heirs = () if group else options["per_group"].values()
+                for heir in heirs:
+                    heir.setdefault("critic_memory", options["critic_memory"])
+                own["critic_memory"] = "none"
+    return to_config(options)
 
 
 def dump_config(config: Config) -> str:

@@ -8,12 +8,11 @@ from tdmarl.data._counts import note_full as note_full
 from tdmarl.data._joining import cut_off as cut_off
 from tdmarl.data._joining import join as join
 from tdmarl.data._joining import padded as padded
-from tdmarl.data._minibatches import Minibatch as Minibatch
-from tdmarl.data._minibatches import MinibatchSampler, lean_rows, minibatches
+from tdmarl.data._minibatches import Minibatch, MinibatchSampler, lean_rows, minibatches
 from tdmarl.data._minibatches import even_length as even_length
 from tdmarl.data._minibatches import take as take
 from tdmarl.data._replay import Replay
 from tdmarl.data._split import even_sizes as even_sizes
 from tdmarl.data._split import minibatch_count as minibatch_count
 
-__all__ = ["AgentCounts", "MinibatchSampler", "Replay", "lean_rows", "minibatches"]
+__all__ = ["AgentCounts", "Minibatch", "MinibatchSampler", "Replay", "lean_rows", "minibatches"]

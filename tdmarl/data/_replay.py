@@ -46,6 +46,7 @@ class Replay:
         alpha: 0 draws uniformly. Otherwise a row's probability goes with its priority to this
             power.
         beta: from 0 to 1, how far importance weights make up for that.
+        beta_end: if given, `beta` moves to this as the attribute `progress` goes from 0 to 1.
         device: where the rows are kept; by default, where they come from. Samples go back there.
         directory: keep the rows in memory-mapped files in this folder instead.
 
@@ -65,6 +66,7 @@ class Replay:
         *,
         alpha: float = 0.0,
         beta: float = 0.4,
+        beta_end: float | None = None,
         device: torch.device | str | None = None,
         directory: str | Path | None = None,
     ) -> None:
@@ -72,6 +74,8 @@ class Replay:
         check_range("alpha", alpha, 0)
         check_range("beta", beta, 0, 1)
         self.capacity, self.alpha, self.beta = int(capacity), alpha, beta
+        check_range("beta_end", beta_end, 0, 1)
+        self.beta_end, self.progress = beta_end, 0.0
         self._where, self._directory = device, directory
         self.buffer: ReplayBuffer | None = None
         self._trees: dict[tuple[str, ...], SumTree] = {}
@@ -259,7 +263,8 @@ class Replay:
         weight = trained.astype(np.float32)
         if self.alpha:
             priorities = self._tree(names).weights[starts]
-            weight *= (priorities.min() / priorities)[:, None] ** self.beta
+            rise = 0 if self.beta_end is None else (self.beta_end - self.beta) * self.progress
+            weight *= (priorities.min() / priorities)[:, None] ** (self.beta + rise)
         places = to_device(index.reshape(-1), self._rows.device)
         windows = take(self._lean_rows if lean else self._rows, places, index.shape, "time")
         extra = {

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from tdmarl import keys
 from tdmarl._compile import is_off
-from tdmarl.comm_models import Actor, ContinuousHead, DeterministicActor, with_senders
+from tdmarl.comm_models import Actor, DeterministicActor, with_memory, with_senders
 from tdmarl.errors import UsageError, check_range
 from tdmarl.losses._stock import as_actor, as_critic, group_of, policy_outputs
-from tdmarl.losses._td import TDLoss, Windows, chosen
+from tdmarl.losses._td import TDLoss, Windows
 from tdmarl.masks import blank, masked_mean
 
+_ENTROPY_SHARE = 0.2
 _Seen = tuple[Any, Tensor]  # a critic, and what it makes of some rows' observations
 
 
@@ -26,6 +27,8 @@ class _ActorCriticLoss(TDLoss):
         own = [as_critic(critic, self.group, self.tensor_keys) for critic in self.critic_networks]
         if not own or any(critic.group != self.group for critic in own):
             raise UsageError(f"the loss needs critics of group {self.group!r}; give one or two")
+        for number, critic in enumerate(own):
+            critic.name = f"critic_{number}"
         given = {group_of(actor, None): actor for actor in others}
         seen = sorted({group for critic in own for group in critic.groups_in_view} - {self.group})
         if missing := [group for group in seen if group not in given]:
@@ -42,14 +45,21 @@ class _ActorCriticLoss(TDLoss):
         names = self.tensor_keys
         return [as_actor(own, names, self.group), *(as_actor(other, names) for other in others)]
 
-    def _observing(self, modules: Sequence[nn.Module], rows: TensorDictBase) -> list[_Seen]:
-        critics = (as_critic(module, self.group, self.tensor_keys) for module in modules)
+    def _observing(
+        self,
+        modules: Sequence[nn.Module],
+        rows: TensorDictBase,
+        before: TensorDictBase | None = None,
+    ) -> list[_Seen]:
+        """With `before`, `rows` are the `next` of those windows."""
+        critics = [as_critic(module, self.group, self.tensor_keys) for module in modules]
+        rows = rows if before is None else with_memory(critics, before, rows)
         return [(critic, critic.observe(rows)) for critic in critics]
 
     def _with_actions(
         self,
         rows: TensorDictBase,
-        action: Tensor,
+        action: Any,
         others: Sequence[Any],
         by_group: Mapping[str, Tensor],
         explore: bool,
@@ -74,20 +84,20 @@ class _ActorCriticLoss(TDLoss):
         return values[0] if len(values) == 1 else torch.stack(values).amin(0)
 
     def _critic_terms(
-        self, critics: Sequence[_Seen], windows: Windows, next_value: Tensor
+        self, critics: Sequence[_Seen], windows: Windows, *ahead: Tensor
     ) -> tuple[dict[str, Tensor], Tensor]:
-        target, mask = self.agent_targets(windows, next_value)
-        action = blank(windows.rows.get((self.group, keys.ACTION)), mask)
-        values = torch.stack([c(c.context(windows.rows, x), action) for c, x in critics])
-        if action.is_floating_point():
-            values = values.squeeze(-1)
-        else:
-            values = chosen(values, action.expand(len(values), *action.shape))
+        """`ahead` are the arguments of `agent_targets`."""
+        target, mask = self.agent_targets(windows, *ahead)
+        action, parts = windows.rows.get((self.group, keys.ACTION)), self._actors[0].parts
+        is_nested = isinstance(action, TensorDictBase)
+        action = action.apply(lambda x: blank(x, mask)) if is_nested else blank(action, mask)
+        scores = (critic(critic.context(windows.rows, x), action) for critic, x in critics)
+        values = torch.stack([parts.value(each, action, mask) for each in scores])
         terms = {
             "loss_qvalue": windows.mean(
                 self.distance(values, target.expand_as(values)).sum(0), mask
             ),
-            "qvalue": masked_mean(values.detach().mean(0), mask),
+            "qvalue": self.mean_value(values.mean(0), mask),
         }
         return terms, blank((values - target).abs().mean(0), mask)
 
@@ -107,7 +117,8 @@ class SACLoss(_ActorCriticLoss):
         alpha: the first weight of the entropy, which is then learned.
         target_entropy: for each agent. By default, a fifth of that of a uniform choice among the
             legal actions; or -1 for each continuous number, if its range were -1 to 1.
-        group, gamma, n_steps, tau, loss_function, team_critic, team: as for `TDLoss`.
+        group, gamma, n_steps, tau, loss_function, team_critic, team, td_lambda,
+            standardize_reward: as for `TDLoss`.
 
     Examples:
         >>> from tdmarl import make_env
@@ -133,6 +144,8 @@ class SACLoss(_ActorCriticLoss):
         loss_function: str = "l2",
         team_critic: nn.Module | None = None,
         team: Sequence[str] | None = None,
+        td_lambda: float = 1.0,
+        standardize_reward: bool = False,
     ) -> None:
         is_partial = hasattr(actor, "exploration") or getattr(actor, "voice", None) is not None
         if is_partial or not hasattr(actor, "get_dist"):
@@ -147,6 +160,8 @@ class SACLoss(_ActorCriticLoss):
             loss_function=loss_function,
             team_critic=team_critic,
             team=team,
+            td_lambda=td_lambda,
+            standardize_reward=standardize_reward,
         )
         self._adopt(critics, others)
         self.target_entropy = target_entropy
@@ -154,31 +169,30 @@ class SACLoss(_ActorCriticLoss):
 
     def _soft_value(
         self, critics: Sequence[_Seen], rows: TensorDictBase, by_group: Mapping[str, Tensor]
-    ) -> tuple[Tensor, Tensor, int | None]:
-        """Each agent's expected action value and entropy, and its number of discrete choices."""
+    ) -> tuple[Tensor, Tensor, Any]:
+        """Each agent's expected action value, its entropy, and its distribution."""
         actor = self._actors[0]
         dist: Any = actor.distribution(by_group[self.group], rows.get(self.group))
         is_discrete = hasattr(dist, "logits")
         sample = dist.sample() if is_discrete else dist.rsample()
         action = actor.head.action(sample)
         rows = self._with_actions(rows, action, self._actors[1:], by_group, explore=True)
-        values = self._least(critics, rows, action)
-        if not is_discrete:
-            return values.squeeze(-1), -dist.log_prob(sample), None
-        return (dist.logits.exp() * values).sum(-1), dist.entropy(), values.shape[-1]
+        value = actor.parts.expected(self._least(critics, rows, action), dist)
+        is_exact = is_discrete or hasattr(dist, "parts")
+        return value, dist.entropy() if is_exact else -dist.log_prob(sample), dist
 
     def terms(self, windows: Windows) -> tuple[dict[str, Tensor], Tensor]:
         alpha, rows, mask = self.log_alpha.detach().exp(), windows.rows, windows.mask
         with torch.no_grad():
             ahead = policy_outputs(self._actors, windows.all, windows.following)
-            targets = self._observing(self._target_critics, windows.following)
+            targets = self._observing(self._target_critics, windows.following, windows.all)
             value, entropy, _ = self._soft_value(targets, windows.following, ahead)
         critics = self._observing(self.critic_networks, rows)
-        terms, error = self._critic_terms(critics, windows, value + alpha * entropy)
-        value, entropy, choices = self._soft_value(
-            critics, rows, policy_outputs(self._actors, rows)
+        terms, error = self._critic_terms(
+            critics, windows, value + alpha * entropy, alpha * entropy
         )
-        excess = entropy.detach() - self._wanted_entropy(rows.get(self.group), choices)
+        value, entropy, dist = self._soft_value(critics, rows, policy_outputs(self._actors, rows))
+        excess = entropy.detach() - self._wanted_entropy(rows.get(self.group), dist)
         return terms | {
             "loss_actor": -windows.mean(value + alpha * entropy, mask),
             "loss_alpha": self.log_alpha * windows.mean(excess, mask),
@@ -186,17 +200,15 @@ class SACLoss(_ActorCriticLoss):
             "entropy": masked_mean(entropy.detach(), mask),
         }, error
 
-    def _wanted_entropy(self, agents: TensorDictBase, choices: int | None) -> Tensor | float:
-        head, legal = self._actors[0].head, agents.get(keys.ACTION_MASK, None)
+    def _wanted_entropy(self, agents: TensorDictBase, dist: Any) -> Tensor | float:
         if self.target_entropy is not None:
             return self.target_entropy
-        if choices is not None:
-            return 0.2 * (math.log(choices) if legal is None else legal.sum(-1).clamp(min=1).log())
-        if not isinstance(head, ContinuousHead):  # a stock actor's range isn't known
+        if isinstance(actor := self._actors[0], Actor):
+            return actor.parts.least_entropy(agents, _ENTROPY_SHARE)
+        if not hasattr(dist, "logits"):  # a stock actor's range isn't known
             return -agents.get(keys.ACTION).shape[agents.ndim :].numel()
-        each = head.half_range.where(head.half_range > 0, 1).log() - 1
-        each = blank(each.expand(*agents.shape, *head.event), legal)
-        return each.reshape(*agents.shape, -1).sum(-1)
+        legal = agents.get(keys.ACTION_MASK, torch.ones_like(dist.logits))
+        return _ENTROPY_SHARE * legal.sum(-1).clamp(min=1).log()
 
 
 class DDPGLoss(_ActorCriticLoss):
@@ -210,10 +222,12 @@ class DDPGLoss(_ActorCriticLoss):
         critics: one or more, as for `SACLoss`. Targets take their lowest value, and the actor
             follows the first.
         others: the actors of the other groups that the critics see.
-        policy_delay: `loss_actor` is only there at one in so many updates.
-        smoothing: the standard deviation of the noise on the group's next actions, in halves of
-            their range, or for a stock actor in their own units. It is clipped at 2.5 times that.
-        group, gamma, n_steps, tau, loss_function, team_critic, team: as for `TDLoss`.
+        policy_delay: `loss_actor` is there, and targets move, at only one in so many updates.
+        smoothing: the standard deviation of the noise on all deterministic next actions, in halves
+            of their range, or for a stock actor in their own units. It is clipped at 2.5 times
+            that.
+        group, gamma, n_steps, tau, loss_function, team_critic, team, td_lambda,
+            standardize_reward: as for `TDLoss`.
 
     Examples:
         >>> from tdmarl import make_env
@@ -239,6 +253,8 @@ class DDPGLoss(_ActorCriticLoss):
         loss_function: str = "l2",
         team_critic: nn.Module | None = None,
         team: Sequence[str] | None = None,
+        td_lambda: float = 1.0,
+        standardize_reward: bool = False,
     ) -> None:
         if isinstance(actor, Actor) and not isinstance(actor, DeterministicActor):
             raise UsageError("DDPG needs a deterministic policy; give it a DeterministicActor")
@@ -253,6 +269,8 @@ class DDPGLoss(_ActorCriticLoss):
             loss_function=loss_function,
             team_critic=team_critic,
             team=team,
+            td_lambda=td_lambda,
+            standardize_reward=standardize_reward,
         )
         self._adopt(critics, others)
         self.policy_delay, self.smoothing = policy_delay, smoothing
@@ -267,7 +285,10 @@ class DDPGLoss(_ActorCriticLoss):
             noise = None if is_off(self.smoothing) else self.smoothing, 2.5 * self.smoothing
             action = actor.action(ahead[group], following.get(group), *noise)
             following = self._with_actions(following, action, others, ahead, explore=False)
-            targets = self._observing(self._target_critics, following)
+            for other in () if noise[0] is None else filter(_takes_noise, others):
+                agents = following.get(other.group)
+                agents.set(keys.ACTION, other.action(ahead[other.group], agents, *noise))
+            targets = self._observing(self._target_critics, following, windows.all)
             next_value = self._least(targets, following, action).squeeze(-1)
         critics = self._observing(self.critic_networks, rows)
         terms, error = self._critic_terms(critics, windows, next_value)
@@ -279,7 +300,16 @@ class DDPGLoss(_ActorCriticLoss):
             terms["loss_actor"] = -windows.mean(value, windows.mask)
         return terms, error
 
+    def update_targets(self, tau: float | None = None) -> None:
+        super().update_targets(0.0 if tau is None and not self.trains_actor else tau)
+
     @property
     def trains_actor(self) -> bool:
         """Whether the next update has `loss_actor`."""
         return self._updates % self.policy_delay == 0
+
+
+def _takes_noise(actor: Any) -> bool:
+    if isinstance(actor, Actor):
+        return isinstance(actor, DeterministicActor)
+    return not hasattr(actor.module, "get_dist")

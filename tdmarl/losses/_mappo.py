@@ -20,8 +20,11 @@ from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.losses import _ppo
 from tdmarl.losses._entries import inputs_for, read, with_usual_keys
 from tdmarl.losses._gae import gae, next_values, team_reward
+from tdmarl.losses._rewards import Horizon
 from tdmarl.losses._value_start import missing_level, shift_values
 from tdmarl.masks import acting, blank, flag, groups_in, life_ends, masked_mean, present
+
+_MOST_LOG_RATIO = 20.0  # far past any clipping, and far from an overflow
 
 
 class _Steps(NamedTuple):
@@ -62,6 +65,12 @@ class MAPPOLoss(LossModule):
             sum to every slot of `(group, "team_value")`. Its error is part of `loss_critic`.
         team: the groups whose mean reward is the team's. All by default.
         value_start: let `start_values` move the critics to the level of the first batch.
+        fixed_horizon: with `value_start`, and for as long as all lives terminate after the same
+            number of steps, let them end in the first batch's level of values, not in 0. That
+            changes no action's rank, and takes the rewards' offset out of the advantages.
+
+    An entry `(group, "policy_weight")`, `[*B, N, 1]`, weighs each agent's objective. It is meant
+    for one slot at a time, as in HAPPO: only the slot with a weight then has an entropy bonus.
 
     Examples:
         >>> from tdmarl import make_env
@@ -106,6 +115,7 @@ class MAPPOLoss(LossModule):
         team_critic: TensorDictModuleBase | None = None,
         team: Sequence[str] | None = None,
         value_start: bool = True,
+        fixed_horizon: bool = False,
     ) -> None:
         super().__init__()
         check_range("gamma", gamma, 0, 1)
@@ -129,6 +139,7 @@ class MAPPOLoss(LossModule):
         self.entropy_coeff, self.critic_coeff = entropy_coeff, critic_coeff
         self.loss_critic_type, self.normalize_advantage = loss_critic_type, normalize_advantage
         self._tensor_keys, self._values_started = self.default_keys(), not value_start
+        self.horizon = Horizon(group) if fixed_horizon and value_start else None
 
     def default_keys(self) -> _AcceptedKeys:
         group, actor = self.group, self.actor_network
@@ -152,10 +163,17 @@ class MAPPOLoss(LossModule):
         A batch with a `("collector", "policy_lag")` comes from older weights. It gets V-trace's
         advantages, and the present log-probabilities, so that clipping starts from the present.
         """
+        self.update_horizon(batch)
         if isinstance(self.critic_network, Critic):
             self.start_values(batch)
         self.update_value_norms(self.estimate_advantages(batch))
         return batch
+
+    def update_horizon(self, batch: TensorDictBase) -> None:
+        """The first part of `compute_advantages`, for `fixed_horizon`."""
+        if self.horizon is not None:
+            batch = with_usual_keys(batch, self.tensor_keys, self.group)
+            self.horizon.to(flag(batch, keys.IDLE).device).update(batch)
 
     @torch.no_grad()
     def start_values(self, batch: TensorDictBase) -> None:
@@ -226,6 +244,8 @@ class MAPPOLoss(LossModule):
         reward = reward.reshape(*batch.shape, -1).expand_as(value)
         if self.team_critic_network is not None:
             reward = reward + blank(self._later_team_rewards(batch).expand_as(value), terminated)
+        elif self.horizon is not None:
+            reward = reward + self.gamma * self.horizon.terminal_value(self.gamma) * terminated
         next_value = next_values(batch, value, truncated, self._value)
         return _Steps(reward, value, next_value, terminated, truncated)
 
@@ -297,10 +317,17 @@ class MAPPOLoss(LossModule):
             dist = self.actor_network.get_dist(inputs_for(tensordict, self.actor_network))
         log_prob = dist.log_prob(blank(read(tensordict, names.action).detach(), mask))
         log_ratio = blank(log_prob - per_agent(names.sample_log_prob), mask)
+        log_ratio = log_ratio.clamp(-_MOST_LOG_RATIO, _MOST_LOG_RATIO)
         ratio = log_ratio.exp()
         gain = _ppo.clipped_gain(ratio, advantage, self.clip_epsilon)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_off(self.entropy_coeff)):
-            entropy = masked_mean(_entropy(dist), mask)
+            entropies = _entropy(dist)
+            entropy = bonus = masked_mean(entropies, mask)
+            if keys.POLICY_WEIGHT in agents:
+                weight = per_agent((self.group, keys.POLICY_WEIGHT))
+                bonus = masked_mean(blank(entropies, weight != 0), mask) * agents.shape[-1]
+        if keys.POLICY_WEIGHT in agents:
+            gain = gain * weight
 
         value = blank(self._value(tensordict), mask)
         old_value = None if self.clip_value is None else per_agent(names.value)
@@ -318,7 +345,7 @@ class MAPPOLoss(LossModule):
         return TensorDict(
             loss_objective=-masked_mean(gain, mask),
             loss_critic=self.critic_coeff * error,
-            loss_entropy=-self.entropy_coeff * entropy,
+            loss_entropy=-self.entropy_coeff * bonus,
             entropy=entropy.detach(),
             kl=masked_mean(moved - log_ratio.detach(), mask),
             clip_fraction=masked_mean((moved.abs() > self.clip_epsilon).float(), mask),

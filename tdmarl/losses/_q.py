@@ -1,16 +1,19 @@
 """Q-learning for each agent, or for a group through a mixer."""
 
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from tdmarl import keys
-from tdmarl.comm_models import Actor, QActor, best, with_senders
+from tdmarl.comm_models import Actor, QActor, with_senders
 from tdmarl.errors import UsageError
 from tdmarl.losses._gae import team_reward
 from tdmarl.losses._stock import as_actor, mixed, policy_outputs
-from tdmarl.losses._td import TDLoss, Windows, chosen
+from tdmarl.losses._td import TDLoss, Windows
 from tdmarl.masks import acting, blank, flag, groups_in, life_ends, masked_mean, present
 
 
@@ -26,8 +29,8 @@ class QLoss(TDLoss):
         mixer: `VDN()` or `QMix(env, group)`; or a stock mixer, or a `TensorDictModule` that reads
             `(group, "chosen_action_value")`. It mixes the agents that act.
         double: the actor picks the next action, and the target network values it.
-        group, gamma, n_steps, tau, loss_function, team_critic, team: as for `TDLoss`. A mixer
-            needs no team critic.
+        group, gamma, n_steps, tau, loss_function, team_critic, team, td_lambda,
+            standardize_reward: as for `TDLoss`. A mixer needs no team critic.
 
     Examples:
         >>> from tdmarl import make_env
@@ -51,6 +54,8 @@ class QLoss(TDLoss):
         loss_function: str = "l2",
         team_critic: nn.Module | None = None,
         team: Sequence[str] | None = None,
+        td_lambda: float = 1.0,
+        standardize_reward: bool = False,
     ) -> None:
         if isinstance(actor, Actor) and not isinstance(actor, QActor):
             raise UsageError("Q-learning needs action values; give the loss a QActor")
@@ -65,49 +70,119 @@ class QLoss(TDLoss):
             loss_function=loss_function,
             team_critic=team_critic,
             team=team,
+            td_lambda=td_lambda,
+            standardize_reward=standardize_reward,
         )
         self.mixer_network, self.double_q = mixer, double
         self._target_actors = self.target_copies(with_senders([actor]))[:1]
         self._target_mixers = self.target_copies([] if mixer is None else [mixer])
 
     def terms(self, windows: Windows) -> tuple[dict[str, Tensor], Tensor]:
-        group = self.group
-        actor = as_actor(self.actor_network, self.tensor_keys, group)
-        action = blank(windows.rows.get((group, keys.ACTION)), windows.mask)
-        value = chosen(actor.values(policy_outputs([actor], windows.rows)[group]), action)
-        if self.mixer_network is None:
-            target, mask = self.agent_targets(windows, self._next_values(windows))
-        else:
-            value = mixed(self.mixer_network, group, blank(value, windows.mask), windows.rows)
-            target, mask = self._team_targets_of(windows)
+        value = self._value(windows.rows, windows.mask)
+        target, mask = self._targets(windows)
         terms = {
             "loss_qvalue": windows.mean(self.distance(value, target), mask),
-            "qvalue": masked_mean(value.detach(), mask),
+            "qvalue": self.mean_value(value, mask),
         }
         return terms, blank((value - target).abs().expand_as(windows.mask), windows.mask & mask)
 
+    def _value(self, rows: TensorDictBase, mask: Tensor | None) -> Tensor:
+        """Of the actions taken: `[*B, N]`, or with a mixer `[*B, 1]`."""
+        group = self.group
+        actor = as_actor(self.actor_network, self.tensor_keys, group)
+        scores = actor.values(policy_outputs([actor], rows)[group])
+        value = actor.parts.value(scores, rows.get((group, keys.ACTION)), mask)
+        if self.mixer_network is None:
+            return value
+        return mixed(self.mixer_network, group, blank(value, mask), rows)
+
     @torch.no_grad()
     def _next_values(self, windows: Windows) -> Tensor:
-        def values(module: nn.Module) -> Tensor:
-            actor = as_actor(module, self.tensor_keys, self.group)
+        def values(actor: Any) -> Tensor:
             return actor.values(policy_outputs([actor], windows.all, windows.following)[self.group])
 
-        worth = values(self._target_actors[0])
-        scores = values(self.actor_network) if self.double_q else worth
-        return chosen(worth, best(scores, windows.following.get(self.group)))
+        online, target = (
+            as_actor(module, self.tensor_keys, self.group)
+            for module in (self.actor_network, self._target_actors[0])
+        )
+        worth = values(target)
+        scores = values(online) if self.double_q else worth
+        return online.parts.value(
+            worth, online.parts.best(scores, windows.following.get(self.group))
+        )
+
+    def _staying(self, following: TensorDictBase) -> Tensor:
+        stays, there = ~life_ends(following, self.group)[0], present(following.get(self.group))
+        return stays if there is None else stays & there
+
+    def _rewards_learnt(self, batch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor | None]:
+        reward, terminated, there = super()._rewards_learnt(batch)
+        if self.mixer_network is None:
+            return reward, terminated, there
+        over = ~self._staying(batch.get(keys.NEXT)).any(-1, keepdim=True)
+        there = there if there is None else there.any(-1, keepdim=True)
+        return team_reward(batch, self.team or groups_in(batch)), over, there
 
     @torch.no_grad()
-    def _team_targets_of(self, windows: Windows) -> tuple[Tensor, Tensor]:
-        """The group's return ends with the episode, or when none of its agents is left."""
-        following, agents = windows.following, windows.following.get(self.group)
+    def _targets(self, windows: Windows) -> tuple[Tensor, Tensor]:
+        """A group's return ends with the episode, or when none of its agents is left."""
+        if self.mixer_network is None:
+            return self.agent_targets(windows, self._next_values(windows))
+        following = windows.following
         done = flag(following, keys.DONE)[..., None]
-        stays, there, acts = ~life_ends(following, self.group)[0], present(agents), acting(agents)
-        stays = stays if there is None else stays & there
+        stays, acts = self._staying(following), acting(following.get(self.group))
         counted = stays if acts is None else stays & acts
         values = blank(self._next_values(windows), counted)
         later = mixed(self._target_mixers[0], self.group, values, following)
-        reward = team_reward(windows.all, self.team or groups_in(following))
         over, decides = ~stays.any(-1, keepdim=True), counted.any(-1, keepdim=True)
+        reward = self._scaled(team_reward(windows.all, self.team or groups_in(following)), over)
         target, found = self._n_step(windows, reward, later, over, done, decides)
         mask = found & windows.mask.any(-1, keepdim=True)
         return blank(target, mask), mask
+
+
+class QLambdaLoss(QLoss):
+    """Q(λ) on fresh batches, without target networks, as in PQN.
+
+    Call `update_rewards` and `compute_targets` once on each collected batch, and then the loss on
+    minibatches of its rows. It returns `loss_qvalue` and the metric `qvalue`.
+
+    Args:
+        actor, mixer, **options: as for `QLoss`. A return runs on to the end of the batch.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
+        >>> loss = QLambdaLoss(QActor(env, "agents"), td_lambda=0.6)
+        >>> sorted(loss(loss.compute_targets(env.rollout(3)).reshape(-1)).keys())
+        ['loss_qvalue', 'qvalue']
+    """
+
+    def __init__(self, actor: nn.Module, mixer: nn.Module | None = None, **options: Any) -> None:
+        super().__init__(actor, mixer, double=False, **options)
+        self.n_steps = sys.maxsize
+
+    def target_copies(self, modules: Any) -> list[Any]:
+        return list(modules)
+
+    def update_rewards(self, batch: TensorDictBase) -> None:
+        """Add a batch to the statistics of `standardize_reward`."""
+        super().update_normalization(batch)
+
+    def update_normalization(self, batch: TensorDictBase) -> None:
+        """Nothing: the rewards' statistics are needed before the targets."""
+
+    @torch.no_grad()
+    def compute_targets(self, batch: TensorDictBase) -> TensorDictBase:
+        """Write `(group, "value_target")` into an `[envs, time]` batch; NaN where there is none."""
+        target, mask = self._targets(self._windows(batch.copy(), None))
+        target = target.where(mask, torch.nan).expand(batch.get(self.group).shape)
+        return batch.set((self.group, keys.VALUE_TARGET), target.unsqueeze(-1))
+
+    def forward(self, tensordict: TensorDictBase, steps: int | None = None) -> TensorDictBase:
+        agents = tensordict.get(self.group)
+        value = self._value(tensordict, acting(agents))
+        target = agents.get(keys.VALUE_TARGET)[..., : value.shape[-1], 0]
+        mask = ~target.isnan() & ~flag(tensordict, keys.IDLE)[..., None]
+        error = self.distance(blank(value, mask), blank(target, mask))
+        return TensorDict(loss_qvalue=masked_mean(error, mask), qvalue=self.mean_value(value, mask))

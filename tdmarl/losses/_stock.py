@@ -13,7 +13,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules.models.multiagent import Mixer
 
 from tdmarl import keys
-from tdmarl.comm_models import Actor, next_outputs, outputs
+from tdmarl.comm_models import Actor, best_option, outputs, with_memory
 from tdmarl.errors import UsageError
 from tdmarl.losses._entries import inputs_for, read
 from tdmarl.masks import acting, blank
@@ -41,10 +41,28 @@ class _Head:
         return sample
 
 
+class _Parts:
+    """As `ActionParts`, for one choice or for floats, whose range isn't known."""
+
+    def value(self, scores: Tensor, action: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Stock envs may have one-hot actions."""
+        if action.is_floating_point():
+            return scores.squeeze(-1)
+        index = blank(action.long(), mask)
+        index = index.argmax(-1) if index.ndim == scores.ndim else index
+        return scores.gather(-1, index.unsqueeze(-1)).squeeze(-1)
+
+    def expected(self, scores: Tensor, dist: Any) -> Tensor:
+        return (dist.logits.exp() * scores if hasattr(dist, "logits") else scores).sum(-1)
+
+    def best(self, scores: Tensor, agents: TensorDictBase) -> Tensor:
+        return best_option(scores, agents.get(keys.ACTION_MASK, None))
+
+
 class StockActor:
     """A `TensorDictModule` as an `Actor`. Its "outputs" are the rows that it is to read."""
 
-    head = _Head()
+    head, parts = _Head(), _Parts()
 
     def __init__(self, module: Any, group: str, names: Any) -> None:
         self.module, self.group, self._names = module, group, names
@@ -91,13 +109,15 @@ def policy_outputs(
     """By group, the outputs on `rows`; or on `following`, the `next` of those windows."""
     found: dict[str, Any] = {}
     if own := [actor for actor in actors if isinstance(actor, Actor)]:
-        found = outputs(own, rows) if following is None else next_outputs(own, rows, following)
+        found = outputs(own, rows if following is None else with_memory(own, rows, following))
     seen = rows if following is None else following
     return found | {a.group: inputs_for(seen, a.module) for a in actors if a not in own}
 
 
 class StockCritic:
     """A `TensorDictModule` as a `QCritic`. Its "context" is the rows that it is to read."""
+
+    recurrent = False
 
     def __init__(self, module: Any, group: str, names: Any) -> None:
         self.module, self.group, self._names = module, group, names

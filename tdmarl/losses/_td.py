@@ -20,8 +20,19 @@ from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.losses._entries import read, with_usual_keys
 from tdmarl.losses._gae import team_reward
 from tdmarl.losses._n_step import n_step_targets
+from tdmarl.losses._rewards import RewardScale
 from tdmarl.losses._stock import group_of
-from tdmarl.masks import acting, blank, flag, groups_in, life_ends, took_part, would_act
+from tdmarl.masks import (
+    acting,
+    blank,
+    flag,
+    groups_in,
+    life_ends,
+    masked_mean,
+    present,
+    took_part,
+    would_act,
+)
 
 _CHECKED_CALLS = (2, 16, 128)
 
@@ -65,6 +76,10 @@ class TDLoss(LossModule):
         team_critic: turns on credit after exit, as in `MAPPOLoss`, and adds `loss_team`. It is a
             `Critic(..., team=True, normalize=False)`.
         team: the groups whose mean reward is the team's. All by default.
+        td_lambda: below 1, a target is TD(λ)'s mix of the returns of up to `n_steps`.
+        standardize_reward: the networks learn the values of rewards with a mean of 0 and a
+            variance of 1, in a way that keeps the best policy. Call `update_normalization` on each
+            collected batch.
 
     Examples:
         >>> from tdmarl import make_env
@@ -111,8 +126,11 @@ class TDLoss(LossModule):
         loss_function: str = "l2",
         team_critic: nn.Module | None = None,
         team: Sequence[str] | None = None,
+        td_lambda: float = 1.0,
+        standardize_reward: bool = False,
     ) -> None:
         super().__init__()
+        check_range("td_lambda", td_lambda, 0, 1)
         check_range("gamma", gamma, 0, 1)
         check_range("n_steps", n_steps, 1)
         check_range("tau", tau, 0, 1)
@@ -124,6 +142,8 @@ class TDLoss(LossModule):
         self.actor_network: Any = actor
         self.group, self.team = group_of(actor, group), team
         self.gamma, self.n_steps, self.tau, self.loss_function = gamma, n_steps, tau, loss_function
+        self.td_lambda = td_lambda
+        self.reward_scale = RewardScale(self.group) if standardize_reward else None
         self.team_critic_network, self._tensor_keys = team_critic, self.default_keys()
         self.targets, self._updates, self._calls = nn.ModuleList(), 0, 0
         self._pairs: tuple[list[Tensor], list[Tensor]] = [], []
@@ -139,6 +159,27 @@ class TDLoss(LossModule):
             priority=(self.group, keys.TD_ERROR),
             priority_weight=keys.WEIGHT,
         )
+
+    def update_normalization(self, batch: TensorDictBase) -> None:
+        """Add an `[envs, time]` batch to the statistics of `standardize_reward`."""
+        if (scale := self.reward_scale) is not None:
+            batch = with_usual_keys(batch, self.tensor_keys, self.group)
+            scale.to(flag(batch, keys.IDLE).device).horizon.update(batch)
+            scale.update(*self._rewards_learnt(batch), self.gamma)
+
+    def _rewards_learnt(self, batch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Those of the targets, where they end a return, and where they count."""
+        following = batch.get(keys.NEXT)
+        reward = following.get((self.group, keys.REWARD)).squeeze(-1)
+        return reward, life_ends(following, self.group)[0], present(batch.get(self.group))
+
+    def _scaled(self, reward: Tensor, terminated: Tensor) -> Tensor:
+        return reward if self.reward_scale is None else self.reward_scale(reward, terminated)
+
+    def mean_value(self, values: Tensor, mask: Tensor) -> Tensor:
+        """For the metrics: of a network's values, in the units of the env's rewards."""
+        mean = masked_mean(values.detach(), mask)
+        return mean if self.reward_scale is None else self.reward_scale.value(mean)
 
     def target_copies(self, modules: Collection[nn.Module] | nn.ModuleList) -> list[Any]:
         """Target networks for `modules`. They share their originals' running statistics."""
@@ -237,28 +278,42 @@ class TDLoss(LossModule):
         mask, acts = (weight > 0).expand(agents.shape), acting(agents)
         return Windows(data, following, rows, weight, mask if acts is None else mask & acts)
 
-    def _n_step(self, windows: Windows, *columns: Tensor) -> tuple[Tensor, Tensor]:
+    def _n_step(
+        self, windows: Windows, *columns: Tensor, bonus: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         reward, next_value, terminated, truncated, decides = columns
         real = ~flag(windows.all, keys.IDLE)[..., None]
-        steps = reward, next_value, terminated, truncated, decides, real
-        starts = windows.rows.shape[-1]
-        return n_step_targets(*steps, gamma=self.gamma, n_steps=self.n_steps, starts=starts)
+        return n_step_targets(
+            *(reward, next_value, terminated, truncated, decides, real),
+            gamma=self.gamma,
+            n_steps=self.n_steps,
+            starts=windows.rows.shape[-1],
+            td_lambda=self.td_lambda,
+            bonus=bonus,
+        )
 
     @torch.no_grad()
-    def agent_targets(self, windows: Windows, next_value: Tensor) -> tuple[Tensor, Tensor]:
+    def agent_targets(
+        self, windows: Windows, next_value: Tensor, bonus: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Each agent's n-step target, and the samples that have one: `[*B, L, N]` each.
 
-        `next_value` (`[*B, T, N]`) is the value of each row of `windows.following`.
+        `next_value` (`[*B, T, N]`) is the value of each row of `windows.following`. `bonus` is a
+        part of it that a longer return earns too, as it does SAC's entropy.
         """
         following, agents = windows.following, windows.following.get(self.group)
         terminated, truncated = life_ends(following, self.group)
         reward, decides = agents.get(keys.REWARD).squeeze(-1), acting(agents)
-        if self.team_critic_network is not None:
+        if self.team_critic_network is None:
+            reward = self._scaled(reward, terminated)
+        else:
             later = self.gamma * self._team_value(self._team_targets[0], following)
             leaves = terminated & ~flag(following, keys.TERMINATED)[..., None]
+            reward = self._scaled(reward, terminated & ~leaves)
             reward = reward + blank(later.expand_as(reward), leaves)
         decides = torch.ones_like(terminated) if decides is None else decides
-        target, found = self._n_step(windows, reward, next_value, terminated, truncated, decides)
+        steps = reward, next_value, terminated, truncated, decides
+        target, found = self._n_step(windows, *steps, bonus=bonus)
         mask = windows.mask & found
         return blank(target, mask), mask
 
@@ -271,6 +326,7 @@ class TDLoss(LossModule):
         with torch.no_grad():
             later = self._team_value(self._team_targets[0], following)
             reward = team_reward(windows.all, self.team or groups_in(following))
+            reward = self._scaled(reward, terminated)
             target, _ = self._n_step(windows, reward, later, terminated, done, done | True)
         value = self._team_value(self.team_critic_network, windows.rows)
         return windows.mean(self.distance(value, target), windows.weight > 0)
@@ -278,9 +334,3 @@ class TDLoss(LossModule):
     def distance(self, value: Tensor, target: Tensor) -> Tensor:
         """By `loss_function`, for each element."""
         return distance_loss(value, target, self.loss_function)
-
-
-def chosen(values: Tensor, action: Tensor) -> Tensor:
-    """`[*B, N]` from `[*B, N, A]`. Stock envs may have one-hot actions."""
-    action = action.long().argmax(-1) if action.ndim == values.ndim else action
-    return values.gather(-1, action.long().unsqueeze(-1)).squeeze(-1)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from tdmarl._utils import env_state, load_env_state, own_randomness
-from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm
+from tdmarl.algorithms import Algorithm
 from tdmarl.comm_models import SuperAgent
 from tdmarl.config import build_eval_env, build_policy
 from tdmarl.envs import checked_device, transforms_of
@@ -105,14 +105,16 @@ def start_from(path: str, env: EnvBase, policy: SuperAgent) -> dict[str, Any]:
 
 def start_critics(saved: Mapping[str, Any], algorithms: Iterable[Algorithm]) -> None:
     for algorithm in algorithms:
-        # Format 1 has no extra state in an on-policy loss, and the loss fills it in.
-        group, optional = algorithm.group, {"_extra_state"}
-        if misfit := _misfit(saved[group], algorithm.networks, optional):
+        # Format 1 has no extra state in an on-policy loss, and the loss fills it in. The lengths of
+        # lives are those of the new run.
+        group, own = algorithm.group, algorithm.networks.state_dict()
+        weights = {name: x for name, x in saved[group].items() if "horizon." not in name}
+        weights |= {name: x for name, x in own.items() if "horizon." in name}
+        if misfit := _misfit(weights, algorithm.networks, {"_extra_state"}):
             print(f"tdmarl: group {group!r} gets a new critic ({misfit})", file=sys.stderr)
         else:
-            algorithm.networks.load_state_dict(saved[group])
-        if isinstance(algorithm, OffPolicyAlgorithm):
-            algorithm.explore(0)
+            algorithm.networks.load_state_dict(weights)
+        algorithm.explore(0)
 
 
 def _misfit(

@@ -19,7 +19,7 @@ from torchrl.envs import EnvBase
 from torchrl.trainers import Trainer, TrainerHookBase
 
 from tdmarl.collectors import WORKER_OPTIONS, Collector, WorkerCollector
-from tdmarl.comm_models import Critic, SuperAgent
+from tdmarl.comm_models import Critic, QCritic, SuperAgent
 from tdmarl.config import Config, build_algorithms, entry_factory, env_count, worker_env
 from tdmarl.errors import UsageError
 from tdmarl.runs import check_saveable
@@ -38,7 +38,19 @@ def build_stepper(
 def acting_policy(policy: SuperAgent, stepper: Stepper) -> TensorDictModuleBase:
     """What the collector runs: critics with memory must see each step too."""
     critics = [m for m in stepper.losses.modules() if isinstance(m, Critic) and m.recurrent]
+    for loss in stepper.losses:
+        own = getattr(loss, "critic_networks", ())
+        critics += [_Remembering(x) for x in own if isinstance(x, QCritic) and x.recurrent]
     return TensorDictSequential(policy, *critics) if critics else policy
+
+
+class _Remembering(TensorDictModuleBase):
+    def __init__(self, critic: QCritic) -> None:
+        super().__init__()
+        self.critic, self.in_keys, self.out_keys = critic, critic.view.in_keys, []
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self.critic.remember(tensordict)
 
 
 def build_collector(

@@ -104,9 +104,9 @@ def plan_epochs(tied: TiedGroups, trial: Trial, per_batch: int, steps: int) -> d
             remainder=total % first.minibatch if total > first.minibatch else 0,
             remainder_is=_FATE[first.remainder],
             even_sizes=even_sizes(total, first.minibatch),
-            updates_per_batch=first.epochs * minibatches(per_batch),
-            updates=first.epochs * (full * minibatches(per_batch) + (last and minibatches(last))),
-            uses_per_sample=first.epochs,
+            updates_per_batch=first.passes() * minibatches(per_batch),
+            updates=first.passes() * (full * minibatches(per_batch) + (last and minibatches(last))),
+            uses_per_sample=first.passes(),
         )
         for group in tied.groups
     }

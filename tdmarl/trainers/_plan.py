@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 
 from tdmarl._utils import check_fits, readable
-from tdmarl.algorithms import MAPPO, OffPolicyAlgorithm
+from tdmarl.algorithms import OffPolicyAlgorithm, OnPolicyAlgorithm
 from tdmarl.collectors import Quota, check_shares, quotas
 from tdmarl.config import Config, env_count, replay_capacity, warn_of_ignored, with_late_masks
 from tdmarl.envs import Reading, checked_device
@@ -67,7 +67,7 @@ def planned(config: Config) -> tuple[Config, Plan]:
         if isinstance(tied.first, OffPolicyAlgorithm):
             groups |= plan_replay(tied, trial, min(per_batch, steps), steps, config.replay.warmup)
         else:
-            own = plan_epochs if isinstance(tied.first, MAPPO) else plan_batches
+            own = plan_epochs if isinstance(tied.first, OnPolicyAlgorithm) else plan_batches
             groups |= own(tied, trial, min(per_batch * config.train_every, steps), steps)
     memory = _memory(config, trial, groups)
     doubts = _doubts(config, trial)

@@ -14,7 +14,6 @@ from tdmarl.algorithms import (
     TIED,
     Algorithm,
     Learner,
-    OffPolicyAlgorithm,
     ReplayLearner,
     StepHooks,
     TiedGroups,
@@ -114,8 +113,7 @@ class Stepper(OptimizationStepper, StepHooks):
         for algorithm in self.algorithms.values():
             algorithm.clear_metrics()
             algorithm.set_progress(self._steps_before / trainer.total_frames)
-            if isinstance(algorithm, OffPolicyAlgorithm):
-                algorithm.explore(trainer.collected_frames / trainer.total_frames)
+            algorithm.explore(trainer.collected_frames / trainer.total_frames)
         if self.replay is not None:
             self.replay.extend(batch)
         for tied in self._sharing:

@@ -12,7 +12,7 @@ from torchrl.trainers import TrainerHookBase
 
 from tdmarl import keys
 from tdmarl._utils import check_fits, own_randomness
-from tdmarl.algorithms import MAPPO, Algorithm, OffPolicyAlgorithm, checked_terms
+from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm, checked_terms
 from tdmarl.collectors import Collector
 from tdmarl.comm_models import Graph, SuperAgent, assumptions
 from tdmarl.config import Config, build_env, build_policy, entry_factory, env_count
@@ -109,7 +109,7 @@ def _assumed(env: EnvBase, policy: SuperAgent, config: Config) -> list[str]:
 
 
 def has_known_update(algorithm: Algorithm) -> bool:
-    return type(algorithm).update in (MAPPO.update, OffPolicyAlgorithm.update)
+    return type(algorithm).update in (OnPolicyAlgorithm.update, OffPolicyAlgorithm.update)
 
 
 def _activations(algorithm: Algorithm, batch: TensorDictBase) -> float:
@@ -119,7 +119,7 @@ def _activations(algorithm: Algorithm, batch: TensorDictBase) -> float:
     """
     if not has_known_update(algorithm):
         if algorithm is algorithm.tied.first and not isinstance(
-            algorithm, MAPPO | OffPolicyAlgorithm
+            algorithm, OnPolicyAlgorithm | OffPolicyAlgorithm
         ):
             checked_metrics(algorithm, algorithm.update(batch.clone()))
         return 0
@@ -136,8 +136,8 @@ def _activations(algorithm: Algorithm, batch: TensorDictBase) -> float:
         return sum(sizes.values())
 
     rows = batch[:1].copy()
-    if isinstance(algorithm, MAPPO):
-        algorithm.compute_advantages(rows)
+    if isinstance(algorithm, OnPolicyAlgorithm):
+        algorithm.prepare(rows)
         rows = rows.reshape(-1) if algorithm.tied.sequence_length is None else _as_windows(rows)
     else:
         rows = _as_windows(rows).set(
