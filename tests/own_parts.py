@@ -1,6 +1,7 @@
 """A user's own parts, good and bad."""
 
 import torch
+from gymnasium import spaces
 from tensordict import TensorDict
 from torch import nn
 from torchrl.envs import Transform
@@ -168,3 +169,39 @@ class Unsaveable(Schedule):
 class Lopsided(Repeat):
     def transition(self, state, action):
         return action[:, 0], False, True
+
+
+class Cue(Task):
+    """Each of five steps pays for repeating a bit in every part of the action. At best, 10 in all.
+
+    With `delay`, the bit is shown only at the first step, and paid for only at the last.
+    """
+
+    ACTIONS = (
+        spaces.Discrete(2),
+        spaces.Box(-1, 1, (1,)),
+        spaces.MultiDiscrete([2, 3]),
+        spaces.Dict(go=spaces.Discrete(2, start=-1), to=spaces.MultiBinary(2)),
+        spaces.Dict(go=spaces.Box(-1, 1, (2,)), to=spaces.Box(-2, 2, ())),
+        spaces.Dict(go=spaces.Discrete(2), to=spaces.Box(-1, 1, (1,))),
+    )
+
+    def __init__(self, num_envs, seed, device, scale=1, offset=0, ends=True, kind=0, delay=False):
+        super().__init__(num_envs, seed, device, agents=2, observation=3, action=self.ACTIONS[kind])
+        self.scale, self.offset, self.ends, self.delay = scale, offset, ends, delay
+
+    def initial_state(self):
+        return {"bit": self.integers(2, *self.team_shape)}
+
+    def transition(self, state, action):
+        parts = [action] if isinstance(action, torch.Tensor) else action.values()
+        said = torch.cat([x.reshape(*self.team_shape, -1) > 0 for x in parts], -1)
+        right, last = (said == state["bit"][..., None]).float().mean(-1), state["steps"] >= 5
+        if self.delay:
+            return 5 * right * last[:, None], last, False
+        state["bit"] = self.integers(2, *self.team_shape)
+        return self.scale * right + self.offset, last & self.ends, last & (not self.ends)
+
+    def observe(self, state):
+        hidden = (state["steps"] > 0) & self.delay
+        return self.one_hot(state["bit"].masked_fill(hidden[:, None], 2), 3)

@@ -33,8 +33,8 @@ class MADDPG(ExploringAlgorithm):
 
     def build_critic(self) -> nn.Module:
         inputs = self.critic_input if self.central else "local"
-        options = self.network_options | {"inputs": inputs, "memory": self.critic_memory}
-        return QCritic(self.env, self.group, **options)
+        memory = self.critic_memory
+        return QCritic(self.env, self.group, inputs=inputs, memory=memory, **self.network_options)
 
     def build_loss(self) -> nn.Module:
         options = self.loss_options

@@ -28,8 +28,9 @@ class PQN(Exploring, OnPolicyAlgorithm):
     lean = True
 
     def build_actor(self) -> Actor:
-        options = self.actor_options | {"exploration": self.exploration_start}
-        return QActor(self.env, self.group, **options)
+        return QActor(
+            self.env, self.group, exploration=self.exploration_start, **self.actor_options
+        )
 
     def build_loss(self) -> nn.Module:
         return QLambdaLoss(

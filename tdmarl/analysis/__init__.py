@@ -2,7 +2,10 @@
 
 from tdmarl.analysis._check import Findings as Findings
 from tdmarl.analysis._check import check as check
+from tdmarl.analysis._curves import decline as decline
 from tdmarl.analysis._evaluate import evaluate
+from tdmarl.analysis._evaluate import evaluate_both_ways as evaluate_both_ways
+from tdmarl.analysis._evaluate import prefixed as prefixed
 from tdmarl.analysis._plots import plot_attention as plot_attention
 from tdmarl.analysis._plots import plot_curves as plot_curves
 from tdmarl.analysis._report import report

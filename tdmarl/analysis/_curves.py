@@ -15,6 +15,8 @@ from tdmarl.runs import RunFolder
 
 _POINTS = 100
 
+_FEWEST_TO_JUDGE, _DEVIATIONS = 5, 4
+
 
 class Curve(NamedTuple):
     """The interquartile mean over runs, and its 95% bootstrap interval."""
@@ -82,3 +84,16 @@ def on_grid(xs: np.ndarray, ys: np.ndarray, grid: np.ndarray) -> np.ndarray:
     counts = np.bincount(nearest, minlength=len(grid))
     means = np.bincount(nearest, ys[: len(nearest)], len(grid)) / counts.clip(1)
     return np.where(counts > 1, means, np.interp(grid, xs, ys))
+
+
+def decline(run: RunFolder) -> tuple[float, float] | None:
+    """The returns of a run's first and last tenth, if it has fallen by far more than they vary."""
+    returns = np.array([x["return"] for x, _ in run.lines() if x.get("return") is not None])
+    size = max(_FEWEST_TO_JUDGE, len(returns) // 10)
+    if len(returns) < 2 * size:
+        return None
+    ends = returns[:size], returns[-size:]
+    # From each iteration to the next, so that a steady fall doesn't count as noise.
+    noise = np.sqrt(np.mean([np.diff(each) ** 2 / 2 for each in ends]))
+    first, last = (float(each.mean()) for each in ends)
+    return (first, last) if first - last > _DEVIATIONS * noise + 1e-6 * abs(first) else None

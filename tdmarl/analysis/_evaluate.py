@@ -14,6 +14,7 @@ from torchrl.envs import EnvBase, ExplorationType
 from tdmarl import keys
 from tdmarl._utils import own_randomness
 from tdmarl.collectors import Collector, EpisodeTracker
+from tdmarl.comm_models import SuperAgent
 from tdmarl.errors import UsageError, check_range
 from tdmarl.transforms import frozen_statistics
 
@@ -81,6 +82,23 @@ def evaluate(
     for name in getattr(env, "info_metrics", ()):
         result |= _with_interval(f"{keys.INFO}/{name}", table[keys.INFO, name])
     return result
+
+
+def evaluate_both_ways(
+    env: EnvBase, policy: SuperAgent, episodes: int, **how: Any
+) -> dict[str, Any]:
+    """`evaluate`; and after greedy play by a stochastic policy, sampled play, as `sampled_NAME`."""
+    result = evaluate(env, policy, episodes, **how)
+    if how.get("sample") or not policy.is_stochastic:
+        return result
+    sampled = evaluate(env, policy, episodes, **how | {"sample": True})
+    return result | {prefixed("sampled", n): x for n, x in sampled.items() if n != "episodes"}
+
+
+def prefixed(word: str, metric: str) -> str:
+    """`return` becomes `WORD_return`, and `GROUP/return` becomes `GROUP/WORD_return`."""
+    group, slash, name = metric.rpartition("/")
+    return f"{group}{slash}{word}_{name}"
 
 
 def _with_interval(name: str, values: Tensor) -> dict[str, float]:

@@ -2,8 +2,8 @@
 
 import itertools
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class Score:
     runs: int
     final: Estimate
     best: Estimate
+    published: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,10 @@ class Report:
 
 
 def report(
-    paths: Sequence[str | Path], metric: str | None = None, mode: str | None = None
+    paths: Sequence[str | Path],
+    metric: str | None = None,
+    mode: str | None = None,
+    published: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Report:
     """Each setting's scores on each task and over all of them, and which setting beats which.
 
@@ -68,6 +72,8 @@ def report(
         paths: runs, folders of seeds, or sweeps.
         metric: by default the runs' `best_metric`; or `eval_return` if all have it, else `return`.
         mode: `"max"`, or `"min"` if lower is better. By default as the runs have it for the metric.
+        published: other people's figures, to show beside the scores: by task, and then by setting
+            or by `algo`.
 
     Returns:
         `scores`, each with its `task`, `setting`, `runs`, `final` and `best`; and `comparisons`,
@@ -99,7 +105,16 @@ def report(
         curve = series(folder, "env_steps", metric)
         points = curve[1] if metric.rpartition("/")[2].startswith("eval_") else _by_part(*curve)
         runs.append(Run(*key, config.seed, points[-1], sign * max(sign * points), curve))
-    return Report(metric, mode, _scores(runs), _comparisons(runs, sign), runs)
+    algos = {key: config.algo for key, config in zip(keys, configs, strict=True)}
+    scores = [_with_published(x, algos, published or {}) for x in _scores(runs)]
+    return Report(metric, mode, scores, _comparisons(runs, sign), runs)
+
+
+def _with_published(score: Score, algos: Mapping[Any, str], published: Mapping[str, Any]) -> Score:
+    if not isinstance(own := published.get(score.task, {}), Mapping):
+        raise UsageError(f"published has {own!r} for {score.task}; give a figure for each setting")
+    figure = own.get(score.setting, own.get(algos.get((score.task, score.setting))))
+    return score if figure is None else replace(score, published=str(figure))
 
 
 def _finished(folders: list[RunFolder]) -> list[RunFolder]:

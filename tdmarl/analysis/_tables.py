@@ -46,6 +46,9 @@ def _tables(report: Report, name: Callable[[str], str]) -> list[list[list[str]]]
         [text(x.task), text(x.setting), str(x.runs), _cell(x.final), _cell(x.best)]
         for x in report.scores
     ]
+    if any(x.published for x in report.scores):
+        figures = ["published", *(text(x.published or "") for x in report.scores)]
+        scores = [[*row, figure] for row, figure in zip(scores, figures, strict=True)]
     pairs = [[text(x.setting), text(x.beats), _cell(x.probability)] for x in report.comparisons]
     return [scores, [["setting", "beats", "with probability"], *pairs]][: 1 + bool(pairs)]
 
@@ -79,6 +82,8 @@ def _csv(report: Report) -> str:
     for x in report.scores:
         names = [text(name) for name in (report.metric, x.task, x.setting, "")]
         writer.writerows([["final", *names, x.runs, *x.final], ["best", *names, x.runs, *x.best]])
+        if x.published:
+            writer.writerow(["published", *names, "", text(x.published), "", ""])
     for y in report.comparisons:
         names = [text(name) for name in (report.metric, "", y.setting, y.beats)]
         writer.writerow(["probability", *names, "", *y.probability])

@@ -10,16 +10,19 @@ from typing import Any
 from tdmarl._utils import JSON, Count
 from tdmarl.analysis import (
     checked_video,
-    evaluate,
+    evaluate_both_ways,
     interquartile_mean,
     labels,
     options_of,
+    prefixed,
     write_video,
 )
 from tdmarl.config import Parser
 from tdmarl.envs import MAX_SEED
 from tdmarl.errors import UsageError, check_range
 from tdmarl.runs import RunFolder, load_run
+
+_FORMS = {"success": ".1%"}
 
 
 def run(arguments: list[str]) -> int:
@@ -67,9 +70,18 @@ def run(arguments: list[str]) -> int:
     if "return_once" in result:
         print(f"return_once {_interval(result, 'return_once')}, the team's reward counted once")
     if "success" in result:
-        print(f"success {_interval(result, 'success', '.1%')}")
+        print(f"success {_interval(result, 'success', _FORMS['success'])}")
     for name in (f"info/{name}" for name in getattr(env, "info_metrics", ())):
         print(f"{name} {_interval(result, name)}")
+    if "sampled_return" in result:
+        names = ["return", "return_once", "success"]
+        names += [f"info/{name}" for name in getattr(env, "info_metrics", ())]
+        figures = (
+            f"{name} {_interval(result, prefixed('sampled', name), _FORMS.get(name, '.3f'))}"
+            for name in names
+            if name in result
+        )
+        print(f"That is with the likeliest actions. With sampled ones: {', '.join(figures)}")
     return 0
 
 
@@ -85,7 +97,7 @@ def _played(path: str | Path, options: Any) -> tuple[Any, dict[str, Any]]:
         envs = min(options.episodes, config.num_envs or 1)
         env, policy = load_run(path, num_envs=envs, **_how(options))
         with contextlib.closing(env):
-            return env, evaluate(env, policy, options.episodes, **how)
+            return env, evaluate_both_ways(env, policy, options.episodes, **how)
 
 
 def _many(runs: list[RunFolder], options: Any) -> int:
@@ -107,7 +119,10 @@ def _many(runs: list[RunFolder], options: Any) -> int:
         ends = "" if mean.low is None else f" [{mean.low:.3f}, {mean.high:.3f}]"
         print(f"{', '.join(key)}: return {mean.value:.3f}{ends}, the interquartile mean over runs")
         for row in own:
-            print(f"  {Path(row['run']).name}: {_interval(row, 'return')}")
+            line = f"  {Path(row['run']).name}: {_interval(row, 'return')}"
+            if "sampled_return" in row:
+                line += f"; with sampled actions {_interval(row, 'sampled_return')}"
+            print(line)
     return 0
 
 

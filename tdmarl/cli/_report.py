@@ -2,6 +2,7 @@
 
 import sys
 
+from tdmarl._utils import JSON
 from tdmarl.analysis import FORMATS, report
 from tdmarl.config import Parser
 from tdmarl.errors import chosen
@@ -15,7 +16,13 @@ def run(arguments: list[str]) -> int:
         "--metric", help="By default the runs' best_metric, or else eval_return or return."
     )
     parser.add_argument("--mode", help="max, or min if lower is better. By default the runs' own.")
+    parser.add_argument(
+        "--published",
+        type=JSON,
+        default={},
+        help='Figures to show beside yours, such as {"vmas/balance": {"mappo": "120 at 1M"}}.',
+    )
     options = parser.parse_args(arguments)
     write = FORMATS[chosen("format", options.format, FORMATS)]
-    sys.stdout.write(write(report(options.runs, options.metric, options.mode)))
+    sys.stdout.write(write(report(options.runs, options.metric, options.mode, options.published)))
     return 0

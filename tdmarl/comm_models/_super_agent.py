@@ -45,6 +45,11 @@ class SuperAgent(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return act(list(self.actors.values()), tensordict)
 
+    @property
+    def is_stochastic(self) -> bool:
+        """Whether some group has learnt a distribution over actions, and not only added noise."""
+        return not all(hasattr(actor, "exploration") for actor in self.actors.values())
+
     def get_dists(self, tensordict: TensorDictBase) -> dict[str, Distribution]:
         """Each actor's `get_dist` by group, from one pass. `MAPPOLoss` takes one as `dist`."""
         return distributions(self.actors.values(), tensordict)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tdmarl import keys
 from tdmarl._utils import env_ids, pack, recall, remember
-from tdmarl.masks import blank, flag, life_ends, masked_mean, present
+from tdmarl.masks import blank, flag, life_ends, living, masked_mean
 
 
 class Horizon(nn.Module):
@@ -42,7 +42,7 @@ class Horizon(nn.Module):
     @torch.no_grad()
     def update(self, batch: TensorDictBase) -> None:
         agents, following, ids = batch.get(self.group), batch.get(keys.NEXT), env_ids(batch)
-        there, terminated = present(agents), life_ends(following, self.group)[0]
+        there, terminated = living(agents), life_ends(following, self.group)[0]
         time = torch.arange(batch.shape[-1], device=terminated.device)[:, None]
         before: Any = 0
         if self._ages is not None and (ids is not None or len(self._ages) == len(batch)):
@@ -51,8 +51,7 @@ class Horizon(nn.Module):
         self._ages = remember(self._ages, ids, ages[..., -1:, :])  # type: ignore[assignment]
         reward = following.get((self.group, keys.REWARD)).reshape(agents.shape)
         self.first_reward += blank(masked_mean(reward, there), self.longest == 0)
-        ends = terminated if there is None else terminated & there
-        self.shortest.clamp_(max=ages.where(ends, self.shortest).amin())
+        self.shortest.clamp_(max=ages.where(terminated & there, self.shortest).amin())
         self.longest.clamp_(min=blank(ages + ~terminated, there).amax())
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -81,7 +80,7 @@ class RewardScale(nn.Module):
             self.register_buffer(name, torch.tensor(start))
 
     @torch.no_grad()
-    def update(self, reward: Tensor, terminated: Tensor, mask: Tensor | None, gamma: float) -> None:
+    def update(self, reward: Tensor, terminated: Tensor, mask: Tensor, gamma: float) -> None:
         """Update `horizon` first."""
         reward, ends = reward.double(), terminated.double()
         terms = torch.ones_like(reward), reward, reward.square(), ends, ends * reward

@@ -1,19 +1,20 @@
-"""The easy traffic junction of IC3Net."""
+"""The traffic junction of CommNet, IC3Net and TarMAC."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tdmarl.errors import check_range
+from tdmarl.errors import check_choice, check_range
 from tdmarl.tasks._canvas import Canvas
+from tdmarl.tasks._roads import four_junctions, one_junction
 from tdmarl.tasks._task import State, Task, View, check_count
 
-GAS, ROADS = 0, 2
+GAS = 0
 
 
 class TrafficJunction(Task):
-    """Two one-way roads of `length` cells cross in their middle. `docs/tasks.md` has the rules."""
+    """Cars cross a grid of `length` cells a side. `docs/tasks.md` has the rules."""
 
     reports_success = True
 
@@ -26,24 +27,31 @@ class TrafficJunction(Task):
         add_rate: float = 0.3,
         length: int = 7,
         max_steps: int = 20,
+        level: str = "easy",
+        vision: int = 0,
     ) -> None:
+        check_choice("level", level, ("easy", "hard"))
         check_count("max_cars", max_cars, 1)
-        check_count("length", length, 3)
+        check_count("length", length, 3 if level == "easy" else 9)
         check_count("max_steps", max_steps, 1)
+        check_count("vision", vision, 0)
+        check_range("vision", vision, 0, length)
         check_range("add_rate", add_rate, 0, 1)
-        self.max_cars, self.add_rate = max_cars, add_rate
+        self.max_cars, self.add_rate, self.vision = max_cars, add_rate, vision
         self.length, self.max_steps = length, max_steps
+        roads = (one_junction if level == "easy" else four_junctions)(length)
+        self._roads, self._choices = roads, len(roads.routes) // roads.entries
         # A leaver holds its slot for one more row, in which each road may bring a new car.
-        slots = [f"car_slot_{i}" for i in range(max_cars + ROADS)]
+        slots = [f"car_slot_{i}" for i in range(max_cars + roads.entries)]
+        seen = 3 + len(roads.places) + (2 * vision + 1) ** 2 - 1
+        seen += len(roads.routes) * (self._choices > 1)
         super().__init__(
-            num_envs,
-            seed,
-            device,
-            agents=slots,
-            observation=3 + ROADS * length,
-            action=2,
-            group="car",
+            num_envs, seed, device, agents=slots, observation=seen, action=2, group="car"
         )
+        longest = max(map(len, roads.routes)) + 1
+        routes = [[*route, *[-1] * (longest - len(route))] for route in roads.routes]
+        self._routes = torch.tensor(routes, device=self.device)
+        self._places = torch.tensor(roads.places, device=self.device)
 
     def initial_state(self) -> State:
         state = {key: self.zeros(*self.team_shape) for key in ("road", "position", "age", "action")}
@@ -54,14 +62,18 @@ class TrafficJunction(Task):
         taken = state["living"]
         state["position"] = state["position"] + (taken & (action == GAS))
         state["age"], state["action"] = state["age"] + 1, action.clone()
-        state["living"] = taken & (state["position"] < self.length)
-        for road in range(ROADS):
+        state["living"] = self._cell(state) >= 0
+        for entry in range(self._roads.entries):
             room = state["living"].sum(-1) < self.max_cars
             comes = room & (self.uniform(len(taken)) < self.add_rate)
             # A random free slot, so that a slot's number says nothing about its car.
             slot = self.uniform(*self.team_shape).masked_fill(taken, -1).argmax(-1)
             new = self.one_hot(slot, self.team_shape[1]).bool() & comes[:, None]
-            for key, value in {"road": road, "position": 0, "age": 0, "action": GAS}.items():
+            road = entry * self._choices + self.zeros(len(taken), 1)
+            if self._choices > 1:
+                road = road + self.integers(self._choices, len(taken), 1)
+            state["road"] = road.where(new, state["road"])
+            for key, value in {"position": 0, "age": 0, "action": GAS}.items():
                 state[key] = state[key].masked_fill(new, value)
             state["living"], taken = state["living"] | new, taken | new
         collides = state["living"] & (self._cars_in_cell(state) > 1)
@@ -70,26 +82,37 @@ class TrafficJunction(Task):
         return reward, False, state["steps"] >= self.max_steps
 
     def _cell(self, state: State) -> Tensor:
-        """A number for each cell; both roads give the junction the same one."""
-        position = state["position"]
-        cell = position + self.length * state["road"] * (position != self.length // 2)
-        return cell.where(state["living"], -1)
+        """Its number; -1 for a car that has left."""
+        return self._routes[state["road"], state["position"]].where(state["living"], -1)
 
     def _cars_in_cell(self, state: State) -> Tensor:
         cell = self._cell(state)
         return ((cell[:, :, None] == cell[:, None]) & state["living"][:, None]).sum(-1)
 
+    def _cars_around(self, state: State) -> Tensor:
+        """`[B, N, cells]`: row by row, in the square that a car sees, without its middle."""
+        places, side = self._places[self._cell(state).clamp(min=0)], 2 * self.vision + 1
+        offset = places[:, None] - places[:, :, None] + self.vision
+        seen = ((offset >= 0) & (offset < side)).all(-1) & state["living"][:, None]
+        index = (offset[..., 1] * side + offset[..., 0]).where(seen, -1)
+        counts, middle = self.one_hot(index, side**2).sum(2), side**2 // 2
+        return torch.cat([counts[..., :middle], counts[..., middle + 1 :]], -1)
+
     def observe(self, state: State) -> View:
-        own = torch.stack([state["action"], state["road"], self._cars_in_cell(state)], -1)
-        cell = self.one_hot(self._cell(state), ROADS * self.length)
-        return View(torch.cat([own, cell], -1), ~state["crashed"])
+        routes = len(self._roads.routes)
+        own = state["action"], state["road"] / (routes - 1), self._cars_in_cell(state)
+        parts = [torch.stack(own, -1), self.one_hot(self._cell(state), len(self._roads.places))]
+        parts += [self._cars_around(state)] if self.vision else []
+        parts += [self.one_hot(state["road"], routes)] if self._choices > 1 else []
+        return View(torch.cat(parts, -1), ~state["crashed"])
 
     def draw(self, state: dict[str, Any]) -> Canvas:
-        canvas, middle = Canvas(self.length, self.length), self.length // 2
-        for x, y in {c for i in range(self.length) for c in ((i, middle), (middle, i))}:
-            canvas.tile(x, y, "crash" if state["crashed"] and x == y else "")
+        canvas, (places, routes, _) = Canvas(self.length, self.length), self._roads
+        columns = {x for x, y in places if y == 0}
+        for x, y in set(places):
+            canvas.tile(x, y, "crash" if state["crashed"] and {x, y} <= columns else "")
         for i, (road, position) in enumerate(zip(state["road"], state["position"], strict=True)):
             if state["living"][i]:
-                x, y = (middle, position) if road else (position, middle)
+                x, y = places[routes[road][position]]
                 canvas.agent(x, y, colour=i, label=i)
         return canvas

@@ -47,7 +47,7 @@ def acting_policy(policy: SuperAgent, stepper: Stepper) -> TensorDictModuleBase:
 class _Remembering(TensorDictModuleBase):
     def __init__(self, critic: QCritic) -> None:
         super().__init__()
-        self.critic, self.in_keys, self.out_keys = critic, critic.view.in_keys, []
+        self.critic, self.in_keys, self.out_keys = critic, critic.view.in_keys, list[str]()
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self.critic.remember(tensordict)

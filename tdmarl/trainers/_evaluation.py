@@ -9,7 +9,7 @@ from torchrl.trainers import Trainer
 
 from tdmarl import keys
 from tdmarl._utils import derived_seed, env_state, own_randomness, reading_of
-from tdmarl.analysis import evaluate
+from tdmarl.analysis import evaluate_both_ways, prefixed
 from tdmarl.comm_models import SuperAgent
 from tdmarl.config import Config, build_eval_env, build_policy
 from tdmarl.errors import UsageError, check_choice
@@ -17,12 +17,6 @@ from tdmarl.runs import fix_curricula, load_policy, load_statistics, policy_stat
 from tdmarl.trainers._stepper import is_ending
 
 _EPISODES_TO_JUDGE = 100
-
-
-def eval_name(metric: str) -> str:
-    """`return` becomes `eval_return`, and `GROUP/return` becomes `GROUP/eval_return`."""
-    prefix, slash, name = metric.rpartition("/")
-    return f"{prefix}{slash}eval_{name}"
 
 
 class Evaluation:
@@ -51,12 +45,12 @@ class Evaluation:
         fix_curricula(self.env, self._trainer.total_frames)
         how: dict[str, Any] = {"sample": options.sample, "seed": self._seed, "steps": options.steps}
         try:
-            result = evaluate(self.env, self._policy, options.episodes, **how)
+            result = evaluate_both_ways(self.env, self._policy, options.episodes, **how)
         except Exception as error:
             self.error, result = error, {}
             if not is_ending(self._trainer):
                 self._trainer.request_stop("received an error from the evaluation")
-        return {eval_name(name): value for name, value in result.items()}
+        return {prefixed("eval", name): value for name, value in result.items()}
 
 
 def best_metric(config: Config) -> str:
@@ -72,7 +66,9 @@ def check_evaluation(config: Config, env: EnvBase, policy: SuperAgent) -> None:
     names += [keys.SUCCESS] * (keys.SUCCESS in env.observation_spec.keys())  # noqa: SIM118
     names += ["return_once"] * reading_of(env).team_reward
     names += [f"{keys.INFO}/{name}" for name in config.info_metrics]
-    evaluated = list(map(eval_name, names))
+    is_also_sampled = policy.is_stochastic and not config.eval.sample
+    played = [*names, *(prefixed("sampled", name) for name in names if is_also_sampled)]
+    evaluated = [prefixed("eval", name) for name in played]
     if config.best_metric in evaluated and config.eval.every is None:
         raise UsageError(f"best_metric {config.best_metric} needs an evaluation; set eval.every")
     check_choice("best_metric", best_metric(config), [*names, *evaluated])

@@ -17,6 +17,7 @@ from tdmarl._compile import check_compiler, lockstep
 from tdmarl._remote import check_ray
 from tdmarl._utils import derived_seed, own_randomness
 from tdmarl.algorithms import OffPolicyAlgorithm
+from tdmarl.analysis import decline
 from tdmarl.collectors import WORKER_OPTIONS, WorkerCollector
 from tdmarl.config import Config, build_env, build_policy, edited_options
 from tdmarl.envs import checked_device
@@ -232,6 +233,12 @@ def _run(
         if evaluation is not None and evaluation.error is not None:
             raise evaluation.error
     _warn_if_untrained(config, stepper, metrics.latest)
+    if ends := decline(run):
+        warnings.warn(
+            f"the return of {run.path} has fallen from {ends[0]:.4g} to {ends[1]:.4g}; unless its "
+            "groups compete or a curriculum got harder, lower lr, or use its best folder",
+            stacklevel=1,
+        )
     return metrics.latest
 
 

@@ -28,7 +28,7 @@ def test_update_learns_in_a_plain_loop(kind):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_copy_goes_on_from_a_state_dict(name):
-    env = make_env("vmas/simple", 4, seed=0, continuous_actions=name == "maddpg")
+    env = make_env("vmas/simple", 4, seed=0, continuous_actions="ddpg" in name)
     first, second = (BUILT_IN[name](env, "agents", hidden=[4], minibatch=32) for _ in range(2))
     batch = collect(env, first.actor, 4)
     first.update(batch.clone())
@@ -42,19 +42,23 @@ def test_a_copy_goes_on_from_a_state_dict(name):
     assert torch.equal(*(parameters_to_vector(x.networks.parameters()) for x in (first, second)))
 
 
-def test_a_step_is_a_clipped_gradient_step_on_the_sum_of_the_loss_entries():
+@pytest.mark.parametrize("separately", [False, True])
+def test_a_step_is_a_clipped_gradient_step_on_the_sum_of_the_loss_entries(separately):
     class Plain(MAPPO):
         def build_optimizer(self, parameters):
             return torch.optim.SGD(parameters, 1.0)
 
     env = make_env("toy_envs:Scripted", num_envs=2)
-    algorithm = Plain(env, "a", max_grad_norm=0.01)
+    algorithm = Plain(env, "a", max_grad_norm=0.01, clip_separately=separately)
     batch = collect(env, algorithm.actor, 8)
     algorithm.compute_advantages(batch)
     parameters, terms = list(algorithm.networks.parameters()), algorithm.loss(batch)
     total = terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]
     gradient = parameters_to_vector(torch.autograd.grad(total, parameters))
-    wanted = parameters_to_vector(parameters) - 0.01 * gradient / gradient.norm()
+    of_actor = len(parameters_to_vector(algorithm.actor.parameters()))
+    parts = gradient.tensor_split([of_actor] if separately else 1)
+    change = torch.cat([0.01 * part / part.norm() for part in parts])
+    wanted = parameters_to_vector(parameters) - change
     step = algorithm.step(batch)
     torch.testing.assert_close(parameters_to_vector(parameters), wanted)
     torch.testing.assert_close(step.metrics["a"]["grad_norm"], gradient.norm())

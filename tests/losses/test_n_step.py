@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 from tdmarl.losses._n_step import n_step_targets
 
 
-def targets(rows, n_steps, gamma=0.5):
+def targets(rows, n_steps, gamma=0.5, **more):
     """A row is (reward, next value, how the life ends, decides next, real)."""
     reward, value, how, decides, real = zip(*rows, strict=True)
     ends = ([h == kind for h in how] for kind in ("terminated", "truncated"))
     columns = (torch.tensor(c)[:, None] for c in (reward, value, *ends, decides, real))
-    target, found = n_step_targets(*columns, gamma=gamma, n_steps=n_steps, starts=len(rows))
+    target, found = n_step_targets(*columns, gamma=gamma, n_steps=n_steps, starts=len(rows), **more)
     return [t if f else None for t, f in zip(target[:, 0].tolist(), found[:, 0], strict=True)]
 
 
@@ -56,3 +56,20 @@ def test_targets_equal_a_plain_loop(rows, n_steps):
         return target
 
     assert targets(rows, n_steps) == [by_hand(start) for start in range(len(rows))]
+
+
+@given(st.lists(rows, min_size=1, max_size=7), st.integers(1, 4))
+def test_td_lambda_and_a_bonus_follow_their_recurrence(rows, n_steps):
+    def by_hand(t, left):
+        if t == len(rows) or not rows[t][4]:
+            return None
+        reward, value, how, decides, _ = rows[t]
+        if how or (decides and left <= 1):
+            return reward + 0.5 * value * (how != "terminated")
+        later = by_hand(t + 1, left - 1)
+        if not decides:
+            return None if later is None else reward + 0.5 * later
+        return reward + 0.5 * (value if later is None else 0.25 * value + 0.75 * (3 + later))
+
+    got = targets(rows, n_steps, td_lambda=0.75, bonus=torch.full((len(rows), 1), 3.0))
+    assert got == [by_hand(start, n_steps) for start in range(len(rows))]

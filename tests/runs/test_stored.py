@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import logged
 
-from tdmarl.runs._folder import FORMAT_VERSION
+from tdmarl.runs._folder import FORMAT_VERSION, RunFolder
 from tdmarl.trainers import evaluate, load_run, resume
 
 STORED = Path(__file__).parent / "stored"
@@ -29,3 +29,14 @@ def test_a_stored_run_plays_and_resumes(name, tmp_path, capsys):
     assert logged(run)[: len(before)] == before
     assert last["agents/updates"] > before[-1]["agents/updates"]
     assert "start anew" not in capsys.readouterr().err
+
+
+def test_a_stored_run_keeps_the_ways_from_before_an_option(tmp_path):
+    run = RunFolder(shutil.copytree(STORED / "1/qmix", tmp_path / "run"))
+    resume(run.path, frames=2 * logged(run.path)[-1]["env_steps"])
+    config = run.read_config()
+    assert not (config.standardize_reward or config.clip_separately or config.replay.beta_end)
+    assert (config.td_lambda, config.layer_norm) == (1, False)
+    text = (STORED / "1/qmix/config.yaml").read_text().replace("algo: qmix", "algo: masac")
+    run.config.write_text(text.replace("critic_memory: none", "critic_memory: gru"))
+    assert run.read_config().critic_memory == "none"  # which masac then ignored

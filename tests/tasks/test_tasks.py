@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from helpers import collect
@@ -5,6 +7,7 @@ from torchrl.envs import check_env_specs
 
 from tdmarl import make_env
 from tdmarl.envs._sources import TASKS
+from tdmarl.tasks._roads import four_junctions, one_junction
 from tdmarl.trainers import Config, evaluate, load_run, train
 
 
@@ -118,3 +121,32 @@ def test_the_switch_riddle_pays_an_oracle_and_punishes_a_false_claim():
     oracle = announcing(lambda: env._state["visited"].all(-1))
     assert evaluate(env, oracle, 10_000)["return"] == pytest.approx(0.741, abs=0.015)
     assert evaluate(env, announcing(lambda: torch.ones(5000)), 5000)["return"] == pytest.approx(-1)
+
+
+def test_the_hard_junction_has_56_routes_that_keep_to_their_lanes():
+    places, routes, entries = four_junctions(18)
+    assert (len(set(map(tuple, routes))), entries, len(places)) == (56, 8, 8 * 18 - 16)
+    lanes = {(-1, 0): (4, 12), (1, 0): (5, 13), (0, 1): (4, 12), (0, -1): (5, 13)}
+    for route in routes:
+        path = [places[cell] for cell in route]
+        assert all({0, 17} & set(path[end]) for end in (0, -1))
+        for (x, y), (u, v) in itertools.pairwise(path):
+            assert (y if u != x else x) in lanes[u - x, v - y]
+
+
+@pytest.mark.parametrize("level", ["easy", "hard"])
+def test_a_car_counts_the_cars_around_it(level):
+    env = make_env(
+        "tdmarl/traffic_junction", 6, seed=0, level=level, length=9, vision=1, max_cars=9
+    )
+    places, others = (one_junction if level == "easy" else four_junctions)(9).places, 0
+    for cars in collect(env, None, 20)["car"].reshape(120, -1):
+        seen = cars["observation"][cars["mask"]]
+        where = [places[cell] for cell in seen[:, 3 : 3 + len(places)].argmax(-1)]
+        for (x, y), own in zip(where, seen, strict=True):
+            counts = [where.count((x + i, y + j)) for j in (-1, 0, 1) for i in (-1, 0, 1)]
+            assert own[2] == counts.pop(4)
+            assert own[3 + len(places) :][:8].tolist() == counts
+            others += sum(counts)
+    assert others
+    assert env.render().ndim == 3
