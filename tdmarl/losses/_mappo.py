@@ -22,7 +22,7 @@ from tdmarl.losses._entries import inputs_for, read, with_usual_keys
 from tdmarl.losses._gae import gae, next_values, team_reward
 from tdmarl.losses._rewards import Horizon
 from tdmarl.losses._value_start import missing_level, shift_values
-from tdmarl.masks import acting, blank, flag, groups_in, life_ends, masked_mean, present
+from tdmarl.masks import acting, blank, flag, groups_in, life_ends, masked_mean, present, took_part
 
 _MOST_LOG_RATIO = 20.0  # far past any clipping, and far from an overflow
 
@@ -242,6 +242,7 @@ class MAPPOLoss(LossModule):
         terminated, truncated = life_ends(following, self.group)
         reward = read(following, (self.group, keys.REWARD))
         reward = reward.reshape(*batch.shape, -1).expand_as(value)
+        reward = blank(reward, took_part(batch, following, self.group))
         if self.team_critic_network is not None:
             reward = reward + blank(self._later_team_rewards(batch).expand_as(value), terminated)
         elif self.horizon is not None:

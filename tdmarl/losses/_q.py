@@ -115,13 +115,12 @@ class QLoss(TDLoss):
         stays, there = ~life_ends(following, self.group)[0], present(following.get(self.group))
         return stays if there is None else stays & there
 
-    def _rewards_learnt(self, batch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _rewards_learnt(self, batch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
         reward, terminated, there = super()._rewards_learnt(batch)
         if self.mixer_network is None:
             return reward, terminated, there
         over = ~self._staying(batch.get(keys.NEXT)).any(-1, keepdim=True)
-        there = there if there is None else there.any(-1, keepdim=True)
-        return team_reward(batch, self.team or groups_in(batch)), over, there
+        return team_reward(batch, self.team or groups_in(batch)), over, there.any(-1, keepdim=True)
 
     @torch.no_grad()
     def _targets(self, windows: Windows) -> tuple[Tensor, Tensor]:

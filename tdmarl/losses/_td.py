@@ -28,8 +28,8 @@ from tdmarl.masks import (
     flag,
     groups_in,
     life_ends,
+    living,
     masked_mean,
-    present,
     took_part,
     would_act,
 )
@@ -167,11 +167,11 @@ class TDLoss(LossModule):
             scale.to(flag(batch, keys.IDLE).device).horizon.update(batch)
             scale.update(*self._rewards_learnt(batch), self.gamma)
 
-    def _rewards_learnt(self, batch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _rewards_learnt(self, batch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
         """Those of the targets, where they end a return, and where they count."""
         following = batch.get(keys.NEXT)
         reward = following.get((self.group, keys.REWARD)).squeeze(-1)
-        return reward, life_ends(following, self.group)[0], present(batch.get(self.group))
+        return reward, life_ends(following, self.group)[0], living(batch.get(self.group))
 
     def _scaled(self, reward: Tensor, terminated: Tensor) -> Tensor:
         return reward if self.reward_scale is None else self.reward_scale(reward, terminated)

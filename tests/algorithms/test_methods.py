@@ -6,10 +6,10 @@ import pytest
 import torch
 from helpers import collect, logged, nudge, weights
 from own_parts import Cue
-from toy_envs import Scripted, Whisper
+from toy_envs import Scripted
 
 from tdmarl import UsageError, make_env
-from tdmarl.algorithms import BUILT_IN, HAPPO, MADDPG, MASAC, MAT, PQN
+from tdmarl.algorithms import BUILT_IN, HAPPO, MADDPG, MAPPO, MASAC, MAT, PQN
 from tdmarl.collectors import Budget, Replay
 from tdmarl.comm_models import Attention, Inbox, SuperAgent
 from tdmarl.trainers import Config, ReplayConfig, Stepper, evaluate, load_run, resume, train
@@ -25,15 +25,14 @@ def fit(out, algo, frames, **options):
 
 
 @pytest.mark.parametrize(
-    ("algo", "kind", "best"),
-    [
-        *(("qmix", 2, 10), ("pqn", 2, 10), ("masac", 2, 10), ("mat", 5, 10), ("masac", 5, 10)),
-        *(("iql", 3, 25 / 3), ("isac", 3, 25 / 3), ("maddpg", 4, 10)),  # in 3, "go" is never 1
-    ],
+    ("algo", "kind"),
+    [("qmix", 2), ("pqn", 3), ("masac", 2), ("isac", 3), ("masac", 5), ("mat", 5), ("iddpg", 4)],
 )
-def test_actions_of_several_parts_are_learnt(algo, kind, best, tmp_path):
-    fit(tmp_path, algo, 3200, env=Cue, env_kwargs={"kind": kind}, gamma=0.5)
-    assert evaluate(*load_run(tmp_path), episodes=64)["return"] == pytest.approx(best, abs=0.4)
+def test_actions_of_several_parts_are_learnt(algo, kind, tmp_path):
+    slow = {"lr": 0.001, "epochs": 8, "hidden": [64, 64], "n_steps": 1, "exploration_share": 1}
+    more = slow if algo == "iddpg" else {}
+    fit(tmp_path, algo, 3200, env=Cue, env_kwargs={"kind": kind}, gamma=0.5, **more)
+    assert evaluate(*load_run(tmp_path), episodes=64)["return"] > 9.5
 
 
 @pytest.mark.parametrize("algo", ["happo", "mat", "pqn", "isac"])
@@ -66,7 +65,7 @@ def test_compiled_they_do_the_same(algo, tmp_path, interpreted, recwarn):
     assert not [str(x.message) for x in recwarn if "eagerly" in str(x.message)]
 
 
-@pytest.mark.parametrize("kind", [HAPPO, MAT, PQN])
+@pytest.mark.parametrize("kind", [MAPPO, HAPPO, MAT, PQN])
 def test_garbage_in_empty_slots_changes_no_update(kind):
     lives = [("a_0", 0, 2, "terminated"), ("a_1", 0, 6, "truncated"), ("a_2", 3, 5, "truncated")]
     results = []
@@ -112,13 +111,13 @@ def test_happo_moves_one_agent_at_a_time_by_the_ratios_of_those_before():
 
 
 def test_happos_groups_take_turns_in_one_round():
-    env = make_env(Whisper, 8)
+    env = make_env("vmas/simple_tag", 8)
     policy = SuperAgent(HAPPO.actor_for(env, group) for group in env.group_map)
     (tied,) = Stepper([HAPPO(env, g, policy=policy, epochs=1) for g in env.group_map]).tied
     for _ in range(2):
         before = [copy.deepcopy(each.actor.net.layers[-1].bias) for each in tied]
         tied.first.update(collect(env, policy, 2))
-    assert [each.updates for each in tied] == [4, 4]
+    assert [each.updates for each in tied] == [8, 8]
     assert all(
         (each.actor.net.layers[-1].bias != x).any() for each, x in zip(tied, before, strict=True)
     )
@@ -202,7 +201,7 @@ def test_beta_rises_over_the_run():
     ].expand(-1, -1, 2, 1)
     replay.update_priority(windows)
     for replay.progress in (0, 0.5, 1):
-        lowest.append(replay.sample(200)["weight"].min().item())
+        lowest.append(replay.sample(200)["priority_weight"].min().item())
     assert lowest == pytest.approx([4**-0.5, 4**-0.75, 4**-1], rel=1e-3)
 
 

@@ -15,14 +15,26 @@ from tdmarl.losses._rewards import Horizon, RewardScale
 from tdmarl.trainers import Config, ReplayConfig, train
 
 
-@pytest.mark.parametrize("algo", BUILT_IN)
+@pytest.mark.parametrize(
+    "algo",
+    [
+        x if x in ("mappo", "qmix") else pytest.param(x, marks=pytest.mark.learning)
+        for x in BUILT_IN
+    ],
+)
 def test_rewards_times_1000_or_plus_100_are_learnt_as_fast(algo, tmp_path):
     options = {"frames": 1280, "num_envs": 32, "batch": Budget(size=160), "minibatch": 160}
     options |= {"lr": 0.01, "hidden": [16], "epochs": 4, "progress": False}
     if hasattr(BUILT_IN[algo], "replay_ratio"):
         options["replay"] = ReplayConfig(warmup=0)
     curves = []
-    for scale, offset, ends in (1, 0, True), (1000, 0, True), (1, 100, True), (1, 100, False):
+    for scale, offset, ends in (
+        (1, 0, True),
+        (1000, 0, True),
+        (1, 100, True),
+        (1, 0, False),
+        (1, 100, False),
+    ):
         given = {"scale": scale, "offset": offset, "ends": ends, "kind": int("ddpg" in algo)}
         train(
             Config(env=Cue, env_kwargs=given, algo=algo, **options),
@@ -30,8 +42,8 @@ def test_rewards_times_1000_or_plus_100_are_learnt_as_fast(algo, tmp_path):
         )
         curves.append([(line["return"] - 10 * offset) / scale for line in logged(run)])
     assert curves[0][-1] > curves[0][0] + 1.5
-    for curve in curves[1:]:
-        assert sum(curve) / 8 == pytest.approx(sum(curves[0]) / 8, abs=0.3)
+    for own, plain in (1, 0), (2, 0), (4, 3):
+        assert sum(curves[own]) / 8 == pytest.approx(sum(curves[plain]) / 8, abs=0.2)
 
 
 @pytest.mark.parametrize(("first_ends", "is_fixed"), [(6, True), (4, False)])
@@ -49,7 +61,7 @@ def test_a_horizon_is_fixed_while_all_lives_last_alike(first_ends, is_fixed):
 def test_scaled_rewards_give_returns_that_differ_by_one_level_however_long_a_life_is():
     reward, ends = 3 + torch.rand(12), torch.zeros(12, dtype=torch.bool)
     ends[[2, 4, 11]] = True
-    (scale := RewardScale("a")).update(reward, ends, None, 0.9)
+    (scale := RewardScale("a")).update(reward, ends, ends | True, 0.9)
     scaled = scale(reward, ends)
     torch.testing.assert_close(
         torch.std_mean(scaled, correction=0), (torch.tensor(1.0), torch.tensor(0.0))

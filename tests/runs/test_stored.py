@@ -35,7 +35,7 @@ def test_a_stored_run_keeps_the_ways_from_before_an_option(tmp_path):
     run = RunFolder(shutil.copytree(STORED / "1/qmix", tmp_path / "run"))
     resume(run.path, frames=2 * logged(run.path)[-1]["env_steps"])
     config = run.read_config()
-    assert not (config.standardize_reward or config.clip_separately or config.replay.beta_end)
+    assert not any((config.standardize_reward, config.clip_separately, config.replay.beta_end))
     assert (config.td_lambda, config.layer_norm) == (1, False)
     text = (STORED / "1/qmix/config.yaml").read_text().replace("algo: qmix", "algo: masac")
     run.config.write_text(text.replace("critic_memory: none", "critic_memory: gru"))
