@@ -9,7 +9,16 @@ from tdmarl.collectors._storage import Storage
 from tdmarl.comm_models import Actor, Critic
 from tdmarl.envs._vmas.checking import follow
 from tdmarl.losses import MAPPOLoss
-from tdmarl.trainers import Config, ReplayConfig, evaluate, load_run, resume, train
+from tdmarl.trainers import (
+    Config,
+    ReplayConfig,
+    create_seeds,
+    evaluate,
+    load_run,
+    resume,
+    train,
+    train_seeds,
+)
 
 pytestmark = pytest.mark.cuda
 
@@ -105,3 +114,12 @@ def test_a_batch_in_one_cuda_graph_has_the_rows_of_single_steps(source, monkeypa
         played.append(torch.stack([next(batches).clone() for _ in range(10)]))
     assert len(writes) <= 8 * (10 + 6)
     assert (played[0] == played[1]).all()
+
+
+@pytest.mark.parametrize("source", ["vmas/simple", "tdmarl/two_step"])
+def test_vectorised_runs_on_the_gpu_leave_each_other_alone(source, tmp_path):
+    config = Config(env=source, frames=8 * 4096, device="cuda", progress=False)
+    for other in (1, 2):
+        create_seeds(config, tmp_path / str(other), [0, other])
+        assert all(isinstance(last, dict) for last in train_seeds(tmp_path / str(other)).values())
+    torch.testing.assert_close(*(weights(tmp_path / f"{other}/seed_0") for other in (1, 2)))
