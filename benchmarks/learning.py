@@ -1,63 +1,61 @@
-"""Does it learn? Trains each task, and evaluates the result beside a random policy.
+"""The learning suite: a sweep for each entry of `learning.yaml`, and one table of their reports.
 
-Usage: python benchmarks/learning.py [TASK ...] [--seeds 0 1 2] [--keep DIR] [--set JSON]
+Usage: python benchmarks/learning.py [NAME ...] --out DIR [--seeds 1 2 3] [--set JSON]
 
-The tasks and their settings are in `learning.yaml`; what isn't set there is the default. Prints a
-Markdown table. Returns are per episode and summed over agents. `first` and `last` are the training
-returns of the first and last tenth of the run; `evaluation` takes the likeliest actions, unless
-the task says `sample`. Seconds count training alone.
+The same command again trains only what is missing. A score is that of the last evaluation, summed
+over agents unless its metric says otherwise. All entries take a few hours on two cores.
 """
 
 import argparse
+import contextlib
+import io
 import json
-import statistics
-import tempfile
+import sys
 from pathlib import Path
 
 import yaml
 
-from tdmarl.collectors import Budget
-from tdmarl.trainers import Config, ReplayConfig, evaluate, load_run, train
+from tdmarl.cli import main as tdmarl
 
-TASKS = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
-COLUMNS = ["env steps", "seconds", "random", "first", "last", "evaluation", "success"]
-
-
-def curve_ends(run: Path) -> list[float]:
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    returns = [line["return"] for line in lines if line["return"] is not None]
-    tenth = max(1, len(returns) // 10)
-    return [statistics.mean(returns[:tenth]), statistics.mean(returns[-tenth:])]
+HERE = Path(__file__).parent
+SUITE = yaml.safe_load((HERE / "learning.yaml").read_text())
+COLUMNS = "name", "metric", "task", "setting", "runs", "score", "published"
 
 
-def measure(options: dict, seed: int, run: Path) -> list[str]:
-    playing = {"episodes": 500} | options.pop("evaluation", {})
-    sections = {"batch": Budget, "replay": ReplayConfig}
-    options |= {name: kind(**options.get(name, {})) for name, kind in sections.items()}
-    last = train(Config(**options, seed=seed, progress=False), run)
-    env, policy = load_run(run, seed=seed)
-    random, trained = (evaluate(env, p, **playing) for p in (None, policy))
-    returns = (random["return"], *curve_ends(run), trained["return"])
-    success = f"{trained['success']:.1%}" if "success" in trained else ""
-    cost = f"{last['env_steps']:,}", f"{last['seconds']:.0f}"
-    return [*cost, *(f"{x:.4g}" for x in returns), success]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=TASKS, help=", ".join(TASKS))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--keep", type=Path, help="a folder to keep the runs in")
-    parser.add_argument("--set", type=json.loads, default={}, help="options to change")
-    args = parser.parse_args()
-    print("| task | seed |", " | ".join(COLUMNS), "|\n" + "| --- " * (len(COLUMNS) + 2) + "|")
-    with tempfile.TemporaryDirectory() as scratch:
-        for task in args.tasks:
-            for seed in args.seeds:
-                run = (args.keep or Path(scratch)) / f"{task}-{seed}"
-                cells = measure(TASKS[task] | args.set, seed, run)
-                print(f"| {task} | {seed} |", " | ".join(cells), "|", flush=True)
+def rows(name: str, out: Path, seeds: list[int], changes: dict) -> list[str]:
+    options = SUITE[name] | changes
+    metric, published = options.pop("metric", "eval_return"), options.pop("published", {})
+    options["eval"] = {"every": 10**12, "episodes": options.pop("episodes", 1000)}
+    base = (
+        ["--config", str(HERE.parent / "configs" / options.pop("config"))]
+        if "config" in options
+        else []
+    )
+    flags = [
+        word
+        for key, x in options.items()
+        for word in (f"--{key}", x if isinstance(x, str) else json.dumps(x))
+    ]
+    with contextlib.redirect_stdout(sys.stderr):
+        if status := tdmarl(["sweep", *base, *flags, "--seeds", str(seeds), "--out", str(out)]):
+            sys.exit(status)
+    with contextlib.redirect_stdout(text := io.StringIO()):
+        tdmarl(["report", str(out), "--metric", metric, "--published", json.dumps(published)])
+    cells = (line[2:-2].split(" | ") for line in text.getvalue().split("\n\n")[0].splitlines()[2:])
+    return [
+        f"| {' | '.join([name, metric, *own[:4], ''.join(own[5:])])} |"
+        for own in cells
+        if own[0] != "all, normalised"
+    ]
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=SUITE, help=", ".join(SUITE))
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--set", type=json.loads, default={}, help="options to change")
+    args = parser.parse_args()
+    print("|", " | ".join(COLUMNS), "|\n" + "| --- " * len(COLUMNS) + "|")
+    for name in args.names:
+        print(*rows(name, args.out / name, args.seeds, args.set), sep="\n", flush=True)

@@ -1,89 +1,65 @@
-# Each entry is a training config, and may say how it is evaluated.
-navigation: &navigation
-  env: vmas/navigation
-  env_kwargs: {n_agents: 3, max_steps: 100}
-spread:
-  env: vmas/simple_spread
-balance:
-  env: vmas/balance
-speaker_listener:
-  env: mpe2.simple_speaker_listener_v4:parallel_env
-
-cartpole: &cartpole
-  env: gym/CartPole-v1
-  frames: 150000
-  evaluation: {episodes: 100}
-knights_archers_zombies:
-  env: pettingzoo/butterfly/knights_archers_zombies-v11
-  frames: 100000
-  algo: ippo
-  activation: relu
-  normalize_observation: true
-  lr: 0.0007
-  epochs: 4
-  gamma: 0.98
-  entropy_coeff: 0.005
-  batch: {size: 2048}
-  evaluation: {episodes: 48, sample: true}
-lifeboat: &lifeboat
-  env: tdmarl/lifeboat
-  frames: 100000
-lifeboat_credit: {<<: *lifeboat, credit_after_exit: true}
-
-goal_swap_none: &goal_swap
-  env: tdmarl/goal_swap
-  evaluation: {episodes: 10000}
-goal_swap_concat: {<<: *goal_swap, comm: concat}
-goal_swap_attention: {<<: *goal_swap, comm: attention, agent_index: true}
-levers_none: &levers
-  env: tdmarl/levers
-  frames: 600000
-  epochs: 2
-  critic_input: pool
-  evaluation: {episodes: 10000}
-levers_commnet: {<<: *levers, comm: commnet, rounds: 2}
-switch_riddle_none: &switch_riddle
-  env: tdmarl/switch_riddle
-  frames: 600000
-  epochs: 4
-  entropy_coeff: 0.02
-  memory: gru
-  critic_memory: gru
-  evaluation: {episodes: 100000}
-switch_riddle_dial: {<<: *switch_riddle, comm: dial}
-traffic_junction_none: &traffic_junction
-  env: tdmarl/traffic_junction
+# Each entry has options of `tdmarl sweep`, over those of its file in configs/. It may also have the
+# `episodes` to evaluate, and the `metric` and `published` of `tdmarl report`.
+lbf_qmix:
+  env: &lbf gym/lbforaging:Foraging-2s-8x8-2p-2f-coop-v3
+  algo: qmix
+  episodes: 500
+  published: {*lbf : {qmix: "0.22 at 200k (a re-run of EPyMARL)"}}
+lbf_qmix_tuned:
+  config: lbf_qmix.yaml
+  episodes: 500
+  published: {*lbf : {qmix: "1.00 at 2M (Papoudakis et al.)"}}
+lbf_mappo:
+  env: *lbf
   frames: 1000000
-  memory: gru
-  critic_input: attention
-  epochs: 4
-  sequence_length: 4
-  gamma: 0.9
-  lmbda: 0.7
-  activation: relu
-  entropy_coeff: 0.02
-  clip_reward: 2
-  value_start: false
-  evaluation: {episodes: 5000}
-traffic_junction_attention: {<<: *traffic_junction, comm: attention, comm_kwargs: {heads: 4}}
+  episodes: 500
+  metric: eval_sampled_return
+  published: {*lbf : {mappo: "0.85 at 20M (Papoudakis et al.)"}}
+halfcheetah:
+  config: halfcheetah.yaml
+  grid: {algo: [mappo, happo]}
+  episodes: 20
+  metric: eval_return_once
+  published:
+    gymnasium_robotics.mamujoco_v1:parallel_env: {mappo: about 3200 (HARL), happo: about 4400 (HARL)}
 
-two_step_qmix: {env: tdmarl/two_step, algo: qmix}
-two_step_vdn: {env: tdmarl/two_step, algo: vdn}
-cartpole_dqn: {env: gym/CartPole-v1, algo: iql, evaluation: {episodes: 100}}
-goal_swap_iql: {<<: *goal_swap, algo: iql, comm: concat}
-goal_swap_iql_none: {<<: *goal_swap, algo: iql}
-goal_swap_qmix: {<<: *goal_swap, algo: qmix, comm: concat}
-goal_swap_qmix_none: {<<: *goal_swap, algo: qmix}
-goal_swap_masac: {<<: *goal_swap, algo: masac, comm: concat}
-goal_swap_masac_none: {<<: *goal_swap, algo: masac}
-navigation_masac: {<<: *navigation, algo: masac}
-navigation_maddpg: {<<: *navigation, algo: maddpg}
-traffic_junction_iql: {env: tdmarl/traffic_junction, algo: iql, comm: attention, evaluation: {episodes: 5000}}
+levers: {config: levers.yaml, episodes: 10000}
+switch_riddle: {config: switch_riddle.yaml, episodes: 50000}
+traffic_junction:
+  config: traffic_junction.yaml
+  episodes: 5000
+  metric: eval_success
+  published: {tdmarl/traffic_junction: {mappo: 0.999 (TarMAC)}}
+traffic_junction_silent:
+  config: traffic_junction.yaml
+  comm: none
+  episodes: 5000
+  metric: eval_success
+  published: {tdmarl/traffic_junction: {mappo: 0.849 (TarMAC)}}
 
+mat:
+  grid: [{env: [vmas/simple_spread, vmas/balance], algo: [mappo, mat, happo]}]
+  frames: 150000
+  episodes: 256
+pqn:
+  grid:
+    - {env: [vmas/navigation, vmas/simple_spread], algo: [vdn, pqn]}
+  env_kwargs: {continuous_actions: false}
+  frames: 150000
+  episodes: 256
+goal_swap: {env: tdmarl/goal_swap, comm: concat, grid: {algo: [mappo, iql, qmix, masac]}, episodes: 5000}
+navigation:
+  env: vmas/navigation
+  env_kwargs: {n_agents: 3}
+  grid: {algo: [mappo, masac, maddpg]}
+  frames: 150000
+  episodes: 256
+cartpole: {env: gym/CartPole-v1, grid: {algo: [mappo, iql]}, frames: 150000, episodes: 32}
+lifeboat: {env: tdmarl/lifeboat, grid: {credit_after_exit: [false, true]}, frames: 100000}
+knights_archers_zombies: {config: knights_archers_zombies.yaml, episodes: 48, metric: eval_sampled_return}
 mpe_spread:
   env: mpe2.simple_spread_v4:parallel_env
   frames: 60000
   batch: {size: 2048}
   epochs: 4
-  evaluation: {episodes: 200}
-goal_swap_short: {<<: *goal_swap, comm: concat, frames: 150000}
+  episodes: 200
