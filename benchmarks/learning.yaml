@@ -38,12 +38,11 @@ traffic_junction_silent:
   published: {tdmarl/traffic_junction: {mappo: 0.849 (TarMAC)}}
 
 mat:
-  grid: [{env: [vmas/simple_spread, vmas/balance], algo: [mappo, mat, happo]}]
+  grid: {env: [vmas/simple_spread, vmas/balance], algo: [mappo, mat]}
   frames: 150000
   episodes: 256
 pqn:
-  grid:
-    - {env: [vmas/navigation, vmas/simple_spread], algo: [vdn, pqn]}
+  grid: {env: [vmas/balance, vmas/simple_spread], algo: [vdn, pqn]}
   env_kwargs: {continuous_actions: false}
   frames: 150000
   episodes: 256

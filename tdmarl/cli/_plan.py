@@ -15,7 +15,8 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_argument("--out", help="Ignored, so that train's command line works here too.")
     parser.add_argument("--seeds", help="Ignored likewise.")
-    config, (as_json, *_) = parse_run(parser, arguments, ["json", "out", "seeds"])
+    parser.add_argument("--vectorize", help="Ignored likewise.")
+    config, (as_json, *_) = parse_run(parser, arguments, ["json", "out", "seeds", "vectorize"])
     with contextlib.redirect_stdout(sys.stderr):  # whatever the env prints isn't the result
         result = plan(config)
     print(json.dumps(dataclasses.asdict(result)) if as_json else result)

@@ -42,6 +42,7 @@ def minibatches(
             many steps, and gives `[sequences, time]`.
 
     Examples:
+        >>> import torch
         >>> batch = TensorDict(x=torch.zeros(2, 5), batch_size=[2, 5])
         >>> [len(minibatch) for minibatch in minibatches(batch, 3)]
         [4, 3, 3]

@@ -1,0 +1,16 @@
+env: gym/lbforaging:Foraging-2s-8x8-2p-2f-coop-v3
+algo: qmix
+frames: 1.5e6
+num_envs: 32
+memory: gru
+sequence_length: 8
+agent_index: true
+layer_norm: true
+n_steps: 4
+td_lambda: 0.6
+minibatch: 512
+replay_ratio: 4
+lr: 0.001
+tau: 0.02
+exploration_share: 0.05
+compile: true
