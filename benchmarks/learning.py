@@ -31,6 +31,7 @@ def rows(name: str, out: Path, seeds: list[int], changes: dict) -> list[str]:
         if "config" in options
         else []
     )
+    base += [options.pop("env")] if "env" in options else []
     flags = [
         word
         for key, x in options.items()

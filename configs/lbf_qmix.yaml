@@ -5,12 +5,10 @@ num_envs: 32
 memory: gru
 sequence_length: 8
 agent_index: true
-layer_norm: true
-n_steps: 4
+cut_traces: false
 td_lambda: 0.6
 minibatch: 512
 replay_ratio: 4
 lr: 0.001
-tau: 0.02
 exploration_share: 0.05
 compile: true

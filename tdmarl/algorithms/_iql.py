@@ -11,9 +11,14 @@ from tdmarl.losses import QLoss
 class IQL(ExploringAlgorithm):
     """Double, duelling DQN with n-step targets. The arguments are those of `OffPolicyAlgorithm`."""
 
-    n_steps = 3
+    # Sparse rewards need these: they reach back sooner, and values that nothing backs don't grow.
+    layer_norm, n_steps, td_lambda, tau = True, 4, 0.8, 0.02
+
     double: bool = option(
         True, "The network picks the next action, and its target values it.", fixed=True
+    )
+    cut_traces: bool = option(
+        True, "End a return of several steps before an action that is no longer the best."
     )
     dueling: bool = option(
         True, "Learn the state's value apart from the actions' advantages.", fixed=True
@@ -26,4 +31,6 @@ class IQL(ExploringAlgorithm):
         return QActor(self.env, self.group, dueling=self.dueling, **self.actor_options)
 
     def build_loss(self) -> nn.Module:
-        return QLoss(self.actor, double=self.double, **self.loss_options)
+        return QLoss(
+            self.actor, double=self.double, cut_traces=self.cut_traces, **self.loss_options
+        )

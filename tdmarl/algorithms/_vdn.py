@@ -23,6 +23,7 @@ class VDN(IQL):
             self.actor,
             self.build_mixer(),
             double=self.double,
+            cut_traces=self.cut_traces,
             gamma=self.gamma,
             n_steps=self.n_steps,
             tau=self.tau,

@@ -22,13 +22,13 @@ def _declared() -> dict[str, dict[str, Option]]:
 
 
 DECLARED = _declared()  # by option, and by the built-in algorithms that have it
-# These stay `None` until it is known which algorithm they are for. Programs read `share_params`
-# from a `Config`, so it gets its algorithm's default at once.
+# These stay `None` until it is known which algorithm they are for. Programs read two
+# from a `Config`, so those get their algorithm's default at once.
 OPEN = [
     name
     for name, by_algo in DECLARED.items()
     if name in AMOUNTS or len({repr(each.default) for each in by_algo.values()}) > 1
-    if name != "share_params"
+    if name not in ("share_params", "tau")
 ]
 
 

@@ -259,6 +259,7 @@ def _group_parser() -> Parser:
 _BEFORE_THE_OPTION = {
     "standardize_reward": False,
     "clip_separately": False,
+    "cut_traces": False,
     "layer_norm": False,
     "td_lambda": 1.0,
     "replay.beta_end": None,

@@ -29,6 +29,8 @@ class QLoss(TDLoss):
         mixer: `VDN()` or `QMix(env, group)`; or a stock mixer, or a `TensorDictModule` that reads
             `(group, "chosen_action_value")`. It mixes the agents that act.
         double: the actor picks the next action, and the target network values it.
+        cut_traces: a return of several steps ends before an action that the actor wouldn't take
+            now, as in Watkins's Q(λ). Under a mixer, that is any agent's.
         group, gamma, n_steps, tau, loss_function, team_critic, team, td_lambda,
             standardize_reward: as for `TDLoss`. A mixer needs no team critic.
 
@@ -47,6 +49,7 @@ class QLoss(TDLoss):
         mixer: nn.Module | None = None,
         *,
         double: bool = True,
+        cut_traces: bool = False,
         group: str | None = None,
         gamma: float = 0.99,
         n_steps: int = 1,
@@ -73,7 +76,7 @@ class QLoss(TDLoss):
             td_lambda=td_lambda,
             standardize_reward=standardize_reward,
         )
-        self.mixer_network, self.double_q = mixer, double
+        self.mixer_network, self.double_q, self.cut_traces = mixer, double, cut_traces
         self._target_actors = self.target_copies(with_senders([actor]))[:1]
         self._target_mixers = self.target_copies([] if mixer is None else [mixer])
 
@@ -97,7 +100,9 @@ class QLoss(TDLoss):
         return mixed(self.mixer_network, group, blank(value, mask), rows)
 
     @torch.no_grad()
-    def _next_values(self, windows: Windows) -> Tensor:
+    def _next_values(self, windows: Windows) -> tuple[Tensor, Tensor | None]:
+        """`[*B, T, N]`; and with `cut_traces`, where the action that came next isn't the best."""
+
         def values(actor: Any) -> Tensor:
             return actor.values(policy_outputs([actor], windows.all, windows.following)[self.group])
 
@@ -105,11 +110,18 @@ class QLoss(TDLoss):
             as_actor(module, self.tensor_keys, self.group)
             for module in (self.actor_network, self._target_actors[0])
         )
-        worth = values(target)
+        worth, parts, agents = values(target), online.parts, windows.following.get(self.group)
         scores = values(online) if self.double_q else worth
-        return online.parts.value(
-            worth, online.parts.best(scores, windows.following.get(self.group))
+        best = parts.best(scores, agents)
+        if not self.cut_traces or windows.all.shape[-1] == 1:
+            return parts.value(worth, best), None
+        taken = windows.all.get(self.group)
+        taken = taken.select(keys.ACTION, keys.MASK, keys.ALIVE, strict=False)
+        taken = taken.apply(lambda x: x.roll(-1, windows.all.ndim - 1))
+        is_worse = parts.value(scores, taken.get(keys.ACTION), acting(taken)) < parts.value(
+            scores, best
         )
+        return parts.value(worth, best), blank(is_worse, acting(agents))
 
     def _staying(self, following: TensorDictBase) -> Tensor:
         stays, there = ~life_ends(following, self.group)[0], present(following.get(self.group))
@@ -125,14 +137,15 @@ class QLoss(TDLoss):
     @torch.no_grad()
     def _targets(self, windows: Windows) -> tuple[Tensor, Tensor]:
         """A group's return ends with the episode, or when none of its agents is left."""
+        values, strays = self._next_values(windows)
         if self.mixer_network is None:
-            return self.agent_targets(windows, self._next_values(windows))
+            return self.agent_targets(windows, values, cuts=strays)
         following = windows.following
         done = flag(following, keys.DONE)[..., None]
         stays, acts = self._staying(following), acting(following.get(self.group))
         counted = stays if acts is None else stays & acts
-        values = blank(self._next_values(windows), counted)
-        later = mixed(self._target_mixers[0], self.group, values, following)
+        later = mixed(self._target_mixers[0], self.group, blank(values, counted), following)
+        done = done if strays is None else done | (strays & counted).any(-1, keepdim=True)
         over, decides = ~stays.any(-1, keepdim=True), counted.any(-1, keepdim=True)
         reward = self._scaled(team_reward(windows.all, self.team or groups_in(following)), over)
         target, found = self._n_step(windows, reward, later, over, done, decides)

@@ -294,12 +294,17 @@ class TDLoss(LossModule):
 
     @torch.no_grad()
     def agent_targets(
-        self, windows: Windows, next_value: Tensor, bonus: Tensor | None = None
+        self,
+        windows: Windows,
+        next_value: Tensor,
+        bonus: Tensor | None = None,
+        cuts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Each agent's n-step target, and the samples that have one: `[*B, L, N]` each.
 
         `next_value` (`[*B, T, N]`) is the value of each row of `windows.following`. `bonus` is a
-        part of it that a longer return earns too, as it does SAC's entropy.
+        part of it that a longer return earns too, as it does SAC's entropy. No return goes on past
+        a step where `cuts` holds.
         """
         following, agents = windows.following, windows.following.get(self.group)
         terminated, truncated = life_ends(following, self.group)
@@ -312,6 +317,7 @@ class TDLoss(LossModule):
             reward = self._scaled(reward, terminated & ~leaves)
             reward = reward + blank(later.expand_as(reward), leaves)
         decides = torch.ones_like(terminated) if decides is None else decides
+        truncated = truncated if cuts is None else truncated | cuts
         steps = reward, next_value, terminated, truncated, decides
         target, found = self._n_step(windows, *steps, bonus=bonus)
         mask = windows.mask & found

@@ -48,6 +48,19 @@ def test_n_steps_stop_at_the_end_of_a_life():
     assert second[:4] == [11 + 10.5, 20, 0, 0]
 
 
+@pytest.mark.parametrize("mixer", [None, VDN()])
+def test_a_trace_is_cut_before_an_action_that_is_not_the_best(mixer):
+    env, rows = scripted_rows(8)
+
+    def loss(**options):
+        return QLoss(table(env), mixer, gamma=0.5, **options)(rows)["loss_qvalue"].item()
+
+    # Action 0, which all took, is never the best after the first step.
+    assert loss(n_steps=3, cut_traces=True) == loss(n_steps=1) != loss(n_steps=3)
+    rows["a", "action"] += 1
+    assert loss(n_steps=3, cut_traces=True) == loss(n_steps=3) != loss(n_steps=1)
+
+
 def test_vdn_equals_a_hand_worked_value():
     env, rows = scripted_rows()
     rows.names = None
