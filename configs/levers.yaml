@@ -1,6 +1,9 @@
 env: tdmarl/levers
-comm: commnet
+comm: attention
+comm_kwargs: {heads: 4}
 rounds: 2
-frames: 3e6
+activation: relu
+frames: 1.5e6
 epochs: 2
 critic_input: pool
+compile: true

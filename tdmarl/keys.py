@@ -23,6 +23,7 @@ __all__ = [
     "ENTITY_MASK",
     "ENV_REWARD",
     "EPISODE_RETURN",
+    "FIXED",
     "IDLE",
     "INFO",
     "IS_INIT",
@@ -33,12 +34,15 @@ __all__ = [
     "NEXT",
     "NEXT_MEMORY",
     "OBSERVATION",
+    "OPPONENT",
     "POLICY_LAG",
     "POLICY_VERSION",
     "POLICY_WEIGHT",
     "RAW_ACTION",
     "REPLAY_INDEX",
     "REWARD",
+    "SEAT",
+    "SILENT",
     "STATE",
     "SUCCESS",
     "TD_ERROR",
@@ -93,6 +97,12 @@ NEXT_MEMORY: Final = "next_memory"  # and those that it ends with
 COMM: Final = "comm"  # nested: what training needs to repeat this step's messages
 MESSAGE: Final = "message"  # on request, by the receivers' group
 ATTENTION: Final = "attention"  # on request, by the senders' group
+
+# Written by a `Lineup`, and by a pool of opponents.
+FIXED: Final = "fixed"  # the slot is played by a policy that doesn't learn
+SILENT: Final = "silent"  # it is played by a substitute, so the group's actor sends nothing for it
+SEAT: Final = ("collector", "seat")  # the side that the learner plays in this episode
+OPPONENT: Final = ("collector", "opponent")  # the member of the pool that plays the others
 
 # Written by a collector with workers. These are full keys.
 POLICY_VERSION: Final = ("collector", "policy_version")  # the batches before its weights were read

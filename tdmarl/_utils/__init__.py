@@ -1,6 +1,6 @@
 """Helpers that several packages share."""
 
-from tdmarl._utils.actions import choice_masks, random_actions
+from tdmarl._utils.actions import choice_masks, make_legal, random_actions
 from tdmarl._utils.by_env import ENV_IDS, env_ids, on_host, recall, remember
 from tdmarl._utils.moments import Moments, Standardizer
 from tdmarl._utils.names import (
@@ -110,6 +110,7 @@ __all__ = [
     "load_env_state",
     "load_episodes",
     "load_plugin",
+    "make_legal",
     "name_of",
     "note",
     "noted",

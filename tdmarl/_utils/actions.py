@@ -13,11 +13,15 @@ def random_actions(env: EnvBase, tensordict: TensorDictBase | None = None) -> Te
     """TorchRL's `rand_action`, but uniform over the legal actions where a row names them."""
     tensordict = EnvBase.rand_action(env, tensordict)
     for group in groups_in(tensordict):
-        agents = tensordict.get(group)
-        for key, legal in choice_masks(agents).items():
-            scores = legal + torch.rand(legal.shape, device=legal.device)
-            agents.set(key, scores.argmax(-1).to(agents.get(key).dtype))
+        make_legal(tensordict.get(group))
     return tensordict
+
+
+def make_legal(agents: TensorDictBase) -> None:
+    """Draw the parts of a group's action that have a mask anew."""
+    for key, legal in choice_masks(agents).items():
+        scores = legal + torch.rand(legal.shape, device=legal.device)
+        agents.set(key, scores.argmax(-1).to(agents.get(key).dtype))
 
 
 def choice_masks(agents: TensorDictBase) -> dict[tuple[str, ...], Tensor]:

@@ -20,9 +20,8 @@ class Exploring(Algorithm):
     def explore(self, progress: float) -> None:
         first, last, share = self.exploration_start, self.exploration_end, self.exploration_share
         if (amount := getattr(self.actor, "exploration", None)) is not None:
-            self._exploration = first + (progress / share if progress < share else 1) * (
-                last - first
-            )
+            now = first + (progress / share if progress < share else 1) * (last - first)
+            self._exploration = 0.0 if getattr(self.actor, "is_frozen", False) else now
             amount.fill_(self._exploration)
 
     def metrics(self) -> dict[str, float]:

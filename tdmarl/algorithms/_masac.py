@@ -28,8 +28,8 @@ class MASAC(OffPolicyAlgorithm):
 
     def build_critic(self) -> nn.Module:
         inputs = self.critic_input if self.central else "local"
-        memory = self.critic_memory
-        return QCritic(self.env, self.group, inputs=inputs, memory=memory, **self.network_options)
+        options = {"memory": self.critic_memory, "fixed": self.policy.fixed_groups}
+        return QCritic(self.env, self.group, inputs=inputs, **options | self.network_options)
 
     def build_loss(self) -> nn.Module:
         options = self.loss_options

@@ -13,6 +13,7 @@ from tdmarl.algorithms._gradients import Gradients, Metrics, parameters_of
 from tdmarl.comm_models import distributions
 from tdmarl.data import AgentCounts, Minibatch
 from tdmarl.errors import UsageError
+from tdmarl.losses import MAPPOLoss
 
 TIED = "are tied by shared parameters or a differentiable link, so they update together"
 
@@ -153,11 +154,24 @@ class TiedGroups:
 
 def _reach(algorithm: Any) -> list[nn.Module]:
     """An algorithm's networks, and the actors that its gradients reach over links."""
-    actors = [algorithm.actor]
+    actors = list(
+        dict.fromkeys([algorithm.actor, *getattr(algorithm.actor, "listeners", {}).values()])
+    )
     for actor in actors:
         senders = (actor.senders[group] for group in sorted(getattr(actor, "tied_to", ())))
         actors += [sender for sender in senders if sender not in actors]
     return [algorithm.networks, *actors[1:]]
+
+
+def _check_listeners(algorithm: Any) -> None:
+    for listener in getattr(algorithm.actor, "listeners", {}).values():
+        is_ready = isinstance(algorithm.loss_module, MAPPOLoss)
+        if not algorithm.actor.is_frozen and (hasattr(listener, "exploration") or not is_ready):
+            raise UsageError(
+                f"group {listener.group!r} hears {algorithm.group!r} with the credit sender, which "
+                "needs the sender's advantages and the listener's probabilities; train both with "
+                "mappo or its kin, or use the credit listener"
+            )
 
 
 def tie(algorithms: Sequence[Any], speed: Speed | None = None) -> list[TiedGroups]:
@@ -165,6 +179,8 @@ def tie(algorithms: Sequence[Any], speed: Speed | None = None) -> list[TiedGroup
     by_group = {each.group: each for each in algorithms}
     if len(by_group) != len(algorithms) or not algorithms:
         raise UsageError("give the stepper exactly one learner for each group that learns")
+    for each in algorithms:
+        _check_listeners(each)
     owner = {id(p): each.group for each in algorithms for p in parameters_of(each)}
     if len(owner) < sum(len(parameters_of(each)) for each in algorithms):
         raise UsageError("a parameter is in two groups' optimisers; leave it in one of them")

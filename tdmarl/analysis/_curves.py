@@ -88,7 +88,9 @@ def on_grid(xs: np.ndarray, ys: np.ndarray, grid: np.ndarray) -> np.ndarray:
 
 def decline(run: RunFolder) -> tuple[float, float] | None:
     """The returns of a run's first and last tenth, if it has fallen by far more than they vary."""
-    returns = np.array([x["return"] for x, _ in run.lines() if x.get("return") is not None])
+    # Against a pool, a return says nothing of progress.
+    found = (x.get("learner_return", x.get("return")) for x, _ in run.lines() if "pool" not in x)
+    returns = np.array([x for x in found if x is not None])
     size = max(_FEWEST_TO_JUDGE, len(returns) // 10)
     if len(returns) < 2 * size:
         return None

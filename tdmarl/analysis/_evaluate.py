@@ -16,7 +16,10 @@ from tdmarl._utils import own_randomness
 from tdmarl.collectors import Collector, EpisodeTracker
 from tdmarl.comm_models import SuperAgent
 from tdmarl.errors import UsageError, check_range
+from tdmarl.masks import groups_in
 from tdmarl.transforms import frozen_statistics
+
+OUTCOMES = "learner_return", "wins", "draws", "losses"
 
 
 def evaluate(
@@ -48,12 +51,42 @@ def evaluate(
         env reports it; `return_once`, if its `Reading` has `team_reward`; and the mean `info/NAME`
         for each of its `info_metrics`. Returns are of the env's own rewards. Each of these but
         `length` has a 95% bootstrap interval over the episodes, from `NAME_low` to `NAME_high`.
+        With a `Lineup`, so have `learner_return` and the shares of `wins`, `draws` and `losses`.
+        `distinct_episodes` counts those that differ in an action or in their return.
 
     Examples:
         >>> from tdmarl import make_env
         >>> evaluate(make_env("vmas/simple", num_envs=2, max_steps=5), None, episodes=3)["length"]
         5.0
     """
+    table = play(env, policy, episodes, sample=sample, seed=seed, max_steps=max_steps, steps=steps)
+    result = {
+        "episodes": episodes,
+        "distinct_episodes": len(table["game"].unique()),
+        "length": table["length"].double().mean().item(),
+        **with_interval("return", table["return"]),
+        "return_std": table["return"].std(correction=0).item(),
+    }
+    for group in env.group_map:
+        result |= with_interval(f"{group}/return", table["group_return", group])
+    for name in ("return_once", keys.SUCCESS, *OUTCOMES):
+        result |= with_interval(name, table[name].double()) if name in table else {}
+    for name in getattr(env, "info_metrics", ()):
+        result |= with_interval(f"{keys.INFO}/{name}", table[keys.INFO, name])
+    return result
+
+
+def play(
+    env: EnvBase,
+    policy: Callable[[TensorDictBase], TensorDictBase] | None,
+    episodes: int,
+    *,
+    sample: bool,
+    seed: int | None,
+    steps: int | None,
+    max_steps: int = 100_000,
+) -> TensorDictBase:
+    """The episodes of `evaluate`, as `EpisodeTracker` gives them. Repeats have the same `game`."""
     check_range("episodes", episodes, 1)
     check_range("steps", steps, 1)
     mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
@@ -66,22 +99,9 @@ def evaluate(
         if seed is not None:
             stack.enter_context(own_randomness(seed))
             env.set_seed(seed)
-        table = (
+        return (
             _play(start(), episodes, max_steps) if steps is None else _cut(start, episodes, steps)
         )
-    result = {
-        "episodes": episodes,
-        "length": table["length"].double().mean().item(),
-        **_with_interval("return", table["return"]),
-        "return_std": table["return"].std(correction=0).item(),
-    }
-    for group in env.group_map:
-        result |= _with_interval(f"{group}/return", table["group_return", group])
-    for name in ("return_once", keys.SUCCESS):
-        result |= _with_interval(name, table[name].double()) if name in table else {}
-    for name in getattr(env, "info_metrics", ()):
-        result |= _with_interval(f"{keys.INFO}/{name}", table[keys.INFO, name])
-    return result
 
 
 def evaluate_both_ways(
@@ -92,7 +112,7 @@ def evaluate_both_ways(
     if how.get("sample") or not policy.is_stochastic:
         return result
     sampled = evaluate(env, policy, episodes, **how | {"sample": True})
-    return result | {prefixed("sampled", n): x for n, x in sampled.items() if n != "episodes"}
+    return result | {prefixed("sampled", n): x for n, x in sampled.items() if "episodes" not in n}
 
 
 def prefixed(word: str, metric: str) -> str:
@@ -101,21 +121,40 @@ def prefixed(word: str, metric: str) -> str:
     return f"{group}{slash}{word}_{name}"
 
 
-def _with_interval(name: str, values: Tensor) -> dict[str, float]:
+def with_interval(name: str, values: Tensor) -> dict[str, float]:
     generator = torch.Generator().manual_seed(0)
     interval = bootstrap_estimate(values, statistic="mean", generator=generator)
     ends = {f"{name}_{end}": interval[f"ci_{end}"].item() for end in ("low", "high")}
     return {name: values.mean().item(), **ends}
 
 
+class _Tracker:
+    """For batches of one step. An episode's `game` is a hash of its actions and its return."""
+
+    def __init__(self, env: EnvBase) -> None:
+        self._track = EpisodeTracker(env.group_map).follow(env)
+        self._games = [0] * env.batch_size.numel()
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        actions = batch.select(*((group, keys.ACTION) for group in groups_in(batch)), strict=False)
+        parts = [x.reshape(len(batch), -1).double() for x in actions.values(True, True)]
+        rows = torch.cat(parts, -1).nan_to_num().round(decimals=4).tolist()
+        self._games = [hash((game, *row)) for game, row in zip(self._games, rows, strict=True)]
+        episodes, games = self._track(batch).cpu(), []
+        for env, total in zip(episodes["env"].tolist(), episodes["return"].tolist(), strict=True):
+            games.append(hash((self._games[env], round(total, 4))))
+            self._games[env] = 0
+        return episodes.set("game", torch.tensor(games, dtype=torch.long))
+
+
 def _play(collector: Collector, episodes: int, max_steps: int) -> TensorDictBase:
     envs = collector.env.batch_size.numel()
-    track = EpisodeTracker(collector.env.group_map).follow(collector.env)
+    track = _Tracker(collector.env)
     owed = [len(range(i, episodes, envs)) for i in range(envs)]
     started = [0] * envs
     played = []
     for step, batch in enumerate(collector, 1):
-        for episode in track(batch).cpu():
+        for episode in track(batch):
             i = int(episode["env"])
             started[i] = step
             if owed[i]:
@@ -136,12 +175,12 @@ def _cut(start: Callable[[], Collector], episodes: int, steps: int) -> TensorDic
     played: list[TensorDictBase] = []
     while len(played) < episodes:
         collector = start()
-        track = EpisodeTracker(collector.env.group_map).follow(collector.env)
+        track = _Tracker(collector.env)
         owing = set(range(min(collector.num_envs, episodes - len(played))))
         for step, batch in enumerate(collector, 1):
             if step == steps:
                 batch.get((keys.NEXT, keys.DONE)).fill_(True)
-            for episode in track(batch).cpu():
+            for episode in track(batch):
                 if (env := int(episode["env"])) in owing:
                     played.append(episode)
                     owing.remove(env)

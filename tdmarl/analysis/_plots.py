@@ -1,6 +1,7 @@
-"""Drawing curves and attention."""
+"""Drawing curves, cross-play and attention."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torchrl.envs import EnvBase, ExplorationType
 
 from tdmarl import keys
 from tdmarl._utils import checked_output, own_randomness, replacing
+from tdmarl.analysis._crossplay import Crossplay
 from tdmarl.analysis._curves import curves
 from tdmarl.collectors import Budget, Collector
 from tdmarl.comm_models import Attention, SuperAgent
@@ -18,7 +20,7 @@ from tdmarl.masks import blank, present
 from tdmarl.runs import load_run
 from tdmarl.transforms import frozen_statistics
 
-_NAMED_SLOTS = 12
+PICTURES, _NAMED_SLOTS = (".png", ".svg", ".pdf"), 12
 
 
 @contextlib.contextmanager
@@ -26,7 +28,7 @@ def _figure(out: str | Path) -> Iterator[Any]:
     import matplotlib  # which is slow, and only needed here
     from matplotlib.figure import Figure
 
-    path = checked_output(out, (".png", ".svg", ".pdf"))
+    path = checked_output(out, PICTURES)
     with matplotlib.rc_context({"text.parse_math": False}):  # names are text, with any $ in them
         yield (figure := Figure(figsize=(6.4, 4), dpi=120, layout="constrained"))
         with replacing(path) as draft:
@@ -51,12 +53,26 @@ def plot_curves(runs: Sequence[str | Path], out: str | Path, *, x: str, y: str) 
         axes.grid(alpha=0.3)
 
 
+def plot_crossplay(result: Crossplay, out: str | Path) -> None:
+    with _figure(out) as figure:
+        axes, places = figure.subplots(), range(len(result.players))
+        figure.set_size_inches(4 + 0.45 * len(places), 3 + 0.45 * len(places))
+        scale = {"vmin": 0, "vmax": 1, "cmap": "RdBu"} if result.ratings else {"cmap": "Blues"}
+        label = "the row's score" if result.ratings else "the team's return"
+        figure.colorbar(axes.imshow(result.matrix, **scale), label=label)
+        axes.set_xticks(places, result.players, rotation=45, ha="right")
+        axes.set_yticks(places, result.players)
+        box = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 1}
+        for i, j in itertools.product(places, places):
+            axes.text(j, i, f"{result.matrix[i][j]:.3g}", ha="center", size="x-small", bbox=box)
+
+
 def mean_attention(
     env: EnvBase, policy: SuperAgent, episodes: int
 ) -> dict[tuple[str, str, str], torch.Tensor]:
     """`[N, M]` by receivers, senders and link: means over heads, and steps with a receiver."""
     links = [link for actor in policy.actors.values() for link in actor.links]
-    links = [link for link in links if isinstance(link.channel, Attention)]
+    links = [link for link in links if isinstance(link.channel, Attention) and not link.joins]
     if not links:
         raise UsageError("this policy doesn't attend; train one with --comm attention or graph")
     for actor in policy.actors.values():

@@ -13,7 +13,9 @@ from tdmarl.analysis import (
     evaluate_both_ways,
     interquartile_mean,
     labels,
+    lineups_against,
     options_of,
+    play_against,
     prefixed,
     write_video,
 )
@@ -41,6 +43,15 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N.")
     parser.add_argument(
         "--sample", type=bool, default=False, help="Draw actions, instead of taking the likeliest."
+    )
+    parser.add_argument(
+        "--policy",
+        type=JSON,
+        default={},
+        help="By group or agent, who plays it instead: random, a run folder, or FILE.py:NAME.",
+    )
+    parser.add_argument(
+        "--against", nargs="+", metavar="X", help="Also play each of these, from every seat."
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_argument("--video", metavar="FILE", help="Write an episode to a .gif or .mp4.")
@@ -73,6 +84,10 @@ def run(arguments: list[str]) -> int:
         print(f"success {_interval(result, 'success', _FORMS['success'])}")
     for name in (f"info/{name}" for name in getattr(env, "info_metrics", ())):
         print(f"{name} {_interval(result, name)}")
+    if "wins" in result:
+        print(f"against the fixed players: {_outcomes(result)}")
+    if result["distinct_episodes"] == 1 < result["episodes"]:
+        print("All episodes were the same, so they count as one, whatever the intervals say.")
     if "sampled_return" in result:
         names = ["return", "return_once", "success"]
         names += [f"info/{name}" for name in getattr(env, "info_metrics", ())]
@@ -82,11 +97,21 @@ def run(arguments: list[str]) -> int:
             if name in result
         )
         print(f"That is with the likeliest actions. With sampled ones: {', '.join(figures)}")
+    for name, own in result.get("against", {}).items():
+        print(f"against {name}, over all seats, in {own['games']} game(s): {_outcomes(own)}")
+        if own["games"] < own["episodes"]:
+            print("  A seat repeated one game, which counts once; try --sample true.")
     return 0
 
 
+def _outcomes(result: dict[str, Any]) -> str:
+    shares = (f"{name} {_interval(result, name, '.1%')}" for name in ("wins", "draws", "losses"))
+    return f"{', '.join(shares)}; own return {_interval(result, 'learner_return')}"
+
+
 def _how(options: Any) -> dict[str, Any]:
-    return {"seed": options.seed, "device": options.device, "env_kwargs": options.env_kwargs}
+    names = "seed", "device", "env_kwargs"
+    return {name: options[name] for name in names} | {"players": options.policy}
 
 
 def _played(path: str | Path, options: Any) -> tuple[Any, dict[str, Any]]:
@@ -97,7 +122,10 @@ def _played(path: str | Path, options: Any) -> tuple[Any, dict[str, Any]]:
         envs = min(options.episodes, config.num_envs or 1)
         env, policy = load_run(path, num_envs=envs, **_how(options))
         with contextlib.closing(env):
-            return env, evaluate_both_ways(env, policy, options.episodes, **how)
+            seats = lineups_against(env, config, policy, options.against or ())
+            result = evaluate_both_ways(env, policy, options.episodes, **how)
+            against = play_against(env, seats, options.episodes, **how)
+            return env, result | ({"against": against} if against else {})
 
 
 def _many(runs: list[RunFolder], options: Any) -> int:
@@ -123,9 +151,13 @@ def _many(runs: list[RunFolder], options: Any) -> int:
             if "sampled_return" in row:
                 line += f"; with sampled actions {_interval(row, 'sampled_return')}"
             print(line)
+            for name, outcomes in row.get("against", {}).items():
+                print(f"    against {name}: {_outcomes(outcomes)}")
     return 0
 
 
 def _interval(result: dict[str, float], name: str, form: str = ".3f") -> str:
+    if f"{name}_low" not in result:
+        return format(result[name], form)
     mean, low, high = (format(result[name + end], form) for end in ("", "_low", "_high"))
     return f"{mean} [{low}, {high}]"

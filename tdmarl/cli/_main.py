@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import tdmarl
-from tdmarl.cli import _check, _eval, _export, _plan, _plot, _report, _sweep, _train
+from tdmarl.cli import _check, _crossplay, _eval, _export, _plan, _plot, _report, _sweep, _train
 from tdmarl.errors import UsageError, chosen
 
 _COMMANDS = {
@@ -15,6 +15,7 @@ _COMMANDS = {
     "plan": _plan,
     "check": _check,
     "eval": _eval,
+    "crossplay": _crossplay,
     "plot": _plot,
     "report": _report,
     "export": _export,
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help"):
         print("usage: tdmarl COMMAND [options]    (tdmarl COMMAND --help lists them)\n")
         for name, module in _COMMANDS.items():
-            print(f"  {name:<6} {module.__doc__}")
+            print(f"  {name:<9} {module.__doc__}")
         return 0
     if command == "--version":
         print(f"tdmarl {tdmarl.__version__}")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch import nn
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
@@ -49,12 +50,18 @@ class BudgetCollector(BaseCollector):
 
     init_random_frames = 0  # read by TorchRL's Trainer
 
-    def __init__(self, env: EnvBase, envs: int, budget: Budget, total_frames: int) -> None:
+    def __init__(
+        self, env: EnvBase, envs: int, budget: Budget, total_frames: int, policy: Any
+    ) -> None:
         super().__init__()
         check_range("total_frames", total_frames, -1)
         self.env, self.budget, self.total_frames, self.num_envs = env, budget, total_frames, envs
-        spec = env.observation_spec
-        slots = {group: spec[group].shape[-1] for group in groups_in(spec)}
+        spec, parts = (
+            env.observation_spec,
+            policy.modules() if isinstance(policy, nn.Module) else (),
+        )
+        fixed = {group for part in parts for group in getattr(part, "fixed_groups", ())}
+        slots = {group: spec[group].shape[-1] for group in groups_in(spec) if group not in fixed}
         self.quotas = quotas(budget, slots, envs)
         # Masks are only read if the budget depends on them.
         self._counted = slots if budget.unit == "agent_steps" or budget.min_per_group else ()

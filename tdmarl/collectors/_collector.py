@@ -38,7 +38,7 @@ from tdmarl.collectors._base import BudgetCollector, Round, one_budget
 from tdmarl.collectors._budget import Budget
 from tdmarl.collectors._finite import all_finite
 from tdmarl.collectors._storage import Storage
-from tdmarl.data import count, mark_idle, note_full
+from tdmarl.data import count, fixed_slots, mark_idle, note_full, unmask_fixed
 from tdmarl.errors import UsageError
 
 Entries = Mapping[Any, Tensor]
@@ -101,11 +101,13 @@ class Collector(BudgetCollector):
                 f"the env has batch size {list(env.batch_size)}; give one with a single batch "
                 "dimension, from make_env or SerialEnv"
             )
-        super().__init__(env, env.batch_size[0], one_budget(frames_per_batch, budget), total_frames)
+        budget = one_budget(frames_per_batch, budget)
+        super().__init__(env, env.batch_size[0], budget, total_frames, policy)
         self.requested_frames_per_batch = frames_per_batch or self.frames_per_batch
         self.policy = functools.partial(random_actions, env) if policy is None else policy
         self.exploration_type, self._speed = exploration_type, Speed(compile, precision)
         modules = policy.modules if isinstance(policy, nn.Module) else tuple
+        compile = compile and not any(getattr(part, "runs_eagerly", False) for part in modules())
         self._compiled = (
             Compiled(self._written_by_policy, "the policy", watched=modules) if compile else None
         )
@@ -118,7 +120,8 @@ class Collector(BudgetCollector):
         self._filled, self.is_finite = 0, True
         self._fill()
         batch = self._label(self._rows(0).copy())
-        if getattr(type(self.env), "is_always_full", False) and keys.IDLE not in batch:
+        has_gaps = keys.IDLE in batch or fixed_slots(batch)
+        if getattr(type(self.env), "is_always_full", False) and not has_gaps:
             note_full(batch)
         return batch
 
@@ -133,7 +136,8 @@ class Collector(BudgetCollector):
                 self._play_episodes()
             else:
                 cut_short = self._play_steps(steps)
-        return Round(*count(self._rows(start), self._counted), cut_short)
+        unmask_fixed(rows := self._rows(start))
+        return Round(*count(rows, self._counted), cut_short)
 
     def _rows(self, start: int) -> TensorDictBase:
         assert self._storage is not None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl._utils import Pending, env_ids, pack, reading_of, recall, remember
+from tdmarl.data import fixed_slots
 from tdmarl.masks import blank, env_rewards, flag, groups_in, living, present
 
 _GIVEN = "has_info"
@@ -25,6 +26,9 @@ class EpisodeTracker:
     default. For each of `info_metrics`, `("info", name)` is the mean of that info over the agents
     that have it at the last step, and 0 if none has. With `team_reward`, `return_once` sums each
     step's mean reward of the living agents.
+
+    Where a `Lineup` has marked slots as fixed, `learner_return` is the sum over the others. One of
+    `wins`, `draws` and `losses` is then 1, by whether they got more for each slot than the fixed.
 
     Examples:
         >>> from tdmarl import make_env
@@ -96,6 +100,9 @@ class EpisodeTracker:
         following = batch.get(keys.NEXT)
         self._groups = self._groups or groups_in(batch)
         rewards = [env_rewards(batch, following, group).sum((-2, -1)) for group in self._groups]
+        if fixed := fixed_slots(batch):
+            each = [blank(env_rewards(batch, following, g), ~x) for g, x in fixed.items()]
+            rewards.append(torch.cat(each, -2).sum((-2, -1)))
         rewards += [self._once(batch, following)] if self.team_reward else []
         totals = torch.stack([*rewards, ~flag(batch, keys.IDLE)], -1).double().cumsum(1)
         ids = env_ids(batch)
@@ -111,6 +118,8 @@ class EpisodeTracker:
         totals[:, 1:] -= at_last_end[:, :-1]
         *returns, length = totals.unbind(-1)
         columns: dict[Any, Any] = {"return_once": returns.pop()} if self.team_reward else {}
+        if fixed:
+            columns |= _outcome(returns.pop(), sum(returns), torch.cat(list(fixed.values()), -1))
         columns = {"return": sum(returns), "length": length.long()} | columns
         if keys.SUCCESS in following:
             columns[keys.SUCCESS] = flag(following, keys.SUCCESS)
@@ -149,3 +158,14 @@ class EpisodeTracker:
                     "check its name in info_metrics",
                     stacklevel=1,
                 )
+
+
+def _outcome(own: Tensor, total: Any, fixed: Tensor) -> dict[str, Tensor]:
+    ours, theirs = own / (~fixed).sum(-1).clamp(min=1), (total - own) / fixed.sum(-1).clamp(min=1)
+    is_draw = torch.isclose(ours, theirs, rtol=1e-5, atol=1e-6)
+    ends = {
+        "wins": (ours > theirs) & ~is_draw,
+        "draws": is_draw,
+        "losses": (ours < theirs) & ~is_draw,
+    }
+    return {"learner_return": own} | {name: x.double() for name, x in ends.items()}

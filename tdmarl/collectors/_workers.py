@@ -99,7 +99,7 @@ class WorkerCollector(BudgetCollector):
         try:
             sizes, layouts = zip(*self._pool.start(), strict=True)
             _check_layouts(layout(env), layouts)
-            super().__init__(env, sum(sizes), budget, total_frames)
+            super().__init__(env, sum(sizes), budget, total_frames, policy)
             ends = itertools.accumulate(sizes, initial=0)
             self._slices = list(itertools.starmap(slice, itertools.pairwise(ends)))
             self._budgets = self._budgets_for(sizes)

@@ -10,6 +10,7 @@ from tdmarl.comm_models._critic import Critic
 from tdmarl.comm_models._explorers import DeterministicActor, QActor
 from tdmarl.comm_models._features import assumptions as assumptions
 from tdmarl.comm_models._mixers import VDN, QMix
+from tdmarl.comm_models._pass import Pass as Pass
 from tdmarl.comm_models._q_critic import QCritic
 from tdmarl.comm_models._replaying import burn_in
 from tdmarl.comm_models._replaying import outputs as outputs

@@ -1,7 +1,7 @@
 """The policy of one group."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from tensordict import NestedKey, TensorDictBase
@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase, ExplorationType, exploration_type
 from tdmarl import keys
 from tdmarl.comm_models._actions import ActionParts
 from tdmarl.comm_models._attention import Graph
-from tdmarl.comm_models._channel import Channel, ModuleChannel
+from tdmarl.comm_models._channel import CREDITS, Channel, ModuleChannel
 from tdmarl.comm_models._features import Encoder, group_spec, observation_features, position_start
 from tdmarl.comm_models._heads import ContinuousHead, make_head
 from tdmarl.comm_models._link import Link
@@ -117,6 +117,7 @@ class Actor(TensorDictModuleBase):
         self.links: Any = nn.ModuleList()
         self.mixers = nn.ModuleDict()
         self.senders: dict[str, Actor] = {}  # a plain dict: their parameters aren't this one's
+        self.listeners: dict[str, Actor] = {}  # those whose actions train what it says
         self.sample_key = (group, self.head.sample_key)
         self.in_keys = [(group, keys.OBSERVATION)]
         written: list[NestedKey] = [(group, keys.ACTION), self.sample_key, (group, keys.LOG_PROB)]
@@ -143,10 +144,11 @@ class Actor(TensorDictModuleBase):
 
     def listen_to(
         self,
-        sender: "Actor",
+        sender: "Actor | Sequence[Actor]",
         channel: nn.Module,
         *,
-        differentiable: bool = True,
+        differentiable: bool | Collection[str] = True,
+        credit: str | Mapping[str, str] = "listener",
         rounds: int = 1,
         delay: bool = False,
         message_loss: float = 0.0,
@@ -154,11 +156,14 @@ class Actor(TensorDictModuleBase):
         """Hear `sender`'s group. The link's parameters become this actor's, so call this first.
 
         Args:
-            sender: another group's actor, or this one.
+            sender: another group's actor, or this one; or several, heard as if they were one group.
             channel: a new `Channel`; or any module from features `[rows, N, width]` and a mask
                 `[rows, N]` to what each hears, `[rows, N, any]`.
             differentiable: this group's loss trains the sender too. Otherwise the sender's
-                features are like observations.
+                features are like observations. For several senders, it may list their groups.
+            credit: `"sender"`: instead, the messages learn from their sender's advantage, through
+                this group's log-probabilities. The sender's `MAPPOLoss` does that. For several
+                senders, it may be a dict by group.
             rounds: of exchange in each step, each with a copy of the channel.
             delay: messages arrive at the next step, where they feed the memory.
             message_loss: the probability that an agent's message reaches nobody, at execution too.
@@ -166,26 +171,54 @@ class Actor(TensorDictModuleBase):
         check_range("rounds", rounds, 1)
         if delay and rounds > 1:
             raise UsageError("delayed messages have one round a step; set rounds to 1")
-        if sender.group in self.senders:
-            raise UsageError(f"group {self.group!r} hears {sender.group!r} already; link them once")
+        senders = [sender] if isinstance(sender, Actor) else list(sender)
+        groups = [each.group for each in senders]
+        credits = credit if isinstance(credit, Mapping) else dict.fromkeys(groups, credit)
+        trained = (
+            differentiable
+            if isinstance(differentiable, Collection)
+            else groups * bool(differentiable)
+        )
+        for value in credits.values():
+            check_choice("credit", value, CREDITS)
+        for group in (group for group in groups if group in self.senders):
+            raise UsageError(f"group {self.group!r} hears {group!r} already; link them once")
         if isinstance(channel, Channel) and vars(channel).get("_linked"):
             raise UsageError("the channel is in use on another link; give each link a new one")
         if isinstance(channel, Graph) and channel.follows_env and channel.dimensions:
             channel.start = self.position_start
         width, device = self.net.width, next(self.net.parameters()).device
-        for number, part in enumerate(
-            [channel, *(copy.deepcopy(channel) for _ in range(1, rounds))]
-        ):
+        copies = [channel, *(copy.deepcopy(channel) for _ in range(1, rounds * len(senders)))]
+        for number, part in enumerate(copies):
+            round, each = number // len(senders), senders[number % len(senders)]
             built = part if isinstance(part, Channel) else ModuleChannel(part)
-            built.build(sender.slots, sender.net.width, width, sender is self)
+            built.credit = credits.get(each.group, "listener")
+            built.build(sum(x.slots for x in senders), each.net.width, width, self in senders)
             vars(built)["_linked"] = True
-            options = {"round": -1 if delay else number, "differentiable": differentiable}
-            link = Link(built, sender.group, self.group, width, loss=message_loss, **options)  # type: ignore[arg-type]
+            link = Link(
+                built,
+                each.group,
+                self.group,
+                width,
+                round=-1 if delay else round,
+                differentiable=each.group in trained,
+                loss=message_loss,
+                joins=each is not senders[0],
+            )
             self.links.append(link)
             if str(link.round) not in self.mixers:
                 self.mixers[str(link.round)] = nn.Linear(width, width)
-        self.senders[sender.group] = sender
+            self.senders[each.group] = each
+            if link.by_sender or built.sender_chooses:
+                each.listeners[self.group] = self
         self.to(device)
+
+    @property
+    def is_frozen(self) -> bool:
+        return not next(self.net.parameters()).requires_grad
+
+    def stop_exploring(self) -> None:
+        """Turn off any noise that is added to what it has learnt."""
 
     @property
     def hidden_width(self) -> int:
@@ -203,7 +236,7 @@ class Actor(TensorDictModuleBase):
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         """Call this after training on `batch`, so that training sees what acting saw."""
-        if next(self.net.parameters()).requires_grad:  # or else it is frozen
+        if not self.is_frozen:
             self.features.update(batch.get(self.group), present(batch.get(self.group)))
 
     def observe(self, agents: TensorDictBase) -> Tensor:

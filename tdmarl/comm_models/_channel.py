@@ -15,6 +15,8 @@ from tdmarl._utils import described, tried
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import blank
 
+CREDITS = "listener", "sender"
+
 
 class Inbox(NamedTuple):
     """What has reached a channel's receivers.
@@ -45,6 +47,9 @@ class Channel(nn.Module):
         noise_size: how many uniform draws `send` gets for each message. Training repeats them.
         entries: the keys within a group that `place` reads. An exported policy takes them too.
         any_size: whether it works for any number of senders; `None` lets export find out.
+        credit: its link's, `"listener"` or `"sender"`.
+        sender_chooses: `send` makes a random choice that learns from the sender's reward, by
+            `log_prob`.
 
     Examples:
         >>> from tdmarl import make_env
@@ -60,6 +65,8 @@ class Channel(nn.Module):
     noise_size = 0
     entries: Sequence[tuple[str, ...]] = ()
     any_size: bool | None = None
+    credit = "listener"
+    sender_chooses = False
 
     def __init__(self, size: int = 16) -> None:
         super().__init__()
@@ -81,6 +88,10 @@ class Channel(nn.Module):
     def send(self, features: Tensor, place: Tensor | None, noise: Tensor | None) -> Tensor:
         """`[*B, M, packet_size]`. `noise` is `None` at execution."""
         return self.speak(features)
+
+    def log_prob(self, features: Tensor, noise: Tensor) -> Tensor:
+        """With `sender_chooses`, `[*B, M]`: of the choice that `send` makes with this noise."""
+        raise NotImplementedError
 
     def receive(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
         """`[*B, N, width]`, for the receivers whose `features` these are."""

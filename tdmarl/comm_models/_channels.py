@@ -1,10 +1,11 @@
 """Channels that broadcast."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tdmarl.comm_models._channel import Channel, Inbox
-from tdmarl.errors import UsageError, check_range
+from tdmarl.comm_models._channel import CREDITS, Channel, Inbox
+from tdmarl.errors import UsageError, check_choice, check_range
 
 
 class CommNet(Channel):
@@ -50,22 +51,40 @@ class Concat(Channel):
 class IC3Net(CommNet):
     """CommNet with a learned gate on speaking: a silent agent's message is zeros.
 
-    The gate is drawn in training, and learns by a straight-through gradient. At execution an agent
-    speaks if that is the likelier choice. Singh et al., "Learning when to Communicate at Scale in
-    Multiagent Cooperative and Competitive Tasks", 2019.
+    The gate is drawn in training. At execution an agent speaks if that is the likelier choice.
+    Singh et al., "Learning when to Communicate at Scale in Multiagent Cooperative and Competitive
+    Tasks", 2019.
+
+    Args:
+        size: the numbers in a message.
+        gate_credit: `"sender"`: the gate learns from its owner's reward by the policy gradient, as
+            in the paper. `"listener"`: from the listeners' loss, by a straight-through gradient. By
+            default the link's credit.
     """
 
     noise_size = 1
+
+    def __init__(self, size: int = 64, gate_credit: str | None = None) -> None:
+        super().__init__(size)
+        check_choice("gate_credit", gate_credit or "sender", CREDITS)
+        self.gate_credit = gate_credit
 
     def build(self, senders: int, sender_width: int, receiver_width: int, same_group: bool) -> None:
         super().build(senders, sender_width, receiver_width, same_group)
         self.gate = nn.Linear(sender_width, 1)
         nn.init.constant_(self.gate.bias, 2.0)  # a silent team would never learn to listen
+        self.sender_chooses = (self.gate_credit or self.credit) == "sender"
 
     def send(self, features: Tensor, place: Tensor | None, noise: Tensor | None) -> Tensor:
         probability = self.gate(features).sigmoid()
         speaks = probability > (0.5 if noise is None else noise)
+        if self.sender_chooses:
+            return self.speak(features) * speaks
         return self.speak(features) * (speaks + (probability - probability.detach()))
+
+    def log_prob(self, features: Tensor, noise: Tensor) -> Tensor:
+        logits = self.gate(features)
+        return F.logsigmoid(logits.where(logits.sigmoid() > noise, -logits)).squeeze(-1)
 
 
 class DIAL(Channel):

@@ -23,6 +23,9 @@ class _Explorer(Actor):
         self.register_buffer("exploration", torch.tensor(float(exploration), device=env.device))
         self.out_keys = [(group, keys.ACTION)]
 
+    def stop_exploring(self) -> None:
+        self.exploration.zero_()
+
 
 class QActor(_Explorer):
     """An `Actor` whose outputs are action values. It takes the best legal action.

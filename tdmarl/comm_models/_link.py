@@ -1,5 +1,6 @@
 """One round of messages from one group to another, or to itself."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,9 @@ class Link(nn.Module):
 
     Attributes:
         round: from 0; or -1 if messages arrive a step later, before the receiver's memory.
+        joins: its senders are heard as one group with those of the link before it. The first of
+            such links does the hearing for all.
+        by_sender: the messages learn from the senders' reward, and not from the listeners' loss.
     """
 
     def __init__(
@@ -38,11 +42,13 @@ class Link(nn.Module):
         round: int,
         differentiable: bool,
         loss: float,
+        joins: bool = False,
     ) -> None:
         super().__init__()
         check_range("message_loss", loss, 0, 1)
         self.channel, self.sender, self.receiver = channel, sender, receiver
         self.round, self.differentiable, self.loss = round, differentiable, loss
+        self.joins, self.by_sender = joins, differentiable and channel.credit == "sender"
         self.merge = nn.Linear(channel.width, width, bias=False)
         self._suffix = f"_round_{round + 1}" if round > 0 else ""
         self.to_name, self.from_name = receiver + self._suffix, sender + self._suffix
@@ -54,6 +60,8 @@ class Link(nn.Module):
     def speakers(self, agents: TensorDictBase, *, draw: bool, explore: bool) -> End:
         """With `draw`, the noise is drawn anew and stored. Otherwise it is as stored, if it is."""
         mask, noise = _allowed(agents, keys.CAN_SPEAK), None
+        if (silent := agents.get(keys.SILENT, None)) is not None:
+            mask = ~silent if mask is None else mask & ~silent
         if count := self.channel.noise_size + (self.loss > 0):
             noise = None if draw else agents.get(self.key("noise"), None)
             if noise is None:
@@ -77,17 +85,19 @@ class Link(nn.Module):
 
     def send(self, features: Tensor, end: End) -> tuple[Tensor, Tensor]:
         """The messages, and who sent one."""
-        features = blank(features if self.differentiable else features.detach(), end.mask)
+        features = self._spoken(features, end)
         messages = self.channel.send(features, end.place, end.noise)
         messages = blank(self._checked(messages, "send", features, "packet_size"), end.mask)
         everyone = features.new_ones(features.shape[:-1], dtype=torch.bool)
         return messages, everyone if end.mask is None else end.mask
 
-    def inbox(self, messages: Tensor, sent: Tensor) -> Inbox:
-        """For a whole group of receivers."""
-        if self.sender != self.receiver:
-            return Inbox(messages, sent, None)
-        return Inbox(messages, sent, torch.arange(sent.shape[-1], device=sent.device))
+    def _spoken(self, features: Tensor, end: End) -> Tensor:
+        return blank(features if self.differentiable else features.detach(), end.mask)
+
+    def log_prob(self, features: Tensor, end: End) -> Tensor:
+        """`[*B, M]`: of the channel's random choice."""
+        assert end.noise is not None
+        return blank(self.channel.log_prob(self._spoken(features, end), end.noise), end.mask)
 
     def hear(self, features: Tensor, end: End, inbox: Inbox) -> Tensor:
         heard = self.channel.receive(features, end.place, inbox)
@@ -101,6 +111,26 @@ class Link(nn.Module):
                 f"{list(wanted)}; give a vector for each agent, and set {size} to its length"
             )
         return result
+
+
+def bundles(links: Iterable[Link]) -> list[list[Link]]:
+    """The sets of links that are heard together. Most have one."""
+    found: list[list[Link]] = []
+    for link in links:
+        found += [[*found.pop(), link]] if link.joins else [[link]]
+    return found
+
+
+def inbox_of(bundle: Sequence[Link], parts: Sequence[tuple[Tensor, Tensor]]) -> Inbox:
+    """For a whole group of receivers, from what each link's `send` gave."""
+    start, own = 0, None
+    for link, (_, sent) in zip(bundle, parts, strict=True):
+        if link.sender == link.receiver:
+            own = torch.arange(start, start + sent.shape[-1], device=sent.device)
+        start += sent.shape[-1]
+    if len(parts) == 1:
+        return Inbox(*parts[0], own)
+    return Inbox(torch.cat([x for x, _ in parts], -2), torch.cat([x for _, x in parts], -1), own)
 
 
 def _allowed(agents: TensorDictBase, key: str) -> Tensor | None:

@@ -52,6 +52,8 @@ class LocalAgent:
     def __init__(self, actor: Actor, slot: int, links: Sequence[Link]) -> None:
         if actor.is_central:
             raise UsageError(f"group {actor.group!r} has a central policy; run it as a whole")
+        if any(link.joins for link in actor.links):
+            raise UsageError(f"group {actor.group!r} hears several as one; run the team as a whole")
         self._actor, self._slot = actor, slot
         self._outgoing = [link for link in links if link.sender == actor.group]
         self.rounds = max((link.round for link in links), default=-1) + 1

@@ -1,6 +1,6 @@
 """One forward pass for a team: all encode, remember and exchange, and then all decode."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from tdmarl import keys
 from tdmarl.comm_models._attention import Attention
 from tdmarl.comm_models._channel import Inbox
-from tdmarl.comm_models._link import End, Link
+from tdmarl.comm_models._link import End, Link, bundles, inbox_of
 from tdmarl.comm_models._memory import Timeline
 from tdmarl.masks import acting, blank
 
@@ -25,6 +25,11 @@ class Pass:
             needs: that noise, the states, and the features that go over detached links.
         explore: channels behave as in training, rather than at execution.
         traces: write the states that each step of a sequence ends with.
+        probes: let gradients through the messages that learn from their senders' reward too, and
+            add a tensor of zeros to each, for the gradient to be taken at.
+
+    Attributes:
+        probes: those tensors by link: one, or on a delayed link one for each step.
     """
 
     def __init__(
@@ -35,11 +40,14 @@ class Pass:
         writes: bool,
         explore: bool = True,
         traces: bool = False,
+        probes: bool = False,
     ) -> None:
         self._data, self._writes, self._explore = data, writes, explore
         self._wanted, self._traces = list(actors), traces
         self._actors = {actor.group: actor for actor in self._wanted}
         self._links: list[Link] = []
+        self._probing, self.probes = probes, dict[Link, list[Tensor]]()
+        self._messages, self._choices = dict[Link, list[Tensor]](), dict[Link, list[Tensor]]()
         waiting = list(self._wanted)
         for actor in waiting:
             for link in actor.links:
@@ -66,6 +74,18 @@ class Pass:
             for g in [actor.group]
         }
 
+    def messages(self) -> list[tuple[Link, Tensor]]:
+        """After a pass: `[*B, M, size]` for the links that learn from their senders' reward."""
+        return [(link, self.joined(steps)) for link, steps in self._messages.items()]
+
+    def choices(self) -> list[tuple[Link, Tensor]]:
+        """Likewise `[*B, M]`, the log-probabilities of the channels' own random choices."""
+        return [(link, self.joined(steps)[..., 0]) for link, steps in self._choices.items()]
+
+    def joined(self, steps: Sequence[Tensor]) -> Tensor:
+        is_whole = steps[0].ndim == self._data.ndim + 2
+        return steps[0] if is_whole else torch.stack(list(steps), self._data.ndim - 1)
+
     def _run(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The encoded observations; and the hidden features of groups with a link or memory."""
         features = {g: actor.observe(self._data.get(g)) for g, actor in self._actors.items()}
@@ -79,9 +99,8 @@ class Pass:
             self._remember(hidden)
         for number in range(max((link.round for link in self._links), default=-1) + 1):
             heard: dict[str, list[Tensor]] = {}
-            for link in self._links:
-                if link.round == number:
-                    heard.setdefault(link.receiver, []).append(self._exchange(link, hidden))
+            for links in bundles(link for link in self._links if link.round == number):
+                heard.setdefault(links[0].receiver, []).append(self._exchange(links, hidden))
             hidden |= {g: self._actors[g].mix(number, hidden[g], h) for g, h in heard.items()}
         return features, hidden
 
@@ -96,13 +115,33 @@ class Pass:
         speakers = link.speakers(senders, draw=self._writes, explore=self._explore)
         return speakers, link.listeners(self._data.get(link.receiver))
 
-    def _exchange(self, link: Link, hidden: dict[str, Tensor]) -> Tensor:
-        speakers, listeners = self._ends(link)
-        features = hidden[link.sender] if (stored := self._stored(link)) is None else stored
-        inbox = link.inbox(*link.send(features, speakers))
-        self._record_sending(link, features, inbox.messages)
-        self._record_hearing(link, hidden[link.receiver], listeners, inbox)
-        return link.hear(hidden[link.receiver], listeners, inbox)
+    def _exchange(self, links: list[Link], hidden: dict[str, Tensor]) -> Tensor:
+        parts = []
+        for link in links:
+            speakers, listeners = self._ends(link)
+            features = hidden[link.sender] if (stored := self._stored(link)) is None else stored
+            parts.append(self._send(link, features, speakers))
+        return self._hear(links, hidden[links[0].receiver], listeners, parts)
+
+    def _send(self, link: Link, features: Tensor, end: End) -> tuple[Tensor, Tensor]:
+        messages, sent = link.send(features, end)
+        self._record_sending(link, features, messages)
+        if link.channel.sender_chooses and not self._writes:
+            self._choices.setdefault(link, []).append(link.log_prob(features, end)[..., None])
+        if not link.by_sender:
+            return messages, sent
+        self._messages.setdefault(link, []).append(messages)
+        if not self._probing:
+            return messages.detach(), sent
+        self.probes.setdefault(link, []).append(torch.zeros_like(messages).requires_grad_())
+        return messages + self.probes[link][-1], sent
+
+    def _hear(
+        self, links: list[Link], features: Tensor, end: End, parts: list[tuple[Tensor, Tensor]]
+    ) -> Tensor:
+        inbox = inbox_of(links, parts)
+        self._record_hearing(links[0], features, end, inbox)
+        return links[0].hear(features, end, inbox)
 
     def _remember(self, hidden: dict[str, Tensor]) -> None:
         """Replace `hidden` by what memory and last step's messages make of it."""
@@ -136,11 +175,10 @@ class Pass:
         for t in range(len(time.split(like))):
             for group in encoded:
                 x, heard = inputs[group][t], []
-                for link in (link for link in links if link.receiver == group):
-                    arrived = blank(mail[link], keeps[link.sender][t])
-                    inbox = link.inbox(arrived[..., :-1], arrived[..., -1] > 0)
-                    self._record_hearing(link, x, ends[link][1][t], inbox)
-                    heard.append(link.hear(x, ends[link][1][t], inbox))
+                for own in bundles(link for link in links if link.receiver == group):
+                    arrived = [blank(mail[link], keeps[link.sender][t]) for link in own]
+                    parts = [(each[..., :-1], each[..., -1] > 0) for each in arrived]
+                    heard.append(self._hear(own, x, ends[own[0]][1][t], parts))
                 x = self._actors[group].mix(-1, x, heard) if heard else x
                 if group in memories:
                     state = blank(states[group], keeps[group][t])
@@ -148,8 +186,7 @@ class Pass:
                 outputs[group].append(x)
             for link in links:
                 features = outputs[link.sender][t] if stored[link][t] is None else stored[link][t]
-                messages, sent = link.send(features, ends[link][0][t])
-                self._record_sending(link, features, messages)
+                messages, sent = self._send(link, features, ends[link][0][t])
                 mail[link] = torch.cat([messages, sent.unsqueeze(-1)], -1)
             history.append((dict(states), dict(mail)))
         for group in states:

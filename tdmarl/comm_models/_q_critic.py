@@ -40,6 +40,8 @@ class QCritic(nn.Module):
         memory: as for `Actor`, with a state of its own, of all that it observes; with a pool or
             attention, of the agent's own observation. Call `remember` on each row as it is
             collected, and give the critic to `burn_in`.
+        fixed: the groups that are part of the env to it, as they don't learn: it doesn't see their
+            actions.
 
     Attributes:
         name: of that state among the group's. A loss gives each of its critics another.
@@ -64,6 +66,7 @@ class QCritic(nn.Module):
         normalize_observation: bool = False,
         encoder: Encoder = None,
         memory: str = "none",
+        fixed: Sequence[str] = (),
     ) -> None:
         super().__init__()
         in_view = None if inputs == "local" else encoder
@@ -97,7 +100,7 @@ class QCritic(nn.Module):
             )
             self.slot_bias = nn.Parameter(0.1 * torch.randn(slots, width))
         self.memory = None if memory == "none" else Memory(memory, width)
-        self.recurrent, self.name = self.memory is not None, "critic"
+        self.recurrent, self.name, self._fixed = self.memory is not None, "critic", set(fixed)
         self.to(env.device)
 
     @property
@@ -106,7 +109,7 @@ class QCritic(nn.Module):
 
     @property
     def groups_in_view(self) -> set[str]:
-        return set(self.view.slots)
+        return set(self.view.slots) - self._fixed
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         """Call this on each collected batch."""
@@ -140,8 +143,11 @@ class QCritic(nn.Module):
         own = self.observe(tensordict) if observed is None else observed
         if not self.actions:
             return own
-        groups = [tensordict.get(name) for name in self.view.slots]
-        actions = [f(g, acting(g)) for f, g in zip(self.actions, groups, strict=True)]
+        groups = {name: tensordict.get(name) for name in self.view.slots}
+        actions = [
+            own.new_zeros(*g.shape, f.width) if name in self._fixed else f(g, acting(g))
+            for f, (name, g) in zip(self.actions, groups.items(), strict=True)
+        ]
         index = list(self.view.slots).index(self.group)
         if self.view.inputs in POOLS:
             return own + self.merge(self._pool(tensordict, own, actions, index))

@@ -1,6 +1,7 @@
 """The policy of a whole team."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Sequence
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -15,6 +16,9 @@ from tdmarl.errors import UsageError, check_choice
 class SuperAgent(TensorDictModuleBase):
     """Runs the actors of several groups in one pass: all encode, then exchange, then decode.
 
+    Args:
+        actors: one for each group. They may come from different runs, if their channels fit.
+
     Attributes:
         actors: by group.
 
@@ -28,19 +32,34 @@ class SuperAgent(TensorDictModuleBase):
         torch.Size([2, 3, 1, 2])
     """
 
+    fixed_groups: Sequence[str] = ()
+
     def __init__(self, actors: Iterable[Actor]) -> None:
         super().__init__()
         listed = list(actors)
         self.actors = {actor.group: actor for actor in listed}
         if len(self.actors) < len(listed):
             raise UsageError("two actors are for one group; give each group one")
-        for actor in listed:
-            for group, sender in actor.senders.items():
-                if self.actors.get(group) is not sender:
-                    raise UsageError(f"group {actor.group!r} hears {group!r}; add that actor too")
-        self.parts = nn.ModuleList(listed)
+        self._relink()
+        self.parts = nn.ModuleList(self.actors.values())
         self.in_keys = [key for actor in listed for key in actor.in_keys]
         self.out_keys = [key for actor in listed for key in actor.out_keys]
+
+    def _relink(self) -> None:
+        """Actors that heard others in their own teams are replaced by views that hear this one."""
+        pairs = [(a, g, old) for a in self.actors.values() for g, old in a.senders.items()]
+        for actor, group, old in pairs:
+            if (new := self.actors.get(group)) is None:
+                raise UsageError(f"group {actor.group!r} hears {group!r}; add that actor too")
+            if new.hidden_width != old.hidden_width:
+                raise UsageError(
+                    f"group {actor.group!r} hears {old.hidden_width} features of {group!r}, and "
+                    f"that actor has {new.hidden_width}; train both with the same last hidden size"
+                )
+        if any(self.actors[group] is not old for _, group, old in pairs):
+            self.actors = {group: copy.copy(actor) for group, actor in self.actors.items()}
+            for actor in self.actors.values():
+                actor.senders = {group: self.actors[group] for group in actor.senders}
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return act(list(self.actors.values()), tensordict)

@@ -4,16 +4,17 @@ from tdmarl.config._algorithm_options import DECLARED as DECLARED
 from tdmarl.config._build import build_algorithms as build_algorithms
 from tdmarl.config._build import build_env as build_env
 from tdmarl.config._build import build_eval_env as build_eval_env
-from tdmarl.config._build import build_policy as build_policy
 from tdmarl.config._build import entry_factory as entry_factory
 from tdmarl.config._build import env_count as env_count
 from tdmarl.config._build import replay_capacity as replay_capacity
 from tdmarl.config._build import with_late_masks as with_late_masks
 from tdmarl.config._build import worker_env as worker_env
-from tdmarl.config._config import Config, EvalConfig, ReplayConfig, StopConfig
+from tdmarl.config._config import Config, EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
 from tdmarl.config._grid import Grid as Grid
 from tdmarl.config._grid import config_with as config_with
 from tdmarl.config._grid import settings_of as settings_of
+from tdmarl.config._group_config import GroupConfig as GroupConfig
+from tdmarl.config._group_config import is_run as is_run
 from tdmarl.config._ignored import warn_of_ignored as warn_of_ignored
 from tdmarl.config._parser import Parser as Parser
 from tdmarl.config._parser import add_options as add_options
@@ -22,5 +23,7 @@ from tdmarl.config._parser import edited_options as edited_options
 from tdmarl.config._parser import flat_options as flat_options
 from tdmarl.config._parser import read_config as read_config
 from tdmarl.config._parser import to_config as to_config
+from tdmarl.config._policy import build_policy as build_policy
+from tdmarl.config._policy import heard_by as heard_by
 
-__all__ = ["Config", "EvalConfig", "ReplayConfig", "StopConfig"]
+__all__ = ["Config", "EvalConfig", "ReplayConfig", "SelfPlayConfig", "StopConfig"]

@@ -1,4 +1,4 @@
-"""From a config to the env, the policy and the algorithms that it describes."""
+"""From a config to the env and the algorithms that it describes."""
 
 import contextlib
 import copy
@@ -9,15 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch import nn
 from torchrl.envs import EnvBase, Transform
 
-from tdmarl._utils import check_arguments, construct, described, load_plugin, takes
+from tdmarl._utils import check_arguments, construct, load_plugin, takes
 from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm
-from tdmarl.comm_models import Actor, Graph, SuperAgent
-from tdmarl.config._algorithm_options import DECLARED, algorithm_class
+from tdmarl.comm_models import SuperAgent
+from tdmarl.config._algorithm_options import algorithm_class
 from tdmarl.config._config import Config
-from tdmarl.config._group_config import CHANNELS, GroupConfig
+from tdmarl.config._policy import algorithm_options, encoders
 from tdmarl.data import Replay
 from tdmarl.envs import (
     EnvOptions,
@@ -84,7 +83,7 @@ def _env_builder(config: Config) -> Callable[..., EnvBase]:
         resolve(config.env) if ".py:" in config.env else config.env,
         env_kwargs,
         [entry_factory(entry, "transform", Transform) for entry in config.transforms],
-        list(config.per_group),
+        [name for name, own in config.per_group.items() if not own.get("policy")],
         max_agents=config.max_agents,
         groups=config.groups,
         reading=config.reading,
@@ -131,28 +130,11 @@ def _needs_state(config: Config) -> bool:
     )
 
 
-def build_policy(env: EnvBase, config: Config) -> SuperAgent:
-    options = {group: config.for_group(group) for group in env.group_map}
-    actors, encoders = {}, _encoders(options)
-    for group, own in options.items():
-        kind, given = algorithm_class(own.algo), _algorithm_options(config, own)
-        declared = {name: value for name, value in given.items() if name in kind.options()}
-        actors[group] = kind.actor_for(env, group, encoders=encoders, **declared)
-        if not isinstance(actors[group], Actor):
-            raise UsageError(
-                f"{kind.__name__}.build_actor gave {described(actors[group])}; return an Actor"
-            )
-    for group, own in options.items():
-        _link(actors[group], actors, own)
-        actors[group].requires_grad_(not own.frozen)
-    return SuperAgent(actors.values())
-
-
 def build_algorithms(
     env: EnvBase, policy: SuperAgent, config: Config, scratch: Path | None = None
 ) -> list[Algorithm]:
-    """One for each group. `scratch` is the folder for a memory-mapped replay."""
-    options = {group: config.for_group(group) for group in policy.actors}
+    """One for each group that learns. `scratch` is the folder for a memory-mapped replay."""
+    options = {group: config.for_group(group) for group in env.group_map}
     replay = Replay(
         replay_capacity(config),
         alpha=config.replay.alpha,
@@ -162,12 +144,15 @@ def build_algorithms(
         directory=scratch if config.replay.storage == "memmap" else None,
     )
     algorithms = []
-    for group, own in options.items():
+    if not (learners := [group for group in options if group not in policy.fixed_groups]):
+        raise UsageError("every group has a policy, so nothing would learn; leave one without")
+    for group in learners:
+        own = options[group]
         kind = algorithm_class(own.algo)
-        parts = {"policy": policy, "encoders": _encoders(options)}
+        parts = {"policy": policy, "encoders": encoders(options)}
         if issubclass(kind, OffPolicyAlgorithm):
             parts |= {"replay": replay, "warmup": config.replay.warmup}
-        given = _algorithm_options(config, own)
+        given = algorithm_options(config, own)
         check_arguments(kind, "algo_kwargs", parts | given, 2)
         algorithms.append(kind(env, group, **parts, **copy.deepcopy(given)))  # type: ignore[arg-type]
     return algorithms
@@ -177,54 +162,3 @@ def replay_capacity(config: Config) -> int:
     """Batches of episodes hold idle rows too, so they may fill more than the run's env steps."""
     size = config.replay.size
     return size if config.batch.unit == "episodes" else min(size, config.frames)
-
-
-def _algorithm_options(config: Config, own: GroupConfig) -> dict[str, Any]:
-    given = {name: getattr(own, name) for name in DECLARED} | {
-        "unit": "agent_steps" if config.batch.unit == "agent_steps" else "env_steps",
-        "credit_after_exit": config.credit_after_exit,
-        "team": config.team,
-    }
-    declared = algorithm_class(own.algo).options()
-    return {name: value for name, value in given.items() if name in declared} | own.algo_kwargs
-
-
-def _encoders(options: Mapping[str, GroupConfig]) -> dict[str, Any]:
-    return {
-        group: functools.partial(
-            construct,
-            load_plugin(own.encoder, "encoder", nn.Module),
-            "encoder_kwargs",
-            own.encoder_kwargs,
-        )
-        for group, own in options.items()
-        if own.encoder is not None
-    }
-
-
-def _link(actor: Actor, actors: Mapping[str, Actor], options: GroupConfig) -> None:
-    for group in [*(options.hears or ()), *options.detach]:
-        check_choice("group", group, actors)
-    if options.comm == "none":
-        return
-    delay = options.comm == "dial" and actor.memory is not None
-    for group in sorted(actors) if options.hears is None else options.hears:
-        if not (options.comm == "concat" and group == actor.group and actor.slots == 1):
-            actor.listen_to(
-                actors[group],
-                _channel(options),
-                differentiable=group not in options.detach,
-                rounds=options.rounds,
-                delay=delay if options.comm_delay is None else options.comm_delay,
-                message_loss=options.message_loss,
-            )
-
-
-def _channel(options: GroupConfig) -> nn.Module:
-    kind = CHANNELS.get(options.comm) or load_plugin(options.comm, "comm", nn.Module)
-    given = dict(options.comm_kwargs)
-    if kind is Graph and given.keys().isdisjoint(("radius", "neighbours", "adjacency")):
-        given["neighbours"] = 3
-    if options.message_size is not None:
-        given["size"] = options.message_size
-    return construct(kind, "comm_kwargs", given)

@@ -19,7 +19,15 @@ from tdmarl._utils import (
 )
 from tdmarl.collectors import Budget, Workers
 from tdmarl.config._algorithm_options import AMOUNTS, OPEN, algorithm_class, own_defaults
-from tdmarl.config._group_config import GROUP_OPTIONS, PLUGINS, GroupConfig, named_plugins
+from tdmarl.config._group_config import (
+    GROUP_OPTIONS,
+    PATHS,
+    PLUGINS,
+    GroupConfig,
+    is_run,
+    named_plugins,
+    player_name,
+)
 from tdmarl.envs import MAX_SEED
 from tdmarl.errors import UsageError, check_choice, check_range
 
@@ -93,6 +101,7 @@ class EvalConfig:
         steps: End an episode after this many env steps, for an env that has no end.
         sample: Draw actions, instead of taking the likeliest.
         env_kwargs: Env options that differ from training's, as JSON. They hold for tdmarl eval too.
+        against: Also play each of these from every seat: random, a run folder, or FILE.py:NAME.
     """
 
     every: Count | None = None
@@ -100,12 +109,35 @@ class EvalConfig:
     steps: Count | None = None
     sample: bool = False
     env_kwargs: JSON = field(default_factory=dict)
+    against: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        if isinstance(self.against, list | tuple):
+            vars(self)["against"] = list(map(player_name, self.against))
         check_types(self, "eval.")
         check_range("eval.every", self.every, 1)
         check_range("eval.episodes", self.episodes, 1)
         check_range("eval.steps", self.steps, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelfPlayConfig:
+    """Training against past selves, one of which plays all sides but the learner's.
+
+    Attributes:
+        pool: The most past selves to keep, spread over the run. 0 turns this off.
+        every: Add one after every so many env steps. By default, twice as often as fills the pool.
+        sampling: Play the latest, any, or (pfsp) more often those that the learner loses to.
+    """
+
+    pool: Count = 0
+    every: Count | None = None
+    sampling: Literal["latest", "uniform", "pfsp"] = "uniform"
+
+    def __post_init__(self) -> None:
+        check_types(self, "self_play.")
+        check_range("self_play.pool", self.pool, 0, 1000)
+        check_range("self_play.every", self.every, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,16 +162,18 @@ class Config(Workers, GroupConfig):
         credit_after_exit: An agent that has left still gets the team's later rewards.
         clip_reward: Clip rewards to plus or minus this, after any sharing.
         normalize_reward: Divide rewards by the spread of the discounted returns.
-        per_group: Model and learning options for single groups, as JSON, such as
+        per_group: Model and learning options, or a policy, for single groups, as JSON, such as
             {"speaker": {"lr": 0.001}}.
+        sides: The groups and agents on each side of a game, such as [[a_0,a_1],[b_0,b_1]], for
+            self-play and evaluation. By default each group; or if there is one, each agent.
         frames: Env steps to train for, unless a rule in stop ends the run sooner.
         train_every: Train after every so many batches, on all of them.
         hooks: Hooks for TorchRL's Trainer, as entries like those of transforms.
         best_metric: The metric of episodes that the best folder follows, such as info/won or
-            eval_success. By default eval_return, or without evaluation, return.
+            eval_success. By default eval_return, or without evaluation, return. With opponents,
+            eval_score against those of eval.against, or else rating or learner_return.
         best_mode: Whether its highest or its lowest value is the best.
         checkpoint_seconds: The time between checkpoints; 0 writes one after every iteration.
-        init_from: Start from the weights of this run folder or checkpoint.
         seed: Seeds the envs, the weights and the exploration.
         device: Where envs, models and data live: cpu, cuda or cuda:N.
         compile: Compile the env's step, the policy's, the advantages and the updates.
@@ -163,6 +197,8 @@ class Config(Workers, GroupConfig):
     clip_reward: float | None = None
     normalize_reward: bool = False
     per_group: JSON = field(default_factory=dict)
+    sides: list[list[str]] | None = None
+    self_play: SelfPlayConfig = field(default_factory=SelfPlayConfig)
     frames: Count = 300_000
     batch: Budget = field(default_factory=Budget)
     replay: ReplayConfig = field(default_factory=ReplayConfig)
@@ -173,7 +209,6 @@ class Config(Workers, GroupConfig):
     best_metric: str | None = None
     best_mode: Literal["max", "min"] = "max"
     checkpoint_seconds: float = 300.0
-    init_from: str | None = None
     seed: int = 0
     device: str = "cpu"
     compile: bool = False
@@ -185,7 +220,6 @@ class Config(Workers, GroupConfig):
         own: Any = vars(self)  # it is frozen
         left = own.get("_left_out", ())
         own["env"] = plugin_name(self.env, "env")
-        own["init_from"] = self.init_from and os.fspath(self.init_from)
         own["device"] = str(self.device).strip().lower()
         GroupConfig.__post_init__(self)
         Workers.__post_init__(self)
@@ -219,6 +253,10 @@ class Config(Workers, GroupConfig):
         defaults = own_defaults(GroupConfig(algo=given["algo"]).algo, left) if left else {}
         return {name: x for name, x in defaults.items() if x != getattr(self, name)} | given
 
+    @property
+    def has_fixed_players(self) -> bool:
+        return any(own.get("policy") for own in (vars(self), *self.per_group.values()))
+
     def changed(self, changes: Mapping[str, Any]) -> "Config":
         """A copy with other values for some options."""
         for name in changes:
@@ -249,13 +287,11 @@ class Config(Workers, GroupConfig):
         is_open = batch.size is batch.min_per_group is None and batch.unit != "episodes"
         if is_open and len(sizes := {algorithm_class(algo).batch_size for algo in algos}) == 1:
             batch = dataclasses.replace(batch, size=sizes.pop())
-        start = self.init_from and os.path.abspath(os.path.expanduser(self.init_from))
-        paths = _absolute({name: getattr(self, name) for name in ("env", *PLUGINS)})
+        paths = _absolute({name: getattr(self, name) for name in ("env", *PLUGINS, *PATHS)})
+        paths["eval"] = dataclasses.replace(self.eval, against=[*map(_player, self.eval.against)])
         for name in ("transforms", "hooks"):
             paths[name] = list(map(_absolute, getattr(self, name)))
-        return dataclasses.replace(
-            self, batch=batch, per_group=per_group, init_from=start, **common, **paths
-        )
+        return dataclasses.replace(self, batch=batch, per_group=per_group, **common, **paths)
 
 
 def _without_second_amount(own: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
@@ -265,7 +301,18 @@ def _without_second_amount(own: Mapping[str, Any], more: Mapping[str, Any]) -> d
 
 def _absolute(options: Mapping[str, Any]) -> dict[str, Any]:
     paths = (name for name in ("env", "class_path", *PLUGINS) if options.get(name))
-    return {**options, **{name: absolute(options[name]) for name in paths}}
+    found = {name: absolute(options[name]) for name in paths}
+    found |= {name: _player(options[name]) for name in ["policy"] if options.get(name)}
+    found |= {name: _folder(options[name]) for name in ["init_from"] if options.get(name)}
+    return {**options, **found}
+
+
+def _folder(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _player(name: str) -> str:
+    return _folder(name) if is_run(name) else absolute(name)
 
 
 def _entry(option: str, entry: Any) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """The model and learning options, which each group can set for itself."""
 
 import dataclasses
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tdmarl._utils import JSON, Count, check_types, checked_type, is_plugin, plugin_name
 from tdmarl.algorithms import BUILT_IN
@@ -22,6 +24,8 @@ CHANNELS: dict[str, type[Channel]] = {
     kind.__name__.lower(): kind for kind in (Concat, CommNet, IC3Net, Attention, Graph, DIAL)
 }
 PLUGINS = ("algo", "encoder", "comm")  # each has its `_kwargs`
+PATHS = ("init_from", "policy")
+_Credit = Literal["listener", "sender"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +52,15 @@ class GroupConfig(AlgorithmOptions):
             with memory.
         hears: The groups that this one hears. All by default.
         detach: The groups that it hears without training them.
+        hears_as_one: Groups that it hears as if they were one, such as the parts of a split team.
+        comm_credit: Whose reward trains the messages that it hears: the listener's or the sender's.
+            Or as JSON by sending group.
         frozen: Keep the policy's weights as they are. Gradients still pass through to senders.
+        init_from: Start from the weights of this run folder or checkpoint.
+        policy: Don't learn, and be played by this: random, a run folder, or FILE.py:NAME, a
+            function from the group's TensorDict to its actions. In per_group, one agent can be too.
+        saved_group: The group of that run to take. By default the one with this name or these
+            agents, or its only one.
     """
 
     algo: str = "mappo"
@@ -63,11 +75,16 @@ class GroupConfig(AlgorithmOptions):
     comm_delay: bool | None = None
     hears: list[str] | None = None
     detach: list[str] = field(default_factory=list)
+    hears_as_one: list[str] = field(default_factory=list)
+    comm_credit: _Credit | dict[str, _Credit] = "listener"
     frozen: bool = False
+    init_from: str | None = None
+    policy: str | None = None
+    saved_group: str | None = None
 
     def __post_init__(self) -> None:
         own: Any = vars(self)  # it is frozen
-        own.update(named_plugins({name: own[name] for name in PLUGINS}))
+        own.update(named_plugins({name: own[name] for name in (*PLUGINS, *PATHS)}))
         for name in ("algo", "comm"):
             if checked_type(name, own[name], str).endswith(".py"):
                 raise UsageError(f"{name} {own[name]!r} names only a file; write FILE.py:NAME")
@@ -109,9 +126,24 @@ class GroupConfig(AlgorithmOptions):
 GROUP_OPTIONS = [each.name for each in dataclasses.fields(GroupConfig)]
 
 
+def is_run(policy: str | None) -> bool:
+    """Whether a value of the option `policy` names a folder."""
+    if policy is None or policy == "random":
+        return False
+    return os.path.isdir(policy) or not re.fullmatch(r"(.*\.py|[\w.]+):[\w.]+", policy)
+
+
+def player_name(given: Any) -> Any:
+    """A path or a function as text."""
+    if isinstance(given, os.PathLike):
+        return os.fspath(given)
+    return plugin_name(given, "policy") if callable(given) else given
+
+
 def named_plugins(options: Mapping[str, Any]) -> dict[str, Any]:
     """`options`, with names in the place of any classes, and built-in ones as they are listed."""
     named = dict(options)
+    named |= {name: player_name(named[name]) for name in PATHS if name in named}
     for name, choices in {"algo": [*BUILT_IN], "comm": ["none", *CHANNELS], "encoder": []}.items():
         if callable(part := named.get(name)):
             named[name] = plugin_name(part, name)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from tdmarl.algorithms import OffPolicyAlgorithm
 from tdmarl.config._algorithm_options import DECLARED, algorithm_class
-from tdmarl.config._config import Config, ReplayConfig
+from tdmarl.config._config import Config, ReplayConfig, SelfPlayConfig
 from tdmarl.config._group_config import GROUP_OPTIONS, GroupConfig
 
 _OF_A_CHANNEL = (
@@ -16,7 +16,11 @@ _OF_A_CHANNEL = (
     "comm_delay",
     "hears",
     "detach",
+    "hears_as_one",
+    "comm_credit",
 )
+
+_OF_A_FIXED_GROUP = "policy", "saved_group", "hears", "hears_as_one", "detach", "comm_credit"
 
 
 def warn_of_ignored(config: Config, groups: Collection[str]) -> None:
@@ -33,6 +37,9 @@ def warn_of_ignored(config: Config, groups: Collection[str]) -> None:
                 _warn(f"{name} of group {group!r}", reasons[group])
     if config.precision == "tf32" and not config.device.startswith("cuda"):
         _warn("precision tf32", "without a GPU")
+    for name, default in vars(SelfPlayConfig()).items():
+        if not config.self_play.pool and getattr(config.self_play, name) != default:
+            _warn(f"self_play.{name}", "without self_play.pool")
     kinds = [algorithm_class(each.algo) for each in options.values()]
     if not any(issubclass(kind, OffPolicyAlgorithm) for kind in kinds):
         for name, default in vars(ReplayConfig()).items():
@@ -41,6 +48,8 @@ def warn_of_ignored(config: Config, groups: Collection[str]) -> None:
 
 
 def _why_ignored(name: str, options: GroupConfig, config: Config) -> str | None:
+    if options.policy:
+        return None if name in _OF_A_FIXED_GROUP else "on a group that has a policy"
     kind = algorithm_class(options.algo)
     declared = set(kind.options())
     if not declared.isdisjoint(("epochs", "replay_ratio")):  # each stands for the other

@@ -23,7 +23,7 @@ from tdmarl.algorithms import BUILT_IN
 from tdmarl.collectors import Budget
 from tdmarl.config import _yaml
 from tdmarl.config._algorithm_options import DECLARED, OPEN, first_declared, flat_default, flat_type
-from tdmarl.config._config import Config, EvalConfig, ReplayConfig, StopConfig
+from tdmarl.config._config import Config, EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
 from tdmarl.config._group_config import GROUP_OPTIONS, GroupConfig
 from tdmarl.errors import UsageError, check_choice, check_range, chosen, unknown
 
@@ -63,6 +63,7 @@ SECTIONS: dict[str, Any] = {
     "reading": Reading,
     "batch": Budget,
     "replay": ReplayConfig,
+    "self_play": SelfPlayConfig,
     "stop": StopConfig,
     "eval": EvalConfig,
 }
@@ -87,7 +88,9 @@ def _tidied(name: str, text: str) -> str:
             f"{name} {text} is ambiguous; write {text.replace('.', '')} or {text.split('.')[0]}"
         )
     for kind in _kinds(name):
-        if typing.get_origin(kind) is Literal and text.strip() not in ("", "null", "~"):
+        if typing.get_origin(kind) is Literal and not re.fullmatch(
+            r"|null|~|{.*", text.strip(), re.S
+        ):
             return chosen(name, text, typing.get_args(kind))
     return text
 

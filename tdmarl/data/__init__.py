@@ -2,9 +2,11 @@
 
 from tdmarl.data._counts import AgentCounts
 from tdmarl.data._counts import count as count
+from tdmarl.data._counts import fixed_slots as fixed_slots
 from tdmarl.data._counts import is_full as is_full
 from tdmarl.data._counts import mark_idle as mark_idle
 from tdmarl.data._counts import note_full as note_full
+from tdmarl.data._counts import unmask_fixed as unmask_fixed
 from tdmarl.data._joining import cut_off as cut_off
 from tdmarl.data._joining import join as join
 from tdmarl.data._joining import padded as padded

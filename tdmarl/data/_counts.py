@@ -91,6 +91,18 @@ def with_gaps(masks: Iterable[tuple[str, Tensor | None]]) -> set[str]:
     return {name for (name, _), holds in zip(given, full, strict=True) if not holds}
 
 
+def fixed_slots(rows: TensorDictBase) -> dict[str, Tensor]:
+    """`[*B, N]` by group, if a `Lineup` has played."""
+    return {g: x for g in groups_in(rows) if (x := rows.get(g).get(keys.FIXED, None)) is not None}
+
+
+def unmask_fixed(rows: TensorDictBase) -> None:
+    """Make the steps of fixed policies no training samples, in the rows' own memory."""
+    for group, fixed in fixed_slots(rows).items():
+        for data in (rows, rows.get(keys.NEXT)):
+            data.get((group, keys.MASK)).logical_and_(~fixed)
+
+
 def mark_idle(rows: TensorDictBase, idle: Tensor) -> None:
     """Make rows no transitions where `idle` (`[*B]`) holds: nobody is there, and nothing ends."""
     rows.set(keys.IDLE, (flag(rows, keys.IDLE) | idle).unsqueeze(-1))

@@ -11,7 +11,15 @@ import gymnasium
 from tdmarl._utils import import_module, is_plugin, load_plugin
 from tdmarl.errors import UsageError, check_choice, unknown
 
-TASKS = "goal_swap", "levers", "lifeboat", "switch_riddle", "traffic_junction", "two_step"
+TASKS = (
+    "coverage",
+    "goal_swap",
+    "levers",
+    "lifeboat",
+    "switch_riddle",
+    "traffic_junction",
+    "two_step",
+)
 SOURCES = (
     "vmas/SCENARIO, pettingzoo/FAMILY/NAME, gym/ID, tdmarl/TASK, MODULE:CALLABLE or "
     "FILE.py:CALLABLE."

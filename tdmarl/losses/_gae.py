@@ -78,7 +78,7 @@ def _sum_back(terms: Tensor, carried: Tensor) -> Tensor:
 
 
 def team_reward(batch: TensorDictBase, groups: Sequence[str]) -> Tensor:
-    """`[*B, 1]`: the mean reward of the agents of `groups` that are there; 0 if none is.
+    """`[*B, 1]`: the mean reward of the agents of `groups` that are there and learn; 0 if none is.
 
     Where rewards are shared, this is what each of them gets.
     """
@@ -86,6 +86,8 @@ def team_reward(batch: TensorDictBase, groups: Sequence[str]) -> Tensor:
     totals, counts = [], []
     for group in groups:
         there = took_part(batch, following, group)
+        if (fixed := batch.get((group, keys.FIXED), None)) is not None:
+            there = ~fixed if there is None else there & ~fixed
         reward = following.get((group, keys.REWARD)).squeeze(-1)
         totals.append(blank(reward, there).sum(-1))
         counts.append((torch.ones_like(reward) if there is None else there).sum(-1))

@@ -20,6 +20,7 @@ from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.losses import _ppo
 from tdmarl.losses._entries import inputs_for, read, with_usual_keys
 from tdmarl.losses._gae import gae, next_values, team_reward
+from tdmarl.losses._messages import message_gain
 from tdmarl.losses._rewards import Horizon
 from tdmarl.losses._value_start import missing_level, shift_values
 from tdmarl.masks import acting, blank, flag, groups_in, life_ends, masked_mean, present, took_part
@@ -68,6 +69,9 @@ class MAPPOLoss(LossModule):
         fixed_horizon: with `value_start`, and for as long as all lives terminate after the same
             number of steps, let them end in the first batch's level of values, not in 0. That
             changes no action's rank, and takes the rewards' offset out of the advantages.
+
+    If the actor is heard over a link with the credit `"sender"`, there is `loss_messages` too. Only
+    its gradient matters: its value is 0.
 
     An entry `(group, "policy_weight")`, `[*B, N, 1]`, weighs each agent's objective. It is meant
     for one slot at a time, as in HAPPO: only the slot with a weight then has an entropy bonus.
@@ -343,7 +347,7 @@ class MAPPOLoss(LossModule):
             error = error + self._team_error(tensordict)
 
         moved = ratio.detach() - 1
-        return TensorDict(
+        terms = TensorDict(
             loss_objective=-masked_mean(gain, mask),
             loss_critic=self.critic_coeff * error,
             loss_entropy=-self.entropy_coeff * bonus,
@@ -351,6 +355,11 @@ class MAPPOLoss(LossModule):
             kl=masked_mean(moved - log_ratio.detach(), mask),
             clip_fraction=masked_mean((moved.abs() > self.clip_epsilon).float(), mask),
         )
+        if getattr(actor := self.actor_network, "listeners", None) and not actor.is_frozen:
+            gain = message_gain(actor, tensordict, advantage, self.clip_epsilon)
+            gain = gain * weight if keys.POLICY_WEIGHT in agents else gain
+            terms.set("loss_messages", -masked_mean(gain, mask))
+        return terms
 
     def _value(self, tensordict: TensorDictBase) -> Tensor:
         outputs = self.critic_network(inputs_for(tensordict, self.critic_network))

@@ -5,7 +5,7 @@ import os
 import pickle
 import shutil
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +87,13 @@ class Checkpoints:
         if earlier:
             way_out = f"to use the one before, give {earlier[-1]} in place of the run folder"
         return UsageError(f"{path} is damaged ({cause}); {way_out}")
+
+    def keep_only(self, env_steps: Collection[int]) -> list[int]:
+        """Remove the others. Returns the steps of those that are left."""
+        for path in (*self.path.glob(".*checkpoint-*"), *self.all()):
+            if path.name[0] == "." or steps_of(path) not in env_steps:
+                shutil.rmtree(path)
+        return list(map(steps_of, self.all()))
 
     def go_back_to(self, env_steps: int) -> None:
         """Clear away half-written checkpoints, and set those of later steps aside."""

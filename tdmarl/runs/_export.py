@@ -70,6 +70,7 @@ def export_run(path: str | Path, out: str | Path) -> dict[str, str]:
     """
     file = checked_output(out, (".pt2",))
     env, policy = load_run(path, num_envs=_ENVS)
+    policy = SuperAgent(policy.actors.values())  # without those who stood in for some slots
     with contextlib.closing(env), torch.no_grad():
         normalizers = _normalizers(env)
         row = env.reset()[[0] * _ENVS]

@@ -57,6 +57,7 @@ class RunFolder:
         self.vectorized = self.path / "vectorized.json"  # in a folder of seeds that train so
         self.checkpoints = Checkpoints(self.path / "checkpoints", keep=2)
         self.best = Checkpoints(self.path / "best", keep=2)
+        self.pool = Checkpoints(self.path / "pool", keep=10**6)  # of past selves
         self.chosen: Path | None = None
         self._stamp = self.path / "run.json"
 
@@ -74,7 +75,7 @@ class RunFolder:
             outer.chosen = kept[-1]
             return outer
         outer = cls(given.parent.parent)
-        if given in (*outer.checkpoints.all(), *outer.best.all()):
+        if given in (*outer.checkpoints.all(), *outer.best.all(), *outer.pool.all()):
             outer.chosen = given
             return outer
         return run

@@ -5,7 +5,7 @@ It also has the names that a run needs from `config`, `runs` and `analysis`.
 
 from tdmarl.algorithms import Learner, ReplayLearner
 from tdmarl.analysis import evaluate
-from tdmarl.config import Config, EvalConfig, ReplayConfig, StopConfig
+from tdmarl.config import Config, EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
 from tdmarl.runs import export_run, load_run
 from tdmarl.runs import was_paused as was_paused
 from tdmarl.trainers._metrics import Metrics
@@ -25,6 +25,7 @@ __all__ = [
     "ReplayConfig",
     "ReplayLearner",
     "ReplayStepper",
+    "SelfPlayConfig",
     "Stepper",
     "StopAfter",
     "StopAtReturn",

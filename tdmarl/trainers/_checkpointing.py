@@ -33,6 +33,7 @@ class CheckpointHook:
         self._stepper, self._policy, self._metrics = stepper, policy, metrics
         self._saved_at, self._config_text = -math.inf, dump_config(config)
         self._best = BestScore(config)
+        self.after_saving: list[Callable[[RunFolder], None]] = []
         self._unsaved: tuple[int, dict[str, Any]] | None = None
 
     def _weights(self) -> dict[str, Any]:
@@ -74,6 +75,8 @@ class CheckpointHook:
             if self._unsaved is not None:
                 self._run.best.write(self._unsaved[0], pack(self._unsaved[1]))
             self._run.checkpoints.write(steps, parts)
+            for write in self.after_saving:
+                write(self._run)
         self._saved_at, self._unsaved = self._metrics.latest["seconds"], None
 
     def load(self, saved: Mapping[str, Any], say: Callable[[str], None]) -> None:

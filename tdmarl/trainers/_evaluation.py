@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from statistics import mean
 from typing import Any
 
 from torchrl.envs import EnvBase
@@ -9,7 +10,7 @@ from torchrl.trainers import Trainer
 
 from tdmarl import keys
 from tdmarl._utils import derived_seed, env_state, own_randomness, reading_of
-from tdmarl.analysis import evaluate_both_ways, prefixed
+from tdmarl.analysis import OUTCOMES, evaluate_both_ways, lineups_against, play_against, prefixed
 from tdmarl.comm_models import SuperAgent
 from tdmarl.config import Config, build_eval_env, build_policy
 from tdmarl.errors import UsageError, check_choice
@@ -17,6 +18,7 @@ from tdmarl.runs import fix_curricula, load_policy, load_statistics, policy_stat
 from tdmarl.trainers._stepper import is_ending
 
 _EPISODES_TO_JUDGE = 100
+_OF_A_MATCH = *OUTCOMES, "score", "games"
 
 
 class Evaluation:
@@ -31,6 +33,7 @@ class Evaluation:
         self._training_env, self._seed = env, derived_seed(config.seed, "evaluation")
         with own_randomness(self._seed):
             self.env = build_eval_env(config, self._seed, config.eval.episodes)
+        self._seats = lineups_against(self.env, config, policy, config.eval.against)
         self._before = trainer.collected_frames
         self.error: Exception | None = None
 
@@ -46,6 +49,7 @@ class Evaluation:
         how: dict[str, Any] = {"sample": options.sample, "seed": self._seed, "steps": options.steps}
         try:
             result = evaluate_both_ways(self.env, self._policy, options.episodes, **how)
+            result |= _by_opponent(play_against(self.env, self._seats, options.episodes, **how))
         except Exception as error:
             self.error, result = error, {}
             if not is_ending(self._trainer):
@@ -53,8 +57,23 @@ class Evaluation:
         return {prefixed("eval", name): value for name, value in result.items()}
 
 
+def _by_opponent(results: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """`against_NAME/wins` and so on; and `score`, the mean over all."""
+    found = {
+        f"against_{opponent}/{name}": own[name]
+        for opponent, own in results.items()
+        for name in _OF_A_MATCH
+    }
+    return found | ({"score": mean(own["score"] for own in results.values())} if results else {})
+
+
 def best_metric(config: Config) -> str:
-    return config.best_metric or ("return" if config.eval.every is None else "eval_return")
+    is_evaluated = config.eval.every is not None
+    if config.best_metric or (is_evaluated and config.eval.against):
+        return config.best_metric or "eval_score"
+    if config.self_play.pool:
+        return "rating"
+    return "eval_" * is_evaluated + "learner_" * config.has_fixed_players + "return"
 
 
 def check_evaluation(config: Config, env: EnvBase, policy: SuperAgent) -> None:
@@ -66,9 +85,15 @@ def check_evaluation(config: Config, env: EnvBase, policy: SuperAgent) -> None:
     names += [keys.SUCCESS] * (keys.SUCCESS in env.observation_spec.keys())  # noqa: SIM118
     names += ["return_once"] * reading_of(env).team_reward
     names += [f"{keys.INFO}/{name}" for name in config.info_metrics]
+    names += OUTCOMES * config.has_fixed_players
     is_also_sampled = policy.is_stochastic and not config.eval.sample
     played = [*names, *(prefixed("sampled", name) for name in names if is_also_sampled)]
+    for opponent in lineups_against(env, config, policy, config.eval.against):
+        played += ["score", *(f"against_{opponent}/{name}" for name in _OF_A_MATCH)]
     evaluated = [prefixed("eval", name) for name in played]
+    names += ["rating", *OUTCOMES] * bool(config.self_play.pool)
+    if config.eval.against and config.eval.every is None:
+        raise UsageError("eval.against needs an evaluation; set eval.every")
     if config.best_metric in evaluated and config.eval.every is None:
         raise UsageError(f"best_metric {config.best_metric} needs an evaluation; set eval.every")
     check_choice("best_metric", best_metric(config), [*names, *evaluated])

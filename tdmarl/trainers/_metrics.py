@@ -81,8 +81,9 @@ class Metrics(TrainerHookBase):
         if self._trainer.logger is not None:
             scalars = {_file_safe(k): v for k, v in values.items() if math.isfinite(v)}
             self._trainer.logger.log_metrics(scalars, step=int(self._totals["env_steps"]))
-        if self.latest["return"] is not None:
-            self._bar.set_postfix_str(f"return {self.latest['return']:.2f}", refresh=False)
+        shown = next(name for name in ("rating", "learner_return", "return") if name in self.latest)
+        if self.latest[shown] is not None:
+            self._bar.set_postfix_str(f"{shown} {self.latest[shown]:.2f}", refresh=False)
         self._bar.update(min(self._totals["env_steps"], self._bar.total) - self._bar.n)
 
     def _track(self, batch: TensorDictBase) -> None:

@@ -10,7 +10,7 @@ from tdmarl.collectors import Quota, check_shares, quotas
 from tdmarl.config import Config, env_count, replay_capacity, warn_of_ignored, with_late_masks
 from tdmarl.envs import Reading, checked_device
 from tdmarl.errors import UsageError
-from tdmarl.runs import RunFolder
+from tdmarl.runs import RunFolder, saved_paths
 from tdmarl.trainers._group_plans import GroupPlan, plan_batches, plan_epochs, plan_replay
 from tdmarl.trainers._trial import Trial, has_known_update, run_trial
 
@@ -53,8 +53,8 @@ def planned(config: Config) -> tuple[Config, Plan]:
     """The config as the run stores it, and its plan."""
     given, config = config, _read_as_its_start(config.settled())
     check_shares(config, env_count(config), config.batch)
-    config, trial = with_late_masks(config, run_trial)
-    warn_of_ignored(given, trial.slots)
+    config = (trial := with_late_masks(config, run_trial)[1]).config
+    warn_of_ignored(given, trial.groups)
     shares = quotas(config.batch, trial.slots, trial.envs)
     trial.stepper.check_ties(shares)
     steps = -(-config.frames // trial.envs)
@@ -88,10 +88,10 @@ def planned(config: Config) -> tuple[Config, Plan]:
 
 
 def _read_as_its_start(config: Config) -> Config:
-    """Weights from `init_from` need their inputs in the form that they were trained on."""
-    if not config.init_from:
+    """Weights from another run need their inputs in the form that they were trained on."""
+    if not (paths := saved_paths(config)):
         return config
-    theirs = vars(RunFolder.holding(config.init_from).read_config().reading)
+    theirs = vars(RunFolder.holding(paths[0]).read_config().reading)
     names = "byte_max", "channels", "position", "version"
     left = {n: theirs[n] for n in names if getattr(config.reading, n) == getattr(Reading(), n)}
     return dataclasses.replace(config, reading=dataclasses.replace(config.reading, **left))
@@ -140,6 +140,7 @@ def _path(config: Config, trial: Trial) -> str:
         or batch.until_episode_end,
         "to count the agent steps of a batch": batch.unit == "agent_steps" or batch.min_per_group,
         "for the batches of the workers": config.workers,
+        "to rate the pool": config.self_play.pool,
         "after each epoch, for target_kl": any(
             getattr(x, "target_kl", None) is not None for x in algorithms
         ),
@@ -151,7 +152,7 @@ def _path(config: Config, trial: Trial) -> str:
 
 
 def _doubts(config: Config, trial: Trial) -> list[str]:
-    measured = f"measured over {trial.steps:,} env steps of the untrained policy"
+    measured = f"measured over {trial.steps:,} env steps of the first policy"
     doubts = {
         f"the agents that act vary, as {measured}": not trial.fixed,
         f"episodes last about {trial.episode_length:,.0f} steps, as {measured}": (

@@ -22,7 +22,7 @@ from tdmarl.collectors import WORKER_OPTIONS, WorkerCollector
 from tdmarl.config import Config, build_env, build_policy, edited_options
 from tdmarl.envs import checked_device
 from tdmarl.errors import UsageError
-from tdmarl.runs import RunFolder, load_policy, start_critics, start_from, was_paused
+from tdmarl.runs import RunFolder, load_policy, load_sources, start_critics, was_paused
 from tdmarl.trainers._assembly import (
     acting_policy,
     add_hooks,
@@ -36,6 +36,7 @@ from tdmarl.trainers._checkpointing import CheckpointHook
 from tdmarl.trainers._evaluation import Evaluation, best_metric, check_evaluation
 from tdmarl.trainers._loggers import build_logger
 from tdmarl.trainers._metrics import Metrics
+from tdmarl.trainers._opponents import SelfPlay, warn_of_rivals
 from tdmarl.trainers._plan import planned
 from tdmarl.trainers._stepper import Stepper
 
@@ -103,8 +104,10 @@ def go_on(
 
     `bar` is that of all runs of a lockstep.
     """
-    if run.chosen is not None and run.chosen.parent == run.best.path:
-        raise UsageError("the best policy is only weights; start a new run from it, with init_from")
+    if run.chosen is not None and run.chosen.parent != run.checkpoints.path:
+        raise UsageError(
+            "a best or past policy is only weights; start a new run from it, with init_from"
+        )
     config, began_with = changed_config(run, changes), run.read_config().settled()
     with run.locked():
         saved = run.read_to_resume()
@@ -182,16 +185,17 @@ def _run(
         seed = derived_seed(config.seed, "training")
         env = build_env(traced, seed, at_most=1 if config.workers else None)
         stack.callback(env.close, raise_if_closed=False)
-        policy, critics = build_policy(env, config), None
+        policy, critics = build_policy(env, config), {}
         if saved is not None:
             load_policy(saved["policy"], env, policy)
             check_evaluation(config, env, policy)
-        elif config.init_from:
-            critics = start_from(config.init_from, env, policy)
+        else:
+            critics = load_sources(config, env, policy)
         stepper = build_stepper(env, policy, traced, run.scratch)
-        if critics is not None:
-            start_critics(critics, stepper.algorithms.values())
-        collector = build_collector(traced, env, acting_policy(policy, stepper), seed)
+        start_critics(critics, stepper.algorithms.values())
+        league = SelfPlay(config, env, policy) if config.self_play.pool else None
+        acting = acting_policy(policy if league is None else league.policy, stepper)
+        collector = build_collector(traced, env, acting, seed)
         stack.callback(collector.shutdown)
         config = dataclasses.replace(config, num_envs=collector.num_envs)
         trainer = build_trainer(config, collector, stepper)
@@ -204,6 +208,11 @@ def _run(
             metrics.sources.append(collector.metrics)
         checkpoints = CheckpointHook(run, config, trainer, stepper, policy, metrics)
         trainer.register_op("post_steps_log", checkpoints.after_iteration)
+        warn_of_rivals(trainer, policy)
+        if league is not None:
+            league.register(trainer)
+            metrics.sources.append(league.metrics)
+            checkpoints.after_saving.append(league.write_members)
         if is_new:
             run.create(config)
             stack.enter_context(run.locked())

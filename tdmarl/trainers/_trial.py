@@ -19,8 +19,10 @@ from tdmarl.config import Config, build_env, build_policy, entry_factory, env_co
 from tdmarl.data import count
 from tdmarl.envs import SerialAdapter, TeamEnv, checked_device, is_vectorised
 from tdmarl.masks import flag
+from tdmarl.runs import load_sources, saved_paths, with_saved_options
 from tdmarl.trainers._assembly import acting_policy, build_stepper
 from tdmarl.trainers._evaluation import check_evaluation
+from tdmarl.trainers._opponents import SelfPlay
 from tdmarl.trainers._stepper import Stepper, checked_metrics
 
 _ENVS, _STRIDE = 16, 10
@@ -32,8 +34,10 @@ _BYTES_PER_WEIGHT = 16  # in fp32: itself, its gradient, and Adam's two moments
 class Trial:
     """
     Attributes:
+        config: with the options that come from other runs.
         envs: in the real run.
         steps: the env steps measured.
+        slots: of the groups that learn.
         acting: the mean agents that act in a row.
         episode_length: at least `steps` of one env, if no episode ended.
         stepper: built for the small env.
@@ -41,8 +45,10 @@ class Trial:
         rollout_obstacle: why the host would look at each step of a compiled run.
     """
 
+    config: Config
     envs: int
     steps: int
+    groups: list[str]
     slots: dict[str, int]
     acting: dict[str, float]
     fixed: bool
@@ -66,13 +72,16 @@ def run_trial(config: Config) -> Trial:
     with own_randomness(config.seed), contextlib.ExitStack() as stack:
         env = build_env(config, config.seed, at_most=_ENVS if vectorised else 1)
         stack.callback(env.close, raise_if_closed=False)
-        policy = build_policy(env, config)
+        config = with_saved_options(config, env) if saved_paths(config) else config
+        load_sources(config, env, policy := build_policy(env, config))
         stepper = build_stepper(env, policy, dataclasses.replace(config, compile=False))
         check_evaluation(config, env, policy)
         envs, slots = env.batch_size[0], {g: len(agents) for g, agents in env.group_map.items()}
+        slots = {group: n for group, n in slots.items() if group not in policy.fixed_groups}
+        acting = SelfPlay(config, env, policy).policy if config.self_play.pool else policy
         flexible = vectorised or isinstance(getattr(env, "base_env", env), SerialAdapter)
         real_envs = env_count(config) if flexible else envs * max(1, config.workers)
-        collector = Collector(env, acting_policy(policy, stepper), frames_per_batch=envs * _STRIDE)
+        collector = Collector(env, acting_policy(acting, stepper), frames_per_batch=envs * _STRIDE)
         steps, episodes, totals = 0, 0, dict.fromkeys(slots, 0)
         for number, batch in enumerate(collector, 1):
             added, by_group = count(batch, slots)
@@ -85,8 +94,10 @@ def run_trial(config: Config) -> Trial:
             if number * _STRIDE >= min(wanted, config.frames / real_envs):
                 break
         return Trial(
+            config=config,
             envs=real_envs,
             steps=steps,
+            groups=list(env.group_map),
             slots=slots,
             acting={group: total / steps for group, total in totals.items()},
             fixed=fixed,

@@ -1,0 +1,16 @@
+"""Who plays which slot: fixed policies, pools of past selves, and ratings."""
+
+from tdmarl.league._lineup import Lineup, Substitute
+from tdmarl.league._players import RandomPolicy, ScriptedPolicy
+from tdmarl.league._pool import OpponentPool
+from tdmarl.league._ratings import elo_ratings
+from tdmarl.league._sides import sides_of as sides_of
+
+__all__ = [
+    "Lineup",
+    "OpponentPool",
+    "RandomPolicy",
+    "ScriptedPolicy",
+    "Substitute",
+    "elo_ratings",
+]

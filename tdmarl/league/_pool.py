@@ -1,0 +1,177 @@
+"""Self-play against past selves."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from tdmarl import keys
+from tdmarl._compile import is_tracing
+from tdmarl._utils import reads_are_free
+from tdmarl.collectors import EpisodeTracker
+from tdmarl.comm_models import SuperAgent
+from tdmarl.errors import UsageError, check_choice, check_range
+from tdmarl.league._lineup import Slots, chosen_where
+from tdmarl.league._ratings import expected_score
+from tdmarl.league._sides import sides_of, slots_of
+from tdmarl.masks import flag, present
+
+_MEMORY_OF_SCORES = 0.9  # for each batch
+_RATING_STEP, _RATING_GAMES = 400, 200  # many games move a rating about half of the way
+
+
+class OpponentPool(nn.Module):
+    """A substitute for a `Lineup`: copies of the policy's past weights play all sides but one.
+
+    At the start of an episode, each env draws the learner's side, its seat, and then a member. It
+    writes them to `("collector", "seat")` and `("collector", "opponent")`. A member holds the
+    actors of all groups. Call `record` on each batch, and `add` from time to time.
+
+    Args:
+        env: a tdmarl env. Only its groups and device are used.
+        policy: the learner. It is the first member too.
+        size: the most members. A full pool drops the one that leaves the smallest gap in time.
+        sampling: `"latest"`; `"uniform"`; or `"pfsp"`, by the square of the share of points that
+            the learner has lately lost to a member from that seat (Vinyals et al., 2019).
+        sides: the groups and agents of each. By default each group; or if there is one, each agent.
+
+    Attributes:
+        members: their policies.
+        steps: for each member in use, the env steps at which it was added.
+        ratings: likewise, the learner's Elo rating then.
+        rating: the learner's now, from its games against them. It starts at 0.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.collectors import Collector
+        >>> from tdmarl.comm_models import Actor
+        >>> from tdmarl.league import Lineup
+        >>> env = make_env("pettingzoo/classic/tictactoe-v3", num_envs=2)
+        >>> actor = Actor(env, "player")
+        >>> pool = OpponentPool(env, SuperAgent([actor]), size=4)
+        >>> for batch in Collector(env, Lineup(env, [actor], [pool]), frames_per_batch=40):
+        ...     pool.record(batch)
+        ...     pool.add(40)
+        ...     break
+        >>> pool.steps
+        [0, 40]
+    """
+
+    agents = ()  # it has no slot for good
+
+    def __init__(
+        self,
+        env: EnvBase,
+        policy: SuperAgent,
+        size: int,
+        sampling: str = "uniform",
+        sides: Sequence[Sequence[str]] | None = None,
+    ) -> None:
+        super().__init__()
+        check_range("the pool's size", size, 1)
+        check_choice("sampling", sampling, ("latest", "uniform", "pfsp"))
+        fixed = [x for each in getattr(policy, "substitutes", ()) for x in each.agents]
+        free = {g: ~x for g, x in slots_of(env, [*fixed, *policy.fixed_groups]).items()}
+        seats = [slots_of(env, side) for side in sides_of(env, sides)]
+        seats = [seat for seat in seats if any((seat[g] & free[g]).any() for g in free)]
+        if len(seats) < 2:
+            raise UsageError("self-play needs two sides that learn; give fewer agents a policy")
+        groups = [group for group in policy.actors if group not in policy.fixed_groups]
+        self._others = Slots(
+            {g: torch.stack([~seat[g] & free[g] for seat in seats]) for g in groups}
+        )
+        self._groups, self.sampling = groups, sampling
+        learner = SuperAgent(policy.actors.values())
+        self.members: Any = nn.ModuleList(copy.deepcopy(learner) for _ in range(size))
+        self.members.requires_grad_(False)
+        self._learner, self._tracker = (learner,), EpisodeTracker()  # the learner is no part of it
+        self.thresholds: Tensor
+        self.register_buffer("thresholds", torch.ones(len(seats), size, device=env.device))
+        self.steps, self.ratings, self.rating = list[int](), list[float](), 0.0
+        self._record = np.zeros((2, len(seats), size))  # the learner's points, and its games
+        self.add(0)
+
+    def slots(self, row: TensorDictBase) -> dict[str, Tensor]:
+        """`[envs, N]` by group: those that a member plays. It draws where an episode starts."""
+        draws = torch.rand(*row.shape, 2, device=self.thresholds.device)
+        seat = (draws[..., 0] * len(self.thresholds)).long()
+        opponent = (draws[..., 1:] >= self.thresholds[seat]).sum(-1)
+        if (before := row.get(keys.SEAT, None)) is not None:
+            going_on = [~flag(x, keys.IS_INIT) & present(x) for x in map(row.get, self._groups)]
+            goes_on = torch.cat(going_on, -1).any(-1)
+            seat = before.where(goes_on, seat)
+            opponent = row.get(keys.OPPONENT).where(goes_on, opponent)
+        row.set(keys.SEAT, seat).set(keys.OPPONENT, opponent)
+        return self._others(seat)
+
+    def forward(self, row: TensorDictBase) -> TensorDictBase:
+        """A graph has fixed shapes, so there every member plays in every env."""
+        opponent, results = row.get(keys.OPPONENT), dict[Any, Any]()
+        may_skip = reads_are_free(opponent.device) and not is_tracing()
+        for number in opponent.unique().tolist() if may_skip else range(len(self.members)):
+            played = self.members[number](row.copy())
+            for key in (
+                (g, name) for g in self._groups for name in (keys.ACTION, keys.NEXT_MEMORY)
+            ):
+                if (value := played.get(key, None)) is not None:
+                    results[key] = chosen_where(opponent == number, value, results.get(key))
+        for key, value in results.items():
+            row.set(key, value)
+        return row
+
+    def add(self, env_steps: int) -> None:
+        """Make the learner's present weights a member."""
+        if (place := len(self.steps)) == len(self.members):
+            times = [*sorted(self.steps), env_steps]
+            gaps = {
+                x: after - before
+                for before, x, after in zip(times, times[1:], times[2:], strict=False)
+            }
+            place = self.steps.index(min(gaps, key=gaps.__getitem__, default=times[0]))
+        self.steps[place : place + 1], self.ratings[place : place + 1] = [env_steps], [self.rating]
+        self.members[place].load_state_dict(self._learner[0].state_dict())
+        for actor in self.members[place].actors.values():
+            actor.stop_exploring()
+        self._record[..., place] = 0
+        self._set_chances()
+
+    def record(self, batch: TensorDictBase) -> None:
+        """Learn the rating and the members' chances from the episodes that end in a batch."""
+        episodes = self._tracker(batch)
+        ends = flag(batch.get(keys.NEXT), keys.DONE).T
+        seat, opponent = (
+            batch.get(key).T[ends].cpu().numpy() for key in (keys.SEAT, keys.OPPONENT)
+        )
+        score = (episodes["wins"] + episodes["draws"] / 2).cpu().numpy()
+        surprise = score - expected_score(self.rating - np.array(self.ratings)[opponent])
+        self.rating += _RATING_STEP * float(surprise.sum()) / (len(score) + _RATING_GAMES)
+        self._record *= _MEMORY_OF_SCORES
+        np.add.at(self._record[0], (seat, opponent), score)
+        np.add.at(self._record[1], (seat, opponent), 1)
+        self._set_chances()
+
+    def _set_chances(self) -> None:
+        points, games = self._record[..., : len(self.steps)]
+        weights = np.zeros(self.thresholds.shape)
+        weights[:, : len(self.steps)] = {
+            "latest": np.equal(self.steps, max(self.steps)),
+            "uniform": 1,
+            "pfsp": (1 - (points + 1) / (games + 2)) ** 2,
+        }[self.sampling]
+        sums = weights.cumsum(-1)
+        self.thresholds.copy_(torch.from_numpy(sums / sums[:, -1:]))
+
+    def standings(self) -> dict[str, Any]:
+        """All of its state that isn't in `state_dict`, which holds what workers need."""
+        own = {name: copy.copy(getattr(self, name)) for name in ("steps", "ratings", "rating")}
+        return own | {"record": torch.tensor(self._record), "tracker": self._tracker.state_dict()}
+
+    def load_standings(self, state: Mapping[str, Any]) -> None:
+        self.steps, self.ratings = list(state["steps"]), list(state["ratings"])
+        self.rating, self._record = state["rating"], state["record"].numpy().copy()
+        self._tracker.load_state_dict(state["tracker"])

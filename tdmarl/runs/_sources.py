@@ -1,0 +1,185 @@
+"""Other runs' weights in a run: as a group's start, or as its fixed policy."""
+
+import dataclasses
+import re
+import sys
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from torchrl.envs import EnvBase
+
+from tdmarl.algorithms import Algorithm
+from tdmarl.comm_models import Actor, SuperAgent
+from tdmarl.config import DECLARED, Config, GroupConfig, build_policy, heard_by, is_run
+from tdmarl.errors import UsageError, check_choice
+from tdmarl.league import Lineup
+from tdmarl.runs._folder import RunFolder
+from tdmarl.runs._weights import load_actor, load_statistics, misfit, saved_substitutes
+
+_OF_THE_MODEL = (
+    *("algo", "algo_kwargs", "encoder", "encoder_kwargs", "comm", "comm_kwargs"),
+    *("message_size", "message_loss", "rounds", "comm_delay"),
+    *(name for name, by_algo in DECLARED.items() if any(x.fixed for x in by_algo.values())),
+)
+
+
+class _Source:
+    """A saved run, as a group of this env sees it."""
+
+    def __init__(self, path: str, options: GroupConfig, group: str, env: EnvBase) -> None:
+        self.path, self.run, self._groups = path, RunFolder.holding(path), env.group_map
+        self.config, self.state = self.run.read_config(), self.run.read("policy")["policy"]
+        actors = list(self.state["actors"])
+        self.name = options.saved_group or self._held(group) or (len(actors) == 1 and actors[0])
+        if not self.name:
+            raise UsageError(f"{path} has no group {group!r}; name one of {actors} as saved_group")
+        check_choice("saved_group", self.name, actors)
+        self.options, self._group = self.config.for_group(self.name), group
+        groups = self.state.get("groups", {})  # older runs have none
+        slots = {g: len(groups.get(g, self._groups.get(g, "??"))) for g in actors}
+        each = heard_by(self.name, slots, self.options)
+        self._links = [(g, n) for own in each for n in range(self.options.rounds) for g in own]
+
+    def _held(self, group: str) -> str | None:
+        """The saved group of that name, or else the one that had its agents."""
+        groups, agents = self.state.get("groups", {}), set(self._groups[group])
+        held = (g for g in self.state["actors"] if agents <= set(groups.get(g, ())))
+        return group if group in self.state["actors"] else next(held, None)
+
+    def _saved_name(self, group: str) -> str | None:
+        only = self.name if len(self.state["actors"]) == 1 else None
+        return self.name if group == self._group else self._held(group) or only
+
+    def hearing(self) -> dict[str, list[str]]:
+        """The options with which this env's groups are heard as the saved ones were."""
+        senders = {sender for sender, _ in self._links}
+        names = {g: name for g in self._groups if (name := self._saved_name(g)) in senders}
+        split = [g for g, name in names.items() if list(names.values()).count(name) > 1]
+        split = [g for g in split if names[g] == names[split[0]]]
+        as_one = [g for name in self.options.hears_as_one for g in names if names[g] == name]
+        return {"hears": list(names), "hears_as_one": as_one or split}
+
+    def weights_for(self, actor: Actor) -> dict[str, Any]:
+        """Each link gets the weights of the saved one from its senders' group."""
+        saved = self.state["actors"][self.name]
+        wanted = [(self._saved_name(link.sender), max(link.round, 0)) for link in actor.links]
+        if not wanted or not set(wanted) <= set(self._links):
+            return saved
+        weights = {name: x for name, x in saved.items() if not name.startswith("links.")}
+        for number, link in enumerate(wanted):
+            for name, x in saved.items():
+                if match := re.match(rf"links\.{self._links.index(link)}\.(.*)", name):  # type: ignore[arg-type]
+                    weights[f"links.{number}.{match[1]}"] = x
+        return weights
+
+
+def _sources(
+    config: Config, env: EnvBase, only: Collection[str] | None = None
+) -> dict[str, _Source]:
+    """By the name of each group or agent that has one."""
+    group_of = {agent: group for group, agents in env.group_map.items() for agent in agents}
+    found = {}
+    for name in dict.fromkeys((*env.group_map, *config.per_group)) if only is None else only:
+        check_choice("group or agent", name, [*env.group_map, *group_of])
+        options = config.for_group(name)
+        if is_run(path := options.policy) or (path is None and (path := options.init_from)):
+            group = name if name in env.group_map else group_of[name]
+            found[name] = _Source(str(path), options, group, env)
+    return found
+
+
+def saved_paths(config: Config) -> list[str]:
+    """The runs that it starts from, and then those that play in it."""
+    options = [config.for_group(name, settle=False) for name in (None, *config.per_group)]
+    starts = [own.init_from for own in options if own.init_from and not own.policy]
+    return starts + [str(own.policy) for own in options if is_run(own.policy)]
+
+
+def with_saved_options(config: Config, env: EnvBase, only: Collection[str] | None = None) -> Config:
+    """With the model options of the runs that play in it, so that it opens without them.
+
+    Groups that were one in their saved run are heard as one.
+    """
+    per_group = dict(config.per_group)
+    for name, source in _sources(config, env, only).items():
+        options, hearing, more = config.for_group(name), source.hearing(), {}
+        if options.policy:
+            more = {n: getattr(source.options, n) for n in _OF_THE_MODEL} | {"epochs": None}
+            more["hears"] = hearing["hears"] if options.hears is None else options.hears
+        if hearing["hears_as_one"] and not options.hears_as_one:
+            more["hears_as_one"] = hearing["hears_as_one"]
+        per_group |= {name: per_group.get(name, {}) | more} if more else {}
+    return dataclasses.replace(config, per_group=per_group).settled()
+
+
+def load_sources(
+    config: Config, env: EnvBase, policy: SuperAgent, only: Collection[str] | None = None
+) -> dict[str, Any]:
+    """Load the weights of `init_from` and `policy`. Returns the rest, for `start_critics`."""
+    actors, rest = saved_substitutes(policy) | policy.actors, dict[str, Any]()
+    for name, source in _sources(config, env, only).items():
+        if (actor := actors.get(name)) is None:  # another agent's actor plays this one too
+            continue
+        weights = source.weights_for(actor)
+        if not config.for_group(name).policy:
+            load_actor(weights, actor)
+            if not rest:
+                load_statistics(source.state["env"], env)
+            rest[name] = source.run.read("losses")["losses"].get(source.name, {})
+        elif cause := misfit(weights, actor):
+            raise UsageError(
+                f"the policy of {source.path} doesn't fit {name!r} ({cause}); give a run with the "
+                "same spaces, and the same team size if its model depends on that"
+            )
+        else:
+            actor.load_state_dict(weights)
+            actor.stop_exploring()
+            if source.config.transforms and source.state["env"]:
+                warnings.warn(
+                    f"{source.path} plays with this env's transforms, not with its own statistics; "
+                    "train opponents with normalize_observation instead",
+                    stacklevel=1,
+                )
+    return rest
+
+
+def start_critics(saved: Mapping[str, Any], algorithms: Iterable[Algorithm]) -> None:
+    for algorithm in (each for each in algorithms if each.group in saved):
+        # Format 1 has no extra state in an on-policy loss, and the loss fills it in. The lengths of
+        # lives are those of the new run, and the actor's links may be in another order.
+        group, own = algorithm.group, algorithm.networks.state_dict()
+        is_new = re.compile(r"horizon\.|\blinks\.").search
+        weights = {name: x for name, x in saved[group].items() if not is_new(name)}
+        weights |= {name: x for name, x in own.items() if is_new(name)}
+        if cause := misfit(weights, algorithm.networks, {"_extra_state"}):
+            print(f"tdmarl: group {group!r} gets a new critic ({cause})", file=sys.stderr)
+        else:
+            algorithm.networks.load_state_dict(weights)
+        algorithm.explore(0)
+
+
+def with_players(
+    env: EnvBase,
+    config: Config,
+    policy: SuperAgent,
+    players: Mapping[str, Any],
+    opponents: Collection[str] | None = None,
+) -> Lineup:
+    """`policy`, whose actors it shares, with `players` in the place of some groups and agents.
+
+    Each is a value of the option `policy`, or options that hold one. With `opponents`, which is as
+    for `Lineup`, the run's own substitutes are left out.
+    """
+    given = {n: dict(x) if isinstance(x, Mapping) else {"policy": x} for n, x in players.items()}
+    kept = {name: own for name, own in config.per_group.items() if name in env.group_map}
+    config = dataclasses.replace(config, per_group=kept | given).settled()
+    config = with_saved_options(config, env, given)
+    load_sources(config, env, other := build_policy(env, config), given)
+    named = {agent for name in given for agent in env.group_map.get(name, [name])}
+    own: Any = getattr(policy, "substitutes", ()) if opponents is None else ()
+    substitutes = [each for each in own if not named.issuperset(each.agents)]
+    substitutes += [x for x in getattr(other, "substitutes", ()) if named.issuperset(x.agents)]
+    actors = {group: other.actors[group] for group in given if group in other.actors}
+    fixed = [*getattr(policy, "fixed_actors", ()), *actors]
+    return Lineup(env, (policy.actors | actors).values(), substitutes, fixed, opponents=opponents)

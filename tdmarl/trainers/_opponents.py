@@ -1,0 +1,92 @@
+"""Trainer hooks for runs with rivals."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+from torchrl.trainers import Trainer
+
+from tdmarl import keys
+from tdmarl.comm_models import SuperAgent
+from tdmarl.config import Config
+from tdmarl.league import Lineup, OpponentPool
+from tdmarl.masks import env_rewards
+from tdmarl.runs import RunFolder, policy_state
+
+_BATCHES_TO_WATCH, _FEWEST_ROWS, _OPPOSED = 10, 32, -0.5
+
+
+class SelfPlay:
+    """Keeps a run's pool up to date.
+
+    Attributes:
+        policy: the learner, with the pool's members on the other sides.
+    """
+
+    def __init__(self, config: Config, env: EnvBase, policy: SuperAgent) -> None:
+        options, self._env = config.self_play, env
+        self._every = options.every or max(1, config.frames // (2 * options.pool))
+        self.pool = OpponentPool(env, policy, options.pool, options.sampling, config.sides)
+        substitutes = [*getattr(policy, "substitutes", ()), self.pool]
+        fixed = getattr(policy, "fixed_actors", ())
+        self.policy, self._learner = Lineup(env, policy.actors.values(), substitutes, fixed), policy
+
+    def register(self, trainer: Trainer) -> None:
+        def add() -> None:
+            if trainer.collected_frames // self._every > max(self.pool.steps) // self._every:
+                self.pool.add(trainer.collected_frames)
+
+        trainer.register_module("self_play", self)
+        trainer.register_op("pre_steps_log", self.pool.record)
+        trainer.register_op("post_steps", add)
+
+    def metrics(self) -> dict[str, float]:
+        return {"rating": self.pool.rating, "pool": len(self.pool.steps)}
+
+    def write_members(self, run: RunFolder) -> None:
+        """As checkpoints of their own, for `eval` and `crossplay`."""
+        state, written = policy_state(self._env, self._learner), run.pool.keep_only(self.pool.steps)
+        for steps, rating, member in zip(
+            self.pool.steps, self.pool.ratings, self.pool.members, strict=False
+        ):
+            if steps not in written:
+                own = {"actors": policy_state(self._env, member)["actors"], "rating": rating}
+                run.pool.write(steps, {"policy": state | own, "losses": {}})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self.pool.state_dict(), "standings": self.pool.standings()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.pool.load_state_dict(state["weights"])
+        self.pool.load_standings(state["standings"])
+
+
+def warn_of_rivals(trainer: Trainer, policy: SuperAgent) -> None:
+    """In the first batches, look for a group that trains its rival's messages."""
+    pairs = {
+        (link.receiver, link.sender)
+        for actor in policy.actors.values()
+        for link in actor.links
+        if link.sender != link.receiver and link.differentiable and not link.by_sender
+        if link.receiver not in policy.fixed_groups and not actor.senders[link.sender].is_frozen
+    }
+    left = iter(range(_BATCHES_TO_WATCH))
+
+    def look(batch: TensorDictBase) -> None:
+        if batch.numel() < _FEWEST_ROWS or next(left, None) is None:
+            return
+        for pair in sorted(pairs):
+            rewards = [env_rewards(batch, batch.get(keys.NEXT), g).sum((-2, -1)) for g in pair]
+            if pair in pairs and torch.stack(rewards).flatten(1).corrcoef()[0, 1] < _OPPOSED:
+                pairs.difference_update({pair, pair[::-1]})
+                warnings.warn(
+                    f"groups {pair[0]!r} and {pair[1]!r} have opposed rewards, but the loss of the "
+                    "first trains the second's messages; set comm_credit to sender, or use detach",
+                    stacklevel=1,
+                )
+
+    if pairs:
+        trainer.register_op("pre_steps_log", look)
