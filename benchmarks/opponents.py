@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def connect_four(seed: int, out: Path) -> list[str]:
-    script = f"{ROOT}/recipes/win_or_block.py:win_or_block"
+    script = f"{ROOT}/recipes/connect_four.py:win_or_block"
     config = ["--config", f"{ROOT}/configs/connect_four.yaml", "--progress", "false"]
     tdmarl(["train", *config, "--seed", str(seed), "--out", str(out)])
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
@@ -68,7 +68,9 @@ class Hide(Task):
     """The prey sees which of four places it is in, and the predator searches one."""
 
     def __init__(self, num_envs, seed, device):
-        super().__init__(num_envs, seed, device, agents=["prey", "predator"], observation=4, action=4)
+        super().__init__(
+            num_envs, seed, device, agents=["prey", "predator"], observation=4, action=4
+        )
 
     def initial_state(self):
         return {"place": self.integers(4, self.team_shape[0])}
@@ -88,7 +90,9 @@ def gate(seed: int, out: Path) -> list[str]:
     for credit in ("listener", "sender"):
         hears = {"comm": "ic3net", "comm_kwargs": {"gate_credit": credit}, "hears": ["prey"]}
         options = {"groups": {"prey": ["prey"], "predator": ["predator"]}, "frames": 60_000}
-        train(Config(env=Hide, per_group={"predator": hears}, **options, **quiet(seed)), out / credit)
+        train(
+            Config(env=Hide, per_group={"predator": hears}, **options, **quiet(seed)), out / credit
+        )
         env, policy = load_run(out / credit, num_envs=4000)
         policy.actors["predator"].record = True
         row = env.rollout(1, policy)

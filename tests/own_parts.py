@@ -171,6 +171,53 @@ class Lopsided(Repeat):
         return action[:, 0], False, True
 
 
+class Hide(Task):
+    """The prey sees which of two places it is in, and the predator searches one."""
+
+    def __init__(self, num_envs, seed, device, friendly=False):
+        agents, self.sign = ["prey", "predator"], 1 if friendly else -1
+        super().__init__(num_envs, seed, device, agents=agents, observation=2, action=2)
+
+    def initial_state(self):
+        return {"place": self.integers(2, self.team_shape[0])}
+
+    def transition(self, state, action):
+        found = (action[:, 1] == state["place"]).float()
+        return torch.stack([self.sign * found, found], 1), True, False
+
+    def observe(self, state):
+        place = self.one_hot(state["place"], 2)
+        return torch.stack([place, 0 * place], 1)
+
+
+class Higher(Task):
+    """For three steps, the one who names the higher of three numbers gains 1 from the other."""
+
+    def __init__(self, num_envs, seed, device):
+        super().__init__(num_envs, seed, device, agents=2, observation=1, action=3)
+
+    def initial_state(self):
+        return {}
+
+    def transition(self, state, action):
+        return (action - action.flip(1)).sign(), state["steps"] == 3, False
+
+    def observe(self, state):
+        return state["steps"].view(-1, 1, 1).expand(*self.team_shape, 1)
+
+
+def ones(agents):
+    return torch.ones(agents.shape)
+
+
+def twos(agents):
+    return [[2] * agents.shape[1]] * len(agents)
+
+
+def one_number(agents):
+    return 1
+
+
 class Cue(Task):
     """Each of five steps pays for repeating a bit in every part of the action. At best, 10 in all.
 
