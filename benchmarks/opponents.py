@@ -48,7 +48,8 @@ def rps(seed: int, out: Path) -> list[str]:
     pool = SelfPlayConfig(pool=20)
     train(Config(env=RockPaperScissors, self_play=pool, frames=200_000, **quiet(seed)), out)
     runs = (load_run(path, num_envs=1) for path in sorted((out / "pool").iterdir()))
-    mean = torch.stack([p.get_dists(env.reset())["agents"].probs[0, 0] for env, p in runs]).mean(0)
+    logits = [policy.get_dists(env.reset())["agents"].logits[0, 0] for env, policy in runs]
+    mean = torch.stack(logits).exp().mean(0)
     return [", ".join(f"{x:.2f}" for x in mean), f"{(mean - 1 / 3).abs().max():.3f}"]
 
 

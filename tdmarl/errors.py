@@ -28,6 +28,10 @@ _LIMITS: dict[str, float] = {
 _LISTED, _SIMILAR = 12, 0.6
 
 
+class RankError(RuntimeError):
+    """Another rank of a distributed run has died, or hasn't answered in time."""
+
+
 class UsageError(ValueError):
     """Bad input. The message is one line: the thing, the cause and the way out."""
 

@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 
 __all__ = ["acting", "blank", "flag", "groups_in", "life_ends", "living", "masked_mean", "present"]
@@ -98,7 +99,14 @@ def blank(values: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
-    """Mean of `values` where `mask`, of the same shape, holds; 0 if it holds nowhere."""
+    """Mean of `values` where `mask`, of the same shape, holds; 0 if it holds nowhere.
+
+    In the loss of a run with several ranks, this is scaled so that its mean over the ranks, and
+    so its gradient, is that of all their values together.
+    """
+    if ranks.is_pooling():
+        mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask
+        return blank(values, mask).sum() / ranks.mean_count(mask)
     if mask is None:
         return values.mean()
     return blank(values, mask).sum() / mask.sum().clamp(min=1)

@@ -24,7 +24,7 @@ class Process(Remote):
         context: Any = multiprocessing.get_context(
             "spawn" if sys.platform == "win32" else "forkserver"
         )
-        multiprocessing.set_forkserver_preload(["tdmarl.collectors"])
+        multiprocessing.set_forkserver_preload(["tdmarl.collectors", "tdmarl.envs"])
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, threads, dict(os.environ)))
         self._process.start()

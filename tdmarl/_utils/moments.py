@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tdmarl import _ranks as ranks
 from tdmarl.masks import blank
 
 
@@ -74,6 +75,11 @@ class Standardizer(nn.ModuleDict):
     def merge(self, other: "Standardizer") -> None:
         for key, new in other.by_key.items():
             self.of(key, new.mean, 0).merge(new.count, new.mean, new.variance)
+
+    def merge_from_ranks(self, news: "Standardizer", device: Any) -> None:
+        """Add what each rank has learnt."""
+        for other in ranks.gathered(news.cpu()):
+            self.merge(other.to(device))
 
     def forward(
         self, entries: Mapping[Any, Tensor], batch_dims: int, clip: float = 10.0

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 from torch.nn.utils.rnn import pad_sequence
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._compile import (
     Compiled,
@@ -26,6 +27,7 @@ from tdmarl._compile import (
     written,
 )
 from tdmarl._utils import described, foreach_mul
+from tdmarl.algorithms._averaging import Averaging
 from tdmarl.algorithms._capturable import CapturableAdam
 from tdmarl.data import cut_off, mark_idle, padded, take
 from tdmarl.errors import UsageError
@@ -74,6 +76,9 @@ class Gradients:
         self.rows, self.steps, self.may_grow = PaddedSize(), PaddedSize(), True
         self.memo: dict[str, Any] = {}
         self._update = self._compiled(self._compute, "the update") if speed.compile else None
+        self._averaging = Averaging(
+            self._terms, self._raw, self._compiled if speed.compile else None
+        )
         self._writers: dict[Any, Compiled] = {}
         self._replayed = Replayed("the update")
         self._loop = Loop("the update", fused_products=True)
@@ -103,7 +108,15 @@ class Gradients:
         size, update = len(rows), self._update
         self.expect(size, varies=False)
         results: Mapping[Any, Tensor]
-        if update is None or size > self.rows.size or len(groups) < len(self._algorithms):
+        fits, is_usual = (
+            update is not None and size <= self.rows.size,
+            len(groups) == len(self._algorithms),
+        )
+        if ranks.size() > 1:
+            own = _padded(rows, self.rows.size) if fits else rows
+            mean = self._averaging(own, groups, is_usual=is_usual, fits=fits)
+            results = self._step(self._clip(mean), moved)
+        elif update is None or not (fits and is_usual):
             results = self._step(self._compute(rows, groups), moved)
         elif lockstep():
             whole = _padded(rows, self.rows.size).contiguous()  # so that all runs trace alike
@@ -172,14 +185,21 @@ class Gradients:
 
     def _compute(self, rows: TensorDictBase, groups: tuple[str, ...]) -> dict[Any, Tensor]:
         """By group and name the metrics, and by group and number each parameter's gradient."""
-        rows, active = rows.copy() if is_tracing() else rows, [self._algorithms[g] for g in groups]
+        return self._clip(self._raw(rows, groups))
+
+    def _terms(self, rows: TensorDictBase, groups: tuple[str, ...]) -> dict[Any, Tensor]:
+        active = [self._algorithms[group] for group in groups]
         self.memo = {"rows": rows, "active": active}
         try:
             with self.speed.autocast(rows.device):
                 terms = {each.group: checked_terms(each, rows) for each in active}
         finally:
             self.memo = {}
-        results: dict[Any, Any] = {(g, k): v for g, each in terms.items() for k, v in each.items()}
+        return {(group, key): x for group, each in terms.items() for key, x in each.items()}
+
+    def _raw(self, rows: TensorDictBase, groups: tuple[str, ...]) -> dict[Any, Tensor]:
+        rows = rows.copy() if is_tracing() else rows
+        results = self._terms(rows, groups)
         total = torch.stack([v for (_, key), v in results.items() if key.startswith("loss_")]).sum()
         trained: dict[Any, Any] = {
             (group, number): parameter
@@ -188,24 +208,29 @@ class Gradients:
             if parameter.requires_grad and total.requires_grad
         }
         found = trained and torch.autograd.grad(total, list(trained.values()), allow_unused=True)
+        results |= {key: x for key, x in zip(trained, found, strict=True) if x is not None}
         for group, algorithm in self._algorithms.items():
-            pairs = zip(trained, found, strict=True)
-            own = {key: grad for key, grad in pairs if key[0] == group and grad is not None}
-            sets = {id(p): i for i, each in enumerate(algorithm.clipped_together()) for p in each}
-            norms = []
-            for number in dict.fromkeys(sets.get(id(trained[key])) for key in own):
-                part = {key: x for key, x in own.items() if sets.get(id(trained[key])) == number}
-                norm, clipped = _clipped(list(part.values()), algorithm.max_grad_norm, total)
-                results |= dict(zip(part, clipped, strict=True))
-                norms.append(norm)
-            results[group, "grad_norm"] = torch.stack(norms or [total.new_zeros(())]).norm()
             names = getattr(algorithm.loss_module, "tensor_keys", None)
-            if (
-                error := rows.get(getattr(names, "priority", (group, keys.TD_ERROR)), None)
-            ) is not None:
-                results[group, keys.TD_ERROR] = error
+            error = rows.get(getattr(names, "priority", (group, keys.TD_ERROR)), None)
+            results |= {} if error is None else {(group, keys.TD_ERROR): error}
         results[None, "loss"] = total
         return {key: v.detach() if v.requires_grad else v for key, v in results.items()}
+
+    def _clip(self, results: dict[Any, Tensor]) -> dict[Any, Tensor]:
+        like = results[None, "loss"]
+        for group, algorithm in self._algorithms.items():
+            sets = {id(p): i for i, each in enumerate(algorithm.clipped_together()) for p in each}
+            parts: dict[int | None, list[Any]] = {}
+            for number, parameter in enumerate(self._parameters[group]):
+                if (group, number) in results:
+                    parts.setdefault(sets.get(id(parameter)), []).append((group, number))
+            norms = []
+            for part in parts.values():
+                norm, clipped = _clipped([results[x] for x in part], algorithm.max_grad_norm, like)
+                results |= dict(zip(part, clipped, strict=True))
+                norms.append(norm)
+            results[group, "grad_norm"] = torch.stack(norms or [like.new_zeros(())]).norm()
+        return results
 
     @torch.no_grad()
     def annotate(self, function: Callable[[Any], Any], batch: TensorDictBase, varies: bool) -> None:

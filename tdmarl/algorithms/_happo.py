@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl.algorithms._mappo import MAPPO
 from tdmarl.masks import acting, blank
@@ -35,7 +36,7 @@ class HAPPO(MAPPO):
     def train_on(self, batch: TensorDictBase) -> None:
         turns = [(each, slot) for each in self.tied for slot in range(each.actor.slots)]
         log_factor = torch.zeros(batch.shape, device=batch.device)
-        for number in torch.randperm(len(turns), device="cpu").tolist():
+        for number in ranks.by_first(torch.randperm(len(turns), device="cpu").tolist):
             owner, slot = turns[number]
             factor = log_factor.clamp(max=_MOST_LOG_FACTOR).exp()
             with contextlib.ExitStack() as stack:

@@ -6,6 +6,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from tdmarl import _ranks as ranks
 from tdmarl.algorithms._algorithm import Algorithm
 from tdmarl.algorithms._exploring import Exploring
 from tdmarl.algorithms._option import option
@@ -89,7 +90,7 @@ class OffPolicyAlgorithm(Algorithm):
     def update(self, batch: TensorDictBase) -> Mapping[str, Any]:
         self.clear_metrics()
         if self.owns_replay:
-            steps_before = len(self.replay)
+            steps_before = ranks.totals([len(self.replay)])[0]
             self.replay.extend(batch)
             self.collected(batch, steps_before)
 
@@ -107,7 +108,7 @@ class OffPolicyAlgorithm(Algorithm):
     def collected(self, batch: TensorDictBase, steps_before: int) -> None:
         """Count a batch that has gone into the replay after `steps_before` env steps."""
         if steps_before >= self.warmup:
-            agents = AgentCounts.of(batch, self.tied.groups)
+            agents = AgentCounts.of(batch, self.tied.groups).over_ranks()
             for each in self.tied:
                 each.steps_after_warmup += agents.acting[each.group]
                 each.batches_after_warmup += 1
@@ -115,7 +116,8 @@ class OffPolicyAlgorithm(Algorithm):
 
     def is_update_owed(self) -> bool:
         """Whether the tied groups have earned one more minibatch of the usual size."""
-        if not (per_row := self.replay.agents_per_row(self.tied.groups)):
+        rows, agent_steps = ranks.totals(self.replay.totals(self.tied.groups))
+        if not (per_row := agent_steps / max(1, rows)):
             return False
         if self.updates_per_batch is not None or self.replay_ratio is None:
             made = max(each.updates for each in self.tied)
@@ -127,14 +129,18 @@ class OffPolicyAlgorithm(Algorithm):
     def sample(self) -> tuple[TensorDictBase, AgentCounts]:
         """`[windows, time]` from the replay, after their burn-in, and the agents in them."""
         length = self.tied.sequence_length
+        held = self.replay.totals(self.tied.groups)[self.unit == "agent_steps"]
+        size = round(self.minibatch * held / max(1, *ranks.totals([held])))  # this rank's part
         windows, agents = self.replay.sample_and_count(
-            self.minibatch,
+            max(1, size),
             self.tied.groups,
-            unit=self.unit,
+            unit=self.unit if held or ranks.size() == 1 else "env_steps",
             n_steps=max(each.n_steps for each in self.tied),
             sequence_length=length or 1,
             burn_in=self.burn_in if length else 0,
-            lean=all(each.lean for each in self.tied) and not self.is_compiled,
+            lean=all(each.lean for each in self.tied)
+            and not self.is_compiled
+            and ranks.size() == 1,
         )
         self.expect_minibatches(len(windows), varies=(length or 1) > 1 or self.unit != "env_steps")
         if not length:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from tensordict import TensorDictBase
 
+from tdmarl import _ranks as ranks
 from tdmarl.algorithms._algorithm import Algorithm
 from tdmarl.algorithms._option import option
 from tdmarl.data import Minibatch, MinibatchSampler, lean_rows
@@ -64,5 +65,5 @@ class OnPolicyAlgorithm(Algorithm):
             self.expect_minibatches(largest, varies=self.unit == "agent_steps")
             for each in self.tied:
                 used = sum(minibatch.agents.acting[each.group] for minibatch in minibatches)
-                each.dropped_steps += sampler.agents.acting[each.group] - used
+                each.dropped_steps += ranks.totals([sampler.agents.acting[each.group] - used])[0]
             yield from minibatches

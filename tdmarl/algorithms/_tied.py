@@ -102,7 +102,7 @@ class TiedGroups:
         return memo["distributions"][group]
 
     def step(self, minibatch: TensorDictBase, agents: AgentCounts | None) -> Step:
-        counts = agents or AgentCounts.of(minibatch, self.groups)
+        counts = (agents or AgentCounts.of(minibatch, self.groups)).over_ranks()
         active = tuple(group for group in self.groups if counts.acting[group])
         # A group that isn't there takes no step: momentum alone would move its weights.
         moved = {g for own in active for g in self._shares[own]}

@@ -1,25 +1,23 @@
 """Choosing the subcommand, and reporting bad input."""
 
+import ast
 import contextlib
+import importlib
+import importlib.resources
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
 import tdmarl
-from tdmarl.cli import _check, _crossplay, _eval, _export, _plan, _plot, _report, _sweep, _train
-from tdmarl.errors import UsageError, chosen
+from tdmarl.errors import RankError, UsageError, chosen
 
-_COMMANDS = {
-    "train": _train,
-    "sweep": _sweep,
-    "plan": _plan,
-    "check": _check,
-    "eval": _eval,
-    "crossplay": _crossplay,
-    "plot": _plot,
-    "report": _report,
-    "export": _export,
-}
+_COMMANDS = "train", "sweep", "plan", "check", "eval", "crossplay", "plot", "report", "export"
+
+
+def _summary(command: str) -> str | None:
+    """Its module's docstring. To import that would take seconds, for torch."""
+    source = importlib.resources.files("tdmarl.cli") / f"_{command}.py"
+    return ast.get_docstring(ast.parse(source.read_bytes()))
 
 
 @contextlib.contextmanager
@@ -51,17 +49,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
         print("usage: tdmarl COMMAND [options]    (tdmarl COMMAND --help lists them)\n")
-        for name, module in _COMMANDS.items():
-            print(f"  {name:<9} {module.__doc__}")
+        for name in _COMMANDS:
+            print(f"  {name:<9} {_summary(name)}")
         return 0
     if command == "--version":
         print(f"tdmarl {tdmarl.__version__}")
         return 0
     try:
         with _one_line_warnings(), _explaining_memory():
-            return _COMMANDS[chosen("command", command, _COMMANDS)].run(arguments)
-    except UsageError as error:
+            name = chosen("command", command, _COMMANDS)
+            return importlib.import_module(f"tdmarl.cli._{name}").run(arguments)
+    except (UsageError, RankError) as error:
         print("tdmarl: error:", *str(error).splitlines(), file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130

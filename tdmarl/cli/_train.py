@@ -1,9 +1,11 @@
 """Train a team in a new run folder, or continue a run."""
 
+import contextlib
 import shlex
 from pathlib import Path
 from typing import Any
 
+from tdmarl import _ranks as ranks
 from tdmarl.cli._options import parse_run
 from tdmarl.config import Config, Parser, dump_config
 from tdmarl.errors import UsageError
@@ -28,6 +30,11 @@ def _parse(arguments: list[str]) -> tuple[Config, list[Any]]:
 
 
 def run(arguments: list[str]) -> int:
+    with ranks.joined() if ranks.is_launched() else contextlib.nullcontext():
+        return _train(arguments)
+
+
+def _train(arguments: list[str]) -> int:
     for i, word in enumerate(arguments):
         flag, equals, value = word.partition("=")
         if flag == "--resume" and (path := value if equals else "".join(arguments[i + 1 : i + 2])):
@@ -39,11 +46,14 @@ def run(arguments: list[str]) -> int:
         raise UsageError("--vectorize trains several seeds at once; add --seeds '[0,1,2]'")
     if seeds is None:
         return _report(train(config, out), out)
-    create_seeds(config, out, seeds, vectorize=bool(vectorize))
+    if vectorize and ranks.size() > 1:
+        raise UsageError("vectorised seeds train in one process; leave out --vectorize or torchrun")
+    ranks.by_first(lambda: create_seeds(config, out, seeds, vectorize=bool(vectorize)))
     return _resume(out, [])
 
 
-def _resume(path: str, arguments: list[str]) -> int:
+def _to_resume(path: str, arguments: list[str]) -> tuple[list[RunFolder], dict[str, Any], bool]:
+    """The runs, the options that change, and whether they train as one program."""
     whole, changes = RunFolder.holding(path), dict[str, Any]()
     for folder in (folders := whole.seeds()):
         before = folder.read_config()
@@ -51,7 +61,13 @@ def _resume(path: str, arguments: list[str]) -> int:
         if out and Path(out).expanduser().resolve() != Path(path).expanduser().resolve():
             raise UsageError("a run continues in its own folder; leave --out out")
         changes |= {name: new for name, new in vars(config).items() if new != getattr(before, name)}
-    if folders != [whole] and (whole.vectorized.exists() if vectorize is None else vectorize):
+    vectorize = whole.vectorized.exists() if vectorize is None else vectorize
+    return folders, changes, folders != [whole] and vectorize
+
+
+def _resume(path: str, arguments: list[str]) -> int:
+    folders, changes, vectorize = ranks.by_first(lambda: _to_resume(path, arguments))
+    if vectorize and ranks.size() == 1:
         results = train_seeds(path, **changes)
         return max(1 if isinstance(x, str) else _report(x, run, path) for run, x in results.items())
     for folder in folders:
@@ -64,9 +80,10 @@ def _resume(path: str, arguments: list[str]) -> int:
 def _report(last: dict[str, Any], folder: str | Path, whole: str | Path | None = None) -> int:
     paused = was_paused(last)
     step = "continue: tdmarl train --resume" if paused else "evaluate: tdmarl eval"
-    print(
-        f"{'Stopped' if paused else 'Finished'} after {last['env_steps']:,} env steps "
-        f"({last.get('stop_reason', 'env_steps')}). To {step} "
-        + shlex.quote(str((paused and whole) or folder))
-    )
+    if ranks.rank() == 0:
+        print(
+            f"{'Stopped' if paused else 'Finished'} after {last['env_steps']:,} env steps "
+            f"({last.get('stop_reason', 'env_steps')}). To {step} "
+            + shlex.quote(str((paused and whole) or folder))
+        )
     return 130 if paused else 0

@@ -1,6 +1,7 @@
 """What collectors share: filling a budget, and saying which env and episode a row is from."""
 
 import abc
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,11 +12,13 @@ from torch import nn
 from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._utils import ENV_IDS, env_state, load_env_state, note, pack, to_device, unpack
 from tdmarl.collectors._budget import Budget, Quota, quotas
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import groups_in
+from tdmarl.transforms import shared_by_ranks
 
 ALL = slice(None)
 
@@ -62,7 +65,8 @@ class BudgetCollector(BaseCollector):
         )
         fixed = {group for part in parts for group in getattr(part, "fixed_groups", ())}
         slots = {group: spec[group].shape[-1] for group in groups_in(spec) if group not in fixed}
-        self.quotas = quotas(budget, slots, envs)
+        (self.all_envs,) = ranks.totals([envs])  # budgets count over all ranks
+        self.quotas = quotas(budget, slots, self.all_envs)
         # Masks are only read if the budget depends on them.
         self._counted = slots if budget.unit == "agent_steps" or budget.min_per_group else ()
         self.frames_per_batch = envs * max(1, min(q.steps_left() for q in self.quotas))
@@ -81,7 +85,7 @@ class BudgetCollector(BaseCollector):
         """Add this many steps of all envs to the batch; or with `None`, the budget's episodes."""
 
     def _steps_for(self, frames: int) -> int:
-        return -(-int(frames) // self.num_envs)
+        return -(-int(frames) // self.all_envs)
 
     def _steps_to_go(self) -> float:
         return (
@@ -94,7 +98,8 @@ class BudgetCollector(BaseCollector):
                 self.pre_collect_hook()
             before = self._frames, [quota.state_dict() for quota in self.quotas]
             try:
-                batch, self.failed = self._collect(), False
+                with shared_by_ranks(self.env.modules(), self.env.device):
+                    batch, self.failed = self._collect(), False
             except BaseException:  # a checkpoint may follow, and the rows so far are lost
                 self._frames, self.failed = before[0], True
                 for quota, state in zip(self.quotas, before[1], strict=True):
@@ -110,12 +115,19 @@ class BudgetCollector(BaseCollector):
             room = self._steps_for(min(quota.check_limit() for quota in self.quotas))
             # No quota can fill up in fewer steps, so there is no need to count sooner.
             steps = min(*(quota.steps_left() for quota in self.quotas), room, self._steps_to_go())
+            steps = 1 if self.budget.until_episode_end and ranks.size() > 1 else steps
             by_episodes = self.budget.unit == "episodes"
             added = self._play(None if by_episodes else int(steps))
             full = self._add(added, self.quotas[0].size * by_episodes)
 
     def _add(self, added: Round, episodes: int) -> bool:
         """Returns whether a quota is full. That one starts again."""
+        if ranks.size() > 1:
+            each = ranks.gathered(added)
+            agent_steps = sum((Counter(x.agent_steps) for x in each), Counter[str]())
+            added = Round(
+                sum(x.env_steps for x in each), agent_steps, any(x.cut_short for x in each)
+            )
         self._frames += added.env_steps
         for quota in self.quotas:
             quota.add(added.env_steps, episodes, added.agent_steps)

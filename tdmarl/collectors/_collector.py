@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._compile import (
     Compiled,
@@ -277,8 +278,8 @@ class Collector(BudgetCollector):
     def _play_episodes(self) -> None:
         """Every episode that starts is finished, so that short ones aren't favoured."""
         quota, taken = self.quotas[0], 0
-        active = np.arange(self.num_envs) < quota.size
-        unstarted, self._current = quota.size - active.sum(), self.env.reset()
+        active = np.arange(self.num_envs) < (episodes := ranks.share(quota.size))
+        unstarted, self._current = episodes - active.sum(), self.env.reset()
         while active.any():
             quota.check_limit(taken)
             steps = to_device(active.copy(), self._episodes.device)

@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._utils import Pending, env_ids, pack, reading_of, recall, remember
 from tdmarl.data import fixed_slots
@@ -76,11 +77,8 @@ class EpisodeTracker:
         The result gives the number of the episodes that end in it, and the mean of each entry.
         """
         done, columns = self._columns(batch)
-        sums = Pending(
-            blank(torch.stack([x.double() for x in (done, *columns.values())], -1), done).sum(
-                (0, 1)
-            )
-        )
+        table = torch.stack([x.double() for x in (done, *columns.values())], -1)
+        sums = Pending(ranks.summed(blank(table, done).sum((0, 1))))
 
         def result() -> tuple[int, dict[Any, float]]:
             count, *totals = sums.get().tolist()

@@ -13,6 +13,7 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import EnvBase, ExplorationType
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._compile import Speed
 from tdmarl._utils import derived_seed, load_env_state, or_random, pack
@@ -111,10 +112,10 @@ class WorkerCollector(BudgetCollector):
 
     def _budgets_for(self, sizes: tuple[int, ...]) -> list[Budget]:
         """In sync, a worker plays what it is told to, and this only sizes its storage."""
-        quota = self.quotas[0]
+        size = ranks.share((quota := self.quotas[0]).size)
         if not self._workers.sync:
-            return [dataclasses.replace(self.budget, size=quota.size or None)] * len(sizes)
-        shares = _shares(quota.size, len(sizes))
+            return [dataclasses.replace(self.budget, size=size or None)] * len(sizes)
+        shares = _shares(size, len(sizes))
         return [
             dataclasses.replace(self.budget, size=n or None, max_env_steps=quota.limit)
             for n in shares
@@ -204,7 +205,7 @@ class WorkerCollector(BudgetCollector):
         rows, version = self._receive(fragment), self._has[number]
         by_episodes = self.budget.unit == "episodes"
         if not by_episodes and self.total_frames >= 0:
-            rows = rows[:, : -((self._frames - self.total_frames) // len(rows))]
+            rows = rows[:, : -((self._frames - self.total_frames) // (len(rows) * ranks.size()))]
         ended = self.budget.until_episode_end and bool(rows.get((keys.NEXT, keys.DONE)).any())
         self._add(Round(*count(rows, self._counted), ended), self.quotas[0].size * by_episodes)
         self._lag = self.version - version
@@ -234,6 +235,8 @@ class WorkerCollector(BudgetCollector):
     def _receive(self, fragment: Fragment) -> TensorDictBase:
         for normalizer, news in zip(normalizers(self.env), fragment.statistics, strict=True):
             normalizer.moments.merge(news)
+            if normalizer.unreported is not None:  # to the other ranks
+                normalizer.unreported.merge(news)
         own = [normalizer.get_extra_state() for normalizer in normalizers(self.env)]
         if fragment.env_state:  # so that checkpoints and evaluations have stock statistics too
             load_env_state(self.env, fragment.env_state, episodes=False)

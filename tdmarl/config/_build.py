@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from torchrl.envs import EnvBase, Transform
 
+from tdmarl import _ranks as ranks
 from tdmarl._utils import check_arguments, construct, load_plugin, takes
 from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm
 from tdmarl.comm_models import SuperAgent
@@ -32,9 +33,10 @@ _T = TypeVar("_T")
 
 
 def env_count(config: Config) -> int:
-    """How many envs step together, unless the source fixes that."""
+    """How many envs step together on this rank, unless the source fixes that."""
     usual = 256 if is_vectorised(config.env) else 16
-    return config.num_envs or max(min(usual, config.batch.size or usual), config.workers)
+    least = max(1, config.workers) * ranks.size()
+    return ranks.share(config.num_envs or max(min(usual, config.batch.size or usual), least))
 
 
 def build_env(config: Config, seed: int, at_most: int | None = None) -> EnvBase:
@@ -136,7 +138,7 @@ def build_algorithms(
     """One for each group that learns. `scratch` is the folder for a memory-mapped replay."""
     options = {group: config.for_group(group) for group in env.group_map}
     replay = Replay(
-        replay_capacity(config),
+        -(-replay_capacity(config) // ranks.size()),
         alpha=config.replay.alpha,
         beta=config.replay.beta,
         beta_end=config.replay.beta_end,

@@ -150,7 +150,8 @@ class Config(Workers, GroupConfig):
     Attributes:
         env: Where the env comes from, such as vmas/navigation or FILE.py:CALLABLE.
         env_kwargs: The env's own options, as JSON.
-        num_envs: Envs in all, which workers share. By default 256 for VMAS and tasks, and else 16.
+        num_envs: Envs in all, which workers and ranks share. By default 256 for VMAS and tasks,
+            and else 16.
         groups: The agents of each group, as JSON. By default they follow names and spaces.
         max_agents: The slots of each group, or as JSON by group, for agents that come and go.
         transforms: TorchRL transforms for the env, as a JSON list of entries such as
@@ -174,6 +175,8 @@ class Config(Workers, GroupConfig):
             eval_score against those of eval.against, or else rating or learner_return.
         best_mode: Whether its highest or its lowest value is the best.
         checkpoint_seconds: The time between checkpoints; 0 writes one after every iteration.
+        rank_timeout: Under torchrun, the run ends if a rank keeps the others waiting for this many
+            seconds.
         seed: Seeds the envs, the weights and the exploration.
         device: Where envs, models and data live: cpu, cuda or cuda:N.
         compile: Compile the env's step, the policy's, the advantages and the updates.
@@ -209,6 +212,7 @@ class Config(Workers, GroupConfig):
     best_metric: str | None = None
     best_mode: Literal["max", "min"] = "max"
     checkpoint_seconds: float = 300.0
+    rank_timeout: float = 300.0
     seed: int = 0
     device: str = "cpu"
     compile: bool = False
@@ -233,6 +237,7 @@ class Config(Workers, GroupConfig):
             check_range("max_agents", checked_type("max_agents", number, Count | None), 1)
         check_range("seed", self.seed, 0, MAX_SEED)
         check_range("checkpoint_seconds", self.checkpoint_seconds, 0)
+        check_range("rank_timeout", self.rank_timeout, 0.001, 10**9)
         check_range("clip_reward", self.clip_reward, 0)
         for name in _ENV_OPTIONS:
             if name in self.env_kwargs or name in self.eval.env_kwargs:

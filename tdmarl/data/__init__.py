@@ -2,6 +2,7 @@
 
 from tdmarl.data._counts import AgentCounts
 from tdmarl.data._counts import count as count
+from tdmarl.data._counts import count_over_ranks as count_over_ranks
 from tdmarl.data._counts import fixed_slots as fixed_slots
 from tdmarl.data._counts import is_full as is_full
 from tdmarl.data._counts import mark_idle as mark_idle

@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._utils import note, noted
 from tdmarl.masks import acting, blank, flag, groups_in, present
@@ -23,6 +24,11 @@ class AgentCounts(NamedTuple):
     def of(cls, rows: TensorDictBase, groups: Sequence[str]) -> Self:
         """In at most one read of the device."""
         return cls.from_tally(_totals(rows, groups), groups)
+
+    def over_ranks(self) -> "AgentCounts":
+        """The sums over all ranks of a distributed run."""
+        totals = ranks.totals([0, *self.acting.values(), *self.present.values()])
+        return self.from_tally(totals, list(self.acting))
 
     @classmethod
     def from_tally(cls, totals: Sequence[int], groups: Sequence[str]) -> Self:
@@ -61,6 +67,13 @@ def count(batch: TensorDictBase, groups: Iterable[str]) -> tuple[int, dict[str, 
     """Env steps, and valid agent steps by group, in at most one read of the device."""
     totals = _totals(batch, names := list(groups))
     return totals[0], AgentCounts.from_tally(totals, names).acting
+
+
+def count_over_ranks(batch: TensorDictBase) -> tuple[int, dict[str, int]]:
+    """`count` for all groups, summed over the ranks of a distributed run."""
+    steps, by_group = count(batch, groups_in(batch))
+    steps, *agent_steps = ranks.totals([steps, *by_group.values()])
+    return steps, dict(zip(by_group, agent_steps, strict=True))
 
 
 def _totals(rows: TensorDictBase, groups: Sequence[str]) -> list[int]:

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._utils import to_device
-from tdmarl.data._counts import AgentCounts, is_full, tally, with_gaps
+from tdmarl.data._counts import AgentCounts, is_full, mark_idle, tally, with_gaps
 from tdmarl.data._joining import padded
 from tdmarl.data._split import REMAINDERS, partition
 from tdmarl.errors import UsageError, check_choice, check_range
@@ -105,6 +107,8 @@ class MinibatchSampler:
         check_choice("remainder", remainder, REMAINDERS)
         columns = slice(1) if unit == "env_steps" else slice(1, 1 + len(self._groups))
         parts = partition(self._counts[:, columns].sum(-1), size, remainder, unit)
+        if ranks.size() > 1:
+            return [self._with_a_row(np.sort(part)) for part in parts]
         # Rows are gathered faster in the order of their memory.
         order = np.concatenate([np.sort(part) for part in parts])
         if not (sizes := [len(part) for part in parts if len(part)]):
@@ -117,8 +121,17 @@ class MinibatchSampler:
             for index, each in zip(indices, totals, strict=True)
         ]
 
+    def _with_a_row(self, part: np.ndarray) -> Minibatch:
+        """A rank with nothing to add still takes part in the step."""
+        indices = to_device(self._real[part] if len(part) else np.zeros(1, int), self._device)
+        totals = self._counts[part].sum(0).tolist()
+        return Minibatch(indices, totals[0], AgentCounts.from_tally(totals, self._groups))
+
     def take(self, minibatch: Minibatch) -> TensorDictBase:
-        return take(self.items, minibatch.indices)
+        rows = take(self.items, minibatch.indices)
+        if not minibatch.env_steps:
+            mark_idle(rows, ~torch.zeros_like(flag(rows, keys.IDLE)))
+        return rows
 
 
 def lean_rows(batch: TensorDictBase, *, keep_masks: bool = False) -> TensorDictBase:
@@ -130,6 +143,7 @@ def lean_rows(batch: TensorDictBase, *, keep_masks: bool = False) -> TensorDictB
     groups = groups_in(batch)
     masks = [(group, acting(batch.get(group))) for group in groups]
     gaps = {g for g, mask in masks if not is_full(mask)} if keep_masks else with_gaps(masks)
+    gaps = set(groups) if ranks.size() > 1 else gaps  # all ranks' losses must go the same way
     needless = [(g, key) for g in groups if g not in gaps for key in (keys.ALIVE, keys.MASK)]
     return batch.exclude(
         keys.NEXT, "collector", *needless, *((g, keys.NEXT_MEMORY) for g in groups)

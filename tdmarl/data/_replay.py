@@ -137,19 +137,58 @@ class Replay:
         self._rows = self.buffer.storage[:]
         self._lean_rows = self._rows.exclude(*_needless(self._complete))
 
+    @property
+    def written(self) -> int:
+        """The rows so far, also those that newer ones have replaced."""
+        return 0 if self.buffer is None else self._ring.written
+
     def state_dict(self) -> dict[str, Any]:
         """On the CPU, the rows in it are the replay's own, not a copy."""
         if self.buffer is None:
             return {}
+        return self._state(self._ring.state()) | {"rows": pack(self._rows, copy=False)}
+
+    def state_without_rows(self) -> dict[str, Any]:
+        """To load it, add `"segments"`: a list of `rows_since` that covers all rows."""
+        return self._state(self._ring.state_without_rows())
+
+    def rows_since(self, written: int) -> dict[str, Any]:
+        """A copy of the rows that have come since `written` had that value."""
+        first = max(written, self.written - len(self))
+        places = np.arange(first, self.written) % self.capacity
+        rows = take(self._rows, to_device(places, self._rows.device))
+        return {
+            "first": first,
+            "rows": pack(rows, copy=False),
+            "ring": pack(self._ring.part(places)),
+        }
+
+    def _state(self, ring: tuple) -> dict[str, Any]:
+        assert self.buffer is not None
         self._apply_priorities()
         weights = {groups: tree.weights[: len(self)] for groups, tree in self._trees.items()}
         notes = self._complete, self._waits, self._longest_wait, self._highest
         return {
             "layout": (self._envs, self._groups, self.capacity),
             "writer": self.buffer.writer.state_dict(),
-            "rows": pack(self._rows, copy=False),
-            "index": pack((self._ring.state(), weights, notes)),
+            "index": pack((ring, weights, notes)),
         }
+
+    def _load_segments(self, segments: Sequence[Mapping[str, Any]], ring: tuple) -> None:
+        oldest, pieces = max(0, ring[0] - self.capacity), []
+        for segment in segments:
+            first, rows = segment["first"], unpack(segment["rows"], None, copy=False)
+            start, end = max(first, oldest), first + len(rows)
+            turn = min(end, (start // self.capacity + 1) * self.capacity)
+            for low, high in (start, turn), (turn, end):
+                parts = (
+                    x[low - first : high - first] for x in (rows, *unpack(segment["ring"], None))
+                )
+                pieces += [(low % self.capacity, *parts)] if low < high else []
+        _, rows, counts, before = zip(*sorted(pieces, key=lambda piece: piece[0]), strict=True)
+        for piece in rows:
+            self._write(piece)
+        self._ring.load_parts(ring, np.concatenate(counts), np.concatenate(before))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], device: Any = "cpu") -> None:
         """Fill a new replay. `device` is where its samples are to go."""
@@ -160,8 +199,11 @@ class Replay:
         self.capacity = capacity if ring[0] > capacity else max(capacity, self.capacity)
         self._start(envs, groups, torch.device(device))
         self._complete, self._waits, self._longest_wait, highest = notes
-        self._ring.load(ring)
-        self._write(unpack(state_dict["rows"], None, copy=False))
+        if "segments" in state_dict:
+            self._load_segments(state_dict["segments"], ring)
+        else:
+            self._ring.load(ring)
+            self._write(unpack(state_dict["rows"], None, copy=False))
         if self.buffer is not None and self.capacity == capacity:
             self.buffer.writer.load_state_dict(state_dict["writer"])
         self._trees.clear()
@@ -199,7 +241,12 @@ class Replay:
 
     def agents_per_row(self, groups: Sequence[str]) -> float:
         """The mean valid agent steps of `groups` in a stored transition."""
-        return float(self._ring.totals[self._columns(groups)].sum() / max(1, self._ring.totals[0]))
+        rows, agent_steps = self.totals(groups)
+        return agent_steps / max(1, rows)
+
+    def totals(self, groups: Sequence[str]) -> tuple[int, int]:
+        """The transitions that it holds, and the valid agent steps of `groups` in them."""
+        return int(self._ring.totals[0]), int(self._ring.totals[self._columns(groups)].sum())
 
     def _columns(self, groups: Sequence[str]) -> list[int]:
         return [1 + self._groups.index(group) for group in groups]

@@ -51,6 +51,20 @@ class Ring:
     def state(self) -> tuple:
         return self.written, self.counts[: len(self)], self._links[:, : len(self)], self._last
 
+    def part(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What never changes about some rows: their counts, and the rows before them."""
+        return self.counts[places], self._links[0, places]
+
+    def state_without_rows(self) -> tuple:
+        return self.written, self._last
+
+    def load_parts(self, state: tuple, counts: np.ndarray, before: np.ndarray) -> None:
+        """With the `part` of all its places."""
+        self.written, rows = state[0], np.arange(state[0] - len(counts), state[0])
+        after, earlier = np.full(len(rows), -1), before[rows % self.capacity]
+        after[earlier[earlier >= rows[0]] % self.capacity] = rows[earlier >= rows[0]]
+        self.load((state[0], counts, np.stack([before, after]), state[1]))
+
     def load(self, state: tuple) -> None:
         self.written, counts, links, self._last = state
         self.counts[: len(self)], self._links[:, : len(self)] = counts, links

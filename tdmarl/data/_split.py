@@ -6,6 +6,7 @@ import math
 import numpy as np
 import torch
 
+from tdmarl import _ranks as ranks
 from tdmarl.errors import UsageError
 
 REMAINDERS = ("spread", "keep", "drop", "refuse")
@@ -33,14 +34,17 @@ def minibatch_count(total: int, size: int, remainder: str, unit: str) -> int:
 def partition(weights: np.ndarray, size: int, remainder: str, unit: str) -> list[np.ndarray]:
     """One epoch: the shuffled indices of `weights`, in parts that weigh about `size` each.
 
-    Less than one part's worth is never dropped.
+    Less than one part's worth is never dropped. With several ranks, all get as many parts, some of
+    which may be empty, and `size` is their weight together.
     """
     order = torch.randperm(len(weights), device="cpu").numpy()
-    total = int(weights.sum())
-    parts = min(minibatch_count(total, size, remainder, unit), max(1, int((weights > 0).sum())))
+    total, items = ranks.totals([own := int(weights.sum()), int((weights > 0).sum())])
+    parts = min(minibatch_count(total, size, remainder, unit), max(1, items))
     if remainder in ("keep", "drop") and total > size and total % size:
         # Cut off before balancing, which would choose the remainder by weight.
-        cut = np.searchsorted(weights[order].cumsum(), total - total % size, side="right")
+        cut = np.searchsorted(
+            weights[order].cumsum(), own * (total - total % size) // total, side="right"
+        )
         cut, keep = cut or np.intp(1), remainder == "keep"
         return _balance(order[:cut], weights, max(1, parts - keep)) + [order[cut:]] * keep
     return _balance(order, weights, parts)

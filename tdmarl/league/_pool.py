@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._compile import is_tracing
 from tdmarl._utils import reads_are_free
@@ -148,6 +149,8 @@ class OpponentPool(nn.Module):
             batch.get(key).T[ends].cpu().numpy() for key in (keys.SEAT, keys.OPPONENT)
         )
         score = (episodes["wins"] + episodes["draws"] / 2).cpu().numpy()
+        each = zip(*ranks.gathered((seat, opponent, score)), strict=True)
+        seat, opponent, score = map(np.concatenate, each)
         surprise = score - expected_score(self.rating - np.array(self.ratings)[opponent])
         self.rating += _RATING_STEP * float(surprise.sum()) / (len(score) + _RATING_GAMES)
         self._record *= _MEMORY_OF_SCORES

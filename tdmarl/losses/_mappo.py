@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from torchrl.modules import ValueNorm
 from torchrl.objectives import LossModule
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._compile import is_off
 from tdmarl.comm_models import Critic
@@ -189,7 +190,7 @@ class MAPPOLoss(LossModule):
         """
         check_choice("group", self.group, groups_in(batch))
         there = present(batch.get(self.group))
-        if self._values_started or (there is not None and not there.any()):
+        if self._values_started or not any(ranks.gathered(there is None or bool(there.any()))):
             return
         self._values_started, few = True, batch[..., :2]
         with torch.autocast(next(iter(batch.values(True, True))).device.type, enabled=False):
@@ -266,13 +267,10 @@ class MAPPOLoss(LossModule):
         agents = batch.get(self.group)
         if (norm := getattr(self.team_critic_network, "value_norm", None)) is not None:
             target = agents.get(keys.TEAM_VALUE_TARGET)[..., 0, :]
-            norm.update(
-                target[~flag(batch, keys.IDLE)] if keys.IDLE in batch else target.reshape(-1, 1)
-            )
+            _add_targets(norm, target[~flag(batch, keys.IDLE)] if keys.IDLE in batch else target)
         if self.value_norm is not None:
             target, mask = batch.get(self.tensor_keys.value_target), acting(agents)
-            if (samples := target if is_full(mask) else target[mask]).numel():
-                self.value_norm.update(samples.reshape(-1, 1))
+            _add_targets(self.value_norm, target if is_full(mask) else target[mask])
 
     def _team_steps(self, batch: TensorDictBase) -> _Steps:
         done, terminated = (
@@ -364,6 +362,17 @@ class MAPPOLoss(LossModule):
     def _value(self, tensordict: TensorDictBase) -> Tensor:
         outputs = self.critic_network(inputs_for(tensordict, self.critic_network))
         return read(outputs, self.tensor_keys.value).squeeze(-1)
+
+
+def _add_targets(norm: ValueNorm, targets: Tensor) -> None:
+    if ranks.size() > 1:  # two numbers with the mean and the variance of all ranks' targets
+        own = targets.double()
+        count, *sums = ranks.summed(torch.stack([(own**power).sum() for power in range(3)]))
+        mean, square = (x / count for x in sums)
+        spread = (square - mean**2).clamp(min=0).sqrt()
+        targets = torch.stack([mean - spread, mean + spread])[: 2 * bool(count)].to(targets.dtype)
+    if targets.numel():
+        norm.update(targets.reshape(-1, 1))
 
 
 def _entropy(dist: Distribution) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torchrl.objectives.utils import distance_loss
 
+from tdmarl import _ranks as ranks
 from tdmarl.masks import blank
 
 
@@ -13,6 +14,9 @@ def standardize(advantage: Tensor, mask: Tensor | None, *, per_slot: bool) -> Te
     A slot with a single sample has no spread of its own, and takes the group's statistics.
     """
     flat = advantage.reshape(-1, advantage.shape[-1])
+    if ranks.is_pooling():
+        mask = torch.ones_like(flat, dtype=torch.bool) if mask is None else mask.reshape(flat.shape)
+        return _standardize_over_ranks(flat, mask, per_slot).view_as(advantage)
     if mask is None:
         return _standardize(flat, None, per_slot and len(flat) > 1).view_as(advantage)
     mask = mask.reshape(flat.shape)
@@ -28,6 +32,15 @@ def _standardize(values: Tensor, mask: Tensor | None, per_slot: bool) -> Tensor:
     centred = blank(values - blank(values, mask).sum(dims) / count.clamp(min=1), mask)
     variance = centred.square().sum(dims) / (count - 1).clamp(min=1)
     return centred / variance.sqrt().clamp(min=1e-6)
+
+
+def _standardize_over_ranks(values: Tensor, mask: Tensor, per_slot: bool) -> Tensor:
+    own = blank(values, mask).double()
+    sums = ranks.pooled(torch.stack([mask.sum(0), own.sum(0), own.square().sum(0)]))
+    count, total, squares = sums.where((sums[0] > 1) & per_slot, sums.sum(1, keepdim=True))
+    mean = total / count.clamp(min=1)
+    variance = (squares - mean * total).clamp(min=0) / (count - 1).clamp(min=1)
+    return blank((own - mean) / variance.sqrt().clamp(min=1e-6), mask).to(values.dtype)
 
 
 def clipped_gain(ratio: Tensor, advantage: Tensor, epsilon: float) -> Tensor:

@@ -12,9 +12,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._utils import env_ids, pack, recall, remember
-from tdmarl.masks import blank, flag, life_ends, living, masked_mean
+from tdmarl.masks import blank, flag, life_ends, living
 
 
 class Horizon(nn.Module):
@@ -50,9 +51,10 @@ class Horizon(nn.Module):
         ages = time + 1 - torch.where(flag(agents, keys.IS_INIT), time, -before).cummax(-2).values
         self._ages = remember(self._ages, ids, ages[..., -1:, :])  # type: ignore[assignment]
         reward = following.get((self.group, keys.REWARD)).reshape(agents.shape)
-        self.first_reward += blank(masked_mean(reward, there), self.longest == 0)
-        self.shortest.clamp_(max=ages.where(terminated & there, self.shortest).amin())
-        self.longest.clamp_(min=blank(ages + ~terminated, there).amax())
+        total, count = ranks.summed(torch.stack([blank(reward, there).sum(), there.sum()]))
+        self.first_reward += blank(total / count.clamp(min=1), self.longest == 0)
+        self.shortest.clamp_(max=-ranks.highest(-ages.where(terminated & there, self.shortest)))
+        self.longest.clamp_(min=ranks.highest(blank(ages + ~terminated, there)))
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"ages": pack(self._ages)}
@@ -84,7 +86,9 @@ class RewardScale(nn.Module):
         """Update `horizon` first."""
         reward, ends = reward.double(), terminated.double()
         terms = torch.ones_like(reward), reward, reward.square(), ends, ends * reward
-        self.sums += blank(torch.stack(terms, -1), mask).reshape(-1, len(terms)).sum(0)
+        self.sums += ranks.summed(
+            blank(torch.stack(terms, -1), mask).reshape(-1, len(terms)).sum(0)
+        )
         mean, square, share, at_ends = (self.sums[1:] / self.sums[0].clamp(min=1)).unbind()
         level = mean / (1 - gamma * (1 - share)).clamp(min=1e-12)
         per_end = blank(gamma * level, ~self.horizon.is_fixed())

@@ -56,7 +56,7 @@ class Windows(NamedTuple):
 
     def mean(self, values: Tensor, mask: Tensor) -> Tensor:
         """The weighted mean of `values` where `mask` holds."""
-        return (blank(values, mask) * self.weight).sum() / mask.sum().clamp(min=1)
+        return masked_mean(blank(values, mask) * self.weight, mask)
 
 
 class TDLoss(LossModule):

@@ -5,12 +5,14 @@ many of them far from the end of a batch or an episode, and few close to it. So 
 that late-looking states are better, and the policy chases those in place of the reward.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from tdmarl import _ranks as ranks
 from tdmarl.masks import blank, masked_mean
 
 _TOLERANCE = 0.01
@@ -33,8 +35,10 @@ def missing_level(
         >>> round(missing_level(zero - 2, zero, zero, no, None, gamma=0.9))
         -20
     """
-    error = masked_mean(reward + gamma * blank(next_value, ~terminated) - value, mask)
-    level = float(error / masked_mean(1 - gamma * (~terminated).double(), mask))
+    with ranks.pooling(ranks.summed) if ranks.size() > 1 else contextlib.nullcontext():
+        error = masked_mean(reward + gamma * blank(next_value, ~terminated) - value, mask)
+        leak = masked_mean(1 - gamma * (~terminated).double(), mask)
+    level = float(ranks.summed(error) / ranks.summed(leak))
     return level if math.isfinite(level) else 0.0
 
 
@@ -57,5 +61,6 @@ def shift_values(critic: nn.Module, values: Callable[[], Tensor], amount: float)
             old = bias.clone()
             bias.add_(amount * slope / slope.square().sum())
             if ((values() - before - amount).abs() <= _TOLERANCE * abs(amount)).all():
-                return
+                break
             bias.copy_(old)
+    ranks.copy_from_first(biases)  # each has tried rows of its own

@@ -63,10 +63,23 @@ class _Program(nn.Module):
         return outputs
 
 
-def export_run(path: str | Path, out: str | Path) -> dict[str, str]:
+def export_run(path: str | Path, out: str | Path, *, sample: bool = False) -> dict[str, str]:
     """Write a run's policy to the `.pt2` file `out`. Returns its inputs' dtypes and shapes.
 
-    The program takes the likeliest actions, for any number of envs. `docs/runs.md` has an example.
+    The program runs for any number of envs. `docs/runs.md` shows how to call it.
+
+    Args:
+        path: the run folder; or its `best` folder, or one of its checkpoints.
+        out: the file to write.
+        sample: it draws actions, from torch's global generator, instead of taking the likeliest.
+
+    Examples:
+        >>> import tempfile
+        >>> from tdmarl.trainers import Config, train
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     _ = train(Config(env="tdmarl/two_step", frames=512, progress=False), out)
+        ...     export_run(out, f"{out}/policy.pt2", sample=True)["agents.observation"]
+        'float32 [envs, slots, 5]'
     """
     file = checked_output(out, (".pt2",))
     env, policy = load_run(path, num_envs=_ENVS)
@@ -74,7 +87,9 @@ def export_run(path: str | Path, out: str | Path) -> dict[str, str]:
     with contextlib.closing(env), torch.no_grad():
         normalizers = _normalizers(env)
         row = env.reset()[[0] * _ENVS]
-        with set_exploration_type(ExplorationType.DETERMINISTIC):
+        with set_exploration_type(
+            ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
+        ):
             module = _Program(policy.requires_grad_(False).eval(), normalizers, row)
             envs, shapes = Dim("envs"), {}
             for number, (group, actor) in enumerate(policy.actors.items()):

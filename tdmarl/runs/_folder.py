@@ -17,6 +17,7 @@ import tdmarl
 from tdmarl.config import Config, dump_config, read_config
 from tdmarl.errors import UsageError
 from tdmarl.runs._checkpoints import Checkpoints
+from tdmarl.runs._segments import Segments
 
 FORMAT_VERSION = 2  # it adds options and entries to format 1; `read_config` fills those in
 
@@ -58,6 +59,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(self.path / "checkpoints", keep=2)
         self.best = Checkpoints(self.path / "best", keep=2)
         self.pool = Checkpoints(self.path / "pool", keep=10**6)  # of past selves
+        self.replay = Segments(self.path / "replay")
         self.chosen: Path | None = None
         self._stamp = self.path / "run.json"
 

@@ -18,6 +18,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.envs import EnvBase
 from torchrl.trainers import Trainer, TrainerHookBase
 
+from tdmarl import _ranks as ranks
 from tdmarl.collectors import WORKER_OPTIONS, Collector, WorkerCollector
 from tdmarl.comm_models import Critic, QCritic, SuperAgent
 from tdmarl.config import Config, build_algorithms, entry_factory, env_count, worker_env
@@ -25,7 +26,7 @@ from tdmarl.errors import UsageError
 from tdmarl.runs import check_saveable
 from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
 from tdmarl.trainers._stepper import Stepper, is_ending
-from tdmarl.transforms import ClipReward, NormalizeReward, ShareReward
+from tdmarl.transforms import ClipReward, NormalizeReward, ShareReward, shared_by_ranks
 
 
 def build_stepper(
@@ -100,7 +101,8 @@ class _Rewards:
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         for transform in self._transforms:
             if isinstance(transform, NormalizeReward):
-                transform.update(batch)
+                with shared_by_ranks([transform], self._device):
+                    transform.update(batch)
             batch = transform(batch)
         return batch
 
@@ -175,3 +177,16 @@ def pause_when(trainer: Trainer, cause: Callable[[], str | None]) -> None:
             trainer.request_stop(f"received {name}")
 
     trainer.register_op("post_steps", look)
+
+
+def stop_together(trainer: Trainer) -> None:
+    """If a rule, a hook or a signal stops one rank, all stop. Call this after those are added."""
+
+    def agree(*batch: TensorDictBase) -> Any:
+        own = (trainer._stop_reason or "a hook") if trainer._stop_training else None
+        if reason := next(filter(None, ranks.gathered(own)), None):
+            trainer.request_stop(reason)
+        return next(iter(batch), None)
+
+    for stage in ("batch_process", "post_steps") if ranks.size() > 1 else ():
+        trainer.register_op(stage, agree)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from torchrl.checkpoint import GlobalRNGState
 from torchrl.trainers import Trainer
 
-from tdmarl._utils import copied, derived_seed, pack
+from tdmarl import _ranks as ranks
+from tdmarl._utils import copied, derived_seed, pack, seed_everything
 from tdmarl.comm_models import SuperAgent
 from tdmarl.config import Config, dump_config
 from tdmarl.errors import UsageError
@@ -16,9 +18,16 @@ from tdmarl.trainers._evaluation import BestScore
 from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._stepper import Stepper, is_ending
 
+_STEPPER = "optimization_stepper"
+
 
 class CheckpointHook:
-    """Writes all that the Trainer's hooks hold, after the metrics of an iteration."""
+    """Writes all that the Trainer's hooks hold, after the metrics of an iteration.
+
+    A replay's new rows go into a file of their own, which later checkpoints name too. Such a
+    checkpoint is written beside the training, unless it is the first or the last. Rank 0 writes
+    for all ranks.
+    """
 
     def __init__(
         self,
@@ -35,6 +44,10 @@ class CheckpointHook:
         self._best = BestScore(config)
         self.after_saving: list[Callable[[RunFolder], None]] = []
         self._unsaved: tuple[int, dict[str, Any]] | None = None
+        self._segments: dict[str, int] = {}  # the replay's files, and the row after each one's last
+        self._named_before: set[str] = set()
+        self._writer, self._writing = ThreadPoolExecutor(1), list[Future[None]]()
+        stepper.saves_replay = False
 
     def _weights(self) -> dict[str, Any]:
         losses = {g: each.networks.state_dict() for g, each in self._stepper.algorithms.items()}
@@ -53,33 +66,78 @@ class CheckpointHook:
                 )
         if self._best.is_new_best(latest):
             self._unsaved = latest["env_steps"], copied(self._weights())
+        if all(each.done() for each in self._writing):
+            self.wait()
         due = latest["seconds"] - self._saved_at >= self._config.checkpoint_seconds
         if due or is_ending(self._trainer):
-            self.save()
+            may_lag = self._saved_at >= 0 and not is_ending(self._trainer)
+            self.save(beside=may_lag and self._stepper.replay is not None)
 
     def save_unless_saved(self) -> None:
         if self._metrics.latest.get("seconds", -math.inf) > self._saved_at:
             self.save()
 
-    def save(self) -> None:
-        steps = self._trainer.collected_frames
+    def wait(self) -> None:
+        """For the checkpoint that is being written. Raises what that did."""
+        while self._writing:
+            self._writing.pop().result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _of_this_rank(self, steps: int, losses: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Its state, and its new files of the replay."""
         hooks = {name: hook.state_dict() for name, hook in self._hooks().items()}
-        own = {
-            "env_steps": steps,
-            "config": self._config_text,
-            "best": self._best.state,
-            "random": GlobalRNGState().state_dict(),
-        }
-        parts = self._weights() | {"training": own | {"hooks": hooks}}
+        own: dict[str, Any] = {"hooks": hooks, "random": GlobalRNGState().state_dict()}
+        files = {}
+        if (replay := self._stepper.replay) is not None and len(replay):
+            since = max(self._segments.values(), default=0)
+            if replay.written > since:
+                files[name := f"{steps:012d}-{ranks.rank()}.pt"] = replay.rows_since(since)
+                self._segments[name] = replay.written
+            oldest = replay.written - len(replay)
+            self._segments = {name: end for name, end in self._segments.items() if end > oldest}
+            own |= {"replay": replay.state_without_rows(), "segments": dict(self._segments)}
+        if ranks.rank():  # the rest is the same as rank 0's
+            del hooks[_STEPPER]["learners"]
+            own["losses"] = {
+                group: {name: x for name, x in state.items() if name.endswith("_extra_state")}
+                for group, state in losses.items()
+            }
+        return own, files
+
+    def save(self, *, beside: bool = False) -> None:
+        self.wait()
+        steps, parts = self._trainer.collected_frames, self._weights()
+        each = ranks.to_first(self._of_this_rank(steps, parts["losses"]))
+        best, self._unsaved, self._saved_at = self._unsaved, None, self._metrics.latest["seconds"]
+        if ranks.rank():
+            return
+        first, *others = states = [own for own, _ in each]
+        common = {"env_steps": steps, "config": self._config_text, "best": self._best.state}
+        parts["training"] = first | common | {"other_ranks": others}
+        files = {name: rows for _, own in each for name, rows in own.items()}
+        named = {name for own in states for name in own.get("segments", ())}
+        needed, self._named_before = named | self._named_before, named
+
+        def write(parts: Mapping[str, Any]) -> None:
+            with self._run.writing():
+                if best is not None:
+                    self._run.best.write(best[0], pack(best[1]))
+                self._run.replay.write(files)
+                self._run.checkpoints.write(steps, parts)
+                self._run.replay.keep_only(needed)
+
+        if beside:
+            self._writing.append(self._writer.submit(write, copied(parts)))
+        else:
+            write(parts)
         with self._run.writing():
-            if self._unsaved is not None:
-                self._run.best.write(self._unsaved[0], pack(self._unsaved[1]))
-            self._run.checkpoints.write(steps, parts)
-            for write in self.after_saving:
-                write(self._run)
-        self._saved_at, self._unsaved = self._metrics.latest["seconds"], None
+            for more in self.after_saving:
+                more(self._run)
 
     def load(self, saved: Mapping[str, Any], say: Callable[[str], None]) -> None:
+        """`saved` is this rank's of `for_ranks`."""
         training, collector = saved["training"], self._trainer.collector
         try:
             for group, algorithm in self._stepper.algorithms.items():
@@ -98,13 +156,40 @@ class CheckpointHook:
             saved_lr = algorithm.optimizer.param_groups[0].get("initial_lr", algorithm.lr)
             if saved_lr != self._config.for_group(group).lr:
                 raise UsageError(f"lr was edited in {self._run.config}; set it back to {saved_lr}")
+        if "replay" in training:
+            device = next(self._stepper.losses.parameters()).device
+            self._stepper.replay.load_state_dict(training["replay"] | saved["rows"], device)
+        self._segments, self._named_before = training.get("segments", {}), saved["named"]
         self._trainer.collected_frames = steps = training["env_steps"]
         self._best.state, self._saved_at = training["best"], self._metrics.latest["seconds"]
+        purpose = (steps, ranks.rank()) if ranks.rank() else steps
         if collector.restarted:
-            collector.set_seed(derived_seed(self._config.seed, steps))
+            collector.set_seed(derived_seed(self._config.seed, purpose))
             say("the episodes that were under way couldn't be saved, and start anew")
+        seed_everything(derived_seed(self._config.seed, (purpose, "policy")))
         streams = GlobalRNGState()
         # The GPUs' streams are taken over only if there are as many GPUs in use.
         now, then = streams.state_dict(), training["random"]
         fits = {key: v for key, v in then.items() if key in now and len(v) == len(now[key])}
         streams.load_state_dict(now | fits)
+
+
+def for_ranks(run: RunFolder, saved: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+    """A checkpoint as each of `count` ranks loads it.
+
+    If it had another number, each takes the replay of one of those, and starts new episodes.
+    """
+    first = dict(saved["training"])
+    states = [first, *first.pop("other_ranks", ())]
+    named, found = {name for own in states for name in own.get("segments", ())}, []
+    for number in range(count):
+        own = first | states[number % len(states)]
+        own["hooks"] = hooks = dict(own["hooks"])
+        hooks[_STEPPER] = stepper = first["hooks"][_STEPPER] | hooks[_STEPPER]
+        if count != len(states):
+            hooks["collector"] = hooks["collector"] | {"under_way": None, "workers": {}}
+            stepper["kept"], own["random"] = [[] for _ in stepper["kept"]], {}
+        losses = {g: {**x, **own.get("losses", {}).get(g, {})} for g, x in saved["losses"].items()}
+        rows = {"segments": list(map(run.replay.read, own.get("segments", ())))}
+        found.append({**saved, "training": own, "losses": losses, "rows": rows, "named": named})
+    return found

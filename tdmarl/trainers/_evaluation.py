@@ -8,6 +8,7 @@ from typing import Any
 from torchrl.envs import EnvBase
 from torchrl.trainers import Trainer
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._utils import derived_seed, env_state, own_randomness, reading_of
 from tdmarl.analysis import OUTCOMES, evaluate_both_ways, lineups_against, play_against, prefixed
@@ -24,6 +25,8 @@ _OF_A_MATCH = *OUTCOMES, "score", "games"
 class Evaluation:
     """A source of metrics. It plays the same episodes each time, whatever a curriculum does.
 
+    Of several ranks, the first plays.
+
     Attributes:
         error: what an evaluation raised. The run then stops after this iteration's checkpoint.
     """
@@ -31,9 +34,14 @@ class Evaluation:
     def __init__(self, config: Config, env: EnvBase, policy: SuperAgent, trainer: Trainer) -> None:
         self._options, self._policy, self._trainer = config.eval, policy, trainer
         self._training_env, self._seed = env, derived_seed(config.seed, "evaluation")
-        with own_randomness(self._seed):
-            self.env = build_eval_env(config, self._seed, config.eval.episodes)
-        self._seats = lineups_against(self.env, config, policy, config.eval.against)
+        self.env: Any = None
+
+        def build() -> None:
+            with own_randomness(self._seed):
+                self.env = build_eval_env(config, self._seed, config.eval.episodes)
+            self._seats = lineups_against(self.env, config, policy, config.eval.against)
+
+        ranks.by_first(build)
         self._before = trainer.collected_frames
         self.error: Exception | None = None
 
@@ -44,17 +52,27 @@ class Evaluation:
         paused = (self._trainer._stop_reason or "").startswith("received")
         if not due and (paused or not is_ending(self._trainer)):
             return {}
+        if not (result := ranks.by_first(self._play)) and not is_ending(self._trainer):
+            self._trainer.request_stop("received an error from the evaluation")
+        return {prefixed("eval", name): value for name, value in result.items()}
+
+    def _play(self) -> dict[str, float]:
+        options = self._options
         load_statistics(env_state(self._training_env), self.env)
         fix_curricula(self.env, self._trainer.total_frames)
         how: dict[str, Any] = {"sample": options.sample, "seed": self._seed, "steps": options.steps}
         try:
             result = evaluate_both_ways(self.env, self._policy, options.episodes, **how)
-            result |= _by_opponent(play_against(self.env, self._seats, options.episodes, **how))
+            return result | _by_opponent(
+                play_against(self.env, self._seats, options.episodes, **how)
+            )
         except Exception as error:
-            self.error, result = error, {}
-            if not is_ending(self._trainer):
-                self._trainer.request_stop("received an error from the evaluation")
-        return {prefixed("eval", name): value for name, value in result.items()}
+            self.error = error
+            return {}
+
+    def close(self) -> None:
+        if self.env is not None:
+            self.env.close(raise_if_closed=False)
 
 
 def _by_opponent(results: Mapping[str, Mapping[str, float]]) -> dict[str, float]:

@@ -12,9 +12,9 @@ from tensordict import TensorDictBase
 from torchrl.trainers import Trainer, TrainerHookBase
 from tqdm import tqdm
 
+from tdmarl import _ranks as ranks
 from tdmarl.collectors import EpisodeTracker
-from tdmarl.data import count
-from tdmarl.masks import groups_in
+from tdmarl.data import count_over_ranks
 from tdmarl.trainers._stepper import Stepper, is_ending
 
 
@@ -68,7 +68,7 @@ class Metrics(TrainerHookBase):
         for source in self.sources:
             values |= source()
         now = time.perf_counter()
-        elapsed, self._clock = now - self._clock, now
+        elapsed, self._clock = ranks.gathered(now - self._clock)[0], now
         self._totals["seconds"] += elapsed
         rate = (self._totals["env_steps"] - before) / elapsed
         values = self._totals | {"steps_per_second": rate} | values
@@ -93,7 +93,7 @@ class Metrics(TrainerHookBase):
     def _count(self, batch: TensorDictBase) -> dict[str, float]:
         """Adds the batch to the totals. Returns means over the episodes that ended, or NaN."""
         episodes, means = self._episodes()
-        steps, by_group = count(batch, groups_in(batch))  # groups that don't learn count too
+        steps, by_group = count_over_ranks(batch)  # groups that don't learn count too
         added = {"env_steps": steps, "episodes": episodes}
         added |= {f"{group}/agent_steps": number for group, number in by_group.items()}
         for key, number in added.items():

@@ -10,11 +10,11 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl.trainers import Trainer, TrainerHookBase
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl.collectors import EpisodeTracker
-from tdmarl.data import count
+from tdmarl.data import count_over_ranks
 from tdmarl.errors import check_range
-from tdmarl.masks import groups_in
 from tdmarl.trainers._stepper import is_ending
 
 
@@ -91,12 +91,12 @@ class StopAfter(_StopRule):
         self._clock = time.perf_counter()
 
     def _reason(self, batch: TensorDictBase) -> str | None:
-        steps, by_group = count(batch, groups_in(batch))
+        steps, by_group = count_over_ranks(batch)
         before, self._clock = self._clock, time.perf_counter()
         self._totals.update(
             env_steps=steps,
             agent_steps=sum(by_group.values()),
-            episodes=int(batch.get((keys.NEXT, keys.DONE)).sum()),
+            episodes=int(ranks.summed(batch.get((keys.NEXT, keys.DONE)).sum())),
             seconds=self._clock - before,  # type: ignore[call-overload]
         )
         reached = (unit for unit, limit in self._limits.items() if self._totals[unit] >= limit)
@@ -121,7 +121,8 @@ class _ReturnRule(_StopRule):
         raise NotImplementedError
 
     def _reason(self, batch: TensorDictBase) -> str | None:
-        self._returns.extend(self._tracker(batch)["return"].tolist())
+        for returns in ranks.gathered(self._tracker(batch)["return"].tolist()):
+            self._returns.extend(returns)
         full = len(self._returns) == self._returns.maxlen
         return self._judge(list(self._returns)) if full else None
 

@@ -8,6 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.trainers import OptimizationStepper, Trainer
 
+from tdmarl import _ranks as ranks
 from tdmarl._compile import Speed
 from tdmarl._utils import pack, unpack
 from tdmarl.algorithms import (
@@ -42,6 +43,7 @@ class Stepper(OptimizationStepper, StepHooks):
         losses: their networks, as one module.
         tied: the sets of groups that step together.
         replay: the one that off-policy groups share, if any.
+        saves_replay: whether its `state_dict` has that too.
 
     Examples:
         >>> from tdmarl import make_env
@@ -57,6 +59,8 @@ class Stepper(OptimizationStepper, StepHooks):
         >>> mappo.updates
         12
     """
+
+    saves_replay = True
 
     def __init__(
         self, algorithms: Sequence[Algorithm], *, compile: bool = False, precision: str = "fp32"
@@ -110,6 +114,8 @@ class Stepper(OptimizationStepper, StepHooks):
 
     def _receive(self, batch: TensorDictBase) -> None:
         trainer, self._returned = self._trainer, {}
+        (added,) = ranks.totals([int(trainer.collected_frames) - self._steps_before])
+        trainer.collected_frames = self._steps_before + added
         for algorithm in self.algorithms.values():
             algorithm.clear_metrics()
             algorithm.set_progress(self._steps_before / trainer.total_frames)
@@ -183,7 +189,11 @@ class Stepper(OptimizationStepper, StepHooks):
             "room": [tied.gradients.rows.size for tied in self.tied],
             "steps": [tied.gradients.steps.size for tied in self._kept],
             "kept": pack(list(self._kept.values())),
-            **({} if self.replay is None else {"replay": self.replay.state_dict()}),
+            **(
+                {"replay": self.replay.state_dict()}
+                if self.replay is not None and self.saves_replay
+                else {}
+            ),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -195,7 +205,7 @@ class Stepper(OptimizationStepper, StepHooks):
         for tied, size in zip(self._kept, state_dict.get("steps", ()), strict=True):
             tied.gradients.steps.size = size
         self._kept = dict(zip(self._kept, unpack(state_dict.get("kept", ()), device), strict=True))
-        if self.replay is not None:
+        if "replay" in state_dict:
             self.replay.load_state_dict(state_dict["replay"], device)
 
 

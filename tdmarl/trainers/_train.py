@@ -10,19 +10,29 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torchrl.envs import EnvBase
 from torchrl.trainers import Trainer
 from tqdm import tqdm
 
+from tdmarl import _ranks as ranks
 from tdmarl._compile import check_compiler, lockstep
 from tdmarl._remote import check_ray
-from tdmarl._utils import derived_seed, own_randomness
+from tdmarl._utils import derived_seed, own_randomness, pack
 from tdmarl.algorithms import OffPolicyAlgorithm
 from tdmarl.analysis import decline
 from tdmarl.collectors import WORKER_OPTIONS, WorkerCollector
-from tdmarl.config import Config, build_env, build_policy, edited_options
+from tdmarl.comm_models import SuperAgent
+from tdmarl.config import Config, build_env, build_policy, dump_config, edited_options
 from tdmarl.envs import checked_device
 from tdmarl.errors import UsageError
-from tdmarl.runs import RunFolder, load_policy, load_sources, start_critics, was_paused
+from tdmarl.runs import (
+    RunFolder,
+    load_policy,
+    load_sources,
+    policy_state,
+    start_critics,
+    was_paused,
+)
 from tdmarl.trainers._assembly import (
     acting_policy,
     add_hooks,
@@ -31,8 +41,9 @@ from tdmarl.trainers._assembly import (
     build_trainer,
     pause_when,
     signal_watch,
+    stop_together,
 )
-from tdmarl.trainers._checkpointing import CheckpointHook
+from tdmarl.trainers._checkpointing import CheckpointHook, for_ranks
 from tdmarl.trainers._evaluation import Evaluation, best_metric, check_evaluation
 from tdmarl.trainers._loggers import build_logger
 from tdmarl.trainers._metrics import Metrics
@@ -41,18 +52,24 @@ from tdmarl.trainers._plan import planned
 from tdmarl.trainers._stepper import Stepper
 
 MAY_CHANGE = (
-    *("frames", "stop", "eval", "best_metric", "best_mode", "checkpoint_seconds"),
+    *("frames", "stop", "eval", "best_metric", "best_mode", "checkpoint_seconds", "rank_timeout"),
     *("logger", "progress", "device", "compile", "precision"),
     *WORKER_OPTIONS,
 )
 
 
-def train(config: Config, out: str | Path) -> dict[str, Any]:
+def train(config: Config, out: str | Path, *, distributed: bool = False) -> dict[str, Any]:
     """Train, and write the run to the new folder `out`. Returns the last iteration's metrics.
 
     SIGINT, SIGTERM or SIGHUP ends the run after the current iteration, with a checkpoint. An env's
     exception leaves one of the last whole iteration. The global random generators are left as
     they were.
+
+    Args:
+        config: the run's options.
+        out: a folder that is new or empty.
+        distributed: all ranks of `torch.distributed`'s process group, or of torchrun, call this
+            and train one run. After a restart by torchrun, they resume it.
 
     Examples:
         >>> import tempfile
@@ -62,11 +79,33 @@ def train(config: Config, out: str | Path) -> dict[str, Any]:
         (512, 1024)
     """
     run = RunFolder(out)
+    with ranks.joined() if distributed else contextlib.nullcontext():
+        count, may_exist = ranks.size(), ranks.size() > 1 and ranks.is_restart()
+        own = ranks.by_first(lambda: _checked_start(config, run, count, may_exist))
+        return go_on(run, {}) if own is None else _run(own, run, is_new=True)
+
+
+def _checked_start(config: Config, run: RunFolder, count: int, may_exist: bool) -> Config | None:
+    """`None` if an earlier attempt has begun this very run."""
+    if may_exist and run.is_run():
+        stored, wanted = run.read_config(), planned(config)[0]
+        if dump_config(stored) == dump_config(
+            wanted.changed({"num_envs": wanted.num_envs or stored.num_envs})
+        ):
+            return None
     run.check_free()
-    return _run(checked_config(config), run, is_new=True)
+    _check_ranks(config, count)
+    return checked_config(config)
 
 
-def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
+def _check_ranks(config: Config, count: int) -> None:
+    episodes = config.batch.size if config.batch.unit == "episodes" else None
+    for name, total in {"num_envs": config.num_envs, "batch.size": episodes}.items():
+        if count > 1 and total is not None and total < (least := count * max(1, config.workers)):
+            raise UsageError(f"{count} ranks can't share a {name} of {total}; raise it to {least}")
+
+
+def resume(path: str | Path, *, distributed: bool = False, **changes: Any) -> dict[str, Any]:
     """Continue a run from its latest checkpoint. Returns the last iteration's metrics.
 
     On a CPU, with VMAS or a task, the weights end as if the run had never stopped. A run that has
@@ -74,11 +113,13 @@ def resume(path: str | Path, **changes: Any) -> dict[str, Any]:
 
     Args:
         path: the run folder, or one of its checkpoints.
+        distributed: as for `train`. With another number of ranks, episodes start anew.
         **changes: new values of `frames`, `stop`, `eval`, `best_metric`, `best_mode`,
-            `checkpoint_seconds`, `logger`, `progress`, `device`, `compile`, `precision`, or the
-            options of the workers.
+            `checkpoint_seconds`, `rank_timeout`, `logger`, `progress`, `device`, `compile`,
+            `precision`, or the options of the workers.
     """
-    return go_on(RunFolder.holding(path), changes)
+    with ranks.joined() if distributed else contextlib.nullcontext():
+        return go_on(ranks.by_first(lambda: RunFolder.holding(path)), changes)
 
 
 def changed_config(run: RunFolder, changes: Mapping[str, Any]) -> Config:
@@ -104,32 +145,52 @@ def go_on(
 
     `bar` is that of all runs of a lockstep.
     """
+    count, parts = ranks.size(), list[Any]()
+
+    def read() -> tuple[Config, dict[str, Any] | None]:
+        config, saved, last = _to_resume(run, changes, stack)
+        _check_ranks(config, count)
+        parts.extend([None] * count if saved is None or last else for_ranks(run, saved, count))
+        return config, last
+
+    with contextlib.ExitStack() as stack:
+        config, last = ranks.by_first(read)
+        if last is not None:
+            _say(f"{run.path} has finished; to go on, raise --frames or change a rule of --stop")
+            if (together := lockstep()) is not None:
+                together.leave()
+            return last
+        saved = ranks.scattered(parts or None)
+        parts.clear()
+        return _run(config, run, saved=saved, pause=pause, bar=bar)
+
+
+def _to_resume(
+    run: RunFolder, changes: Mapping[str, Any], stack: contextlib.ExitStack
+) -> tuple[Config, dict[str, Any] | None, dict[str, Any] | None]:
+    """Locks the run. Returns its config, its checkpoint, and its last metrics if it is over."""
     if run.chosen is not None and run.chosen.parent != run.checkpoints.path:
         raise UsageError(
             "a best or past policy is only weights; start a new run from it, with init_from"
         )
     config, began_with = changed_config(run, changes), run.read_config().settled()
-    with run.locked():
-        saved = run.read_to_resume()
-        if saved is not None and "config" in saved["training"]:  # format 1 has none
-            began_with = _as_checkpointed(began_with, saved["training"]["config"], run)
-        latest = {} if saved is None else saved["training"]["hooks"]["metrics"]["latest"]
-        by_rule = latest.get("stop_reason", "env_steps") != "env_steps" and not was_paused(latest)
-        if latest.get("env_steps", 0) >= config.frames or (
-            by_rule and config.stop == began_with.stop
-        ):
-            _say(f"{run.path} has finished; to go on, raise --frames or change a rule of --stop")
-            if (together := lockstep()) is not None:
-                together.leave()
-            return latest
-        scored_by = [
-            (best_metric(each), each.best_mode, each.eval.env_kwargs)
-            for each in (config, began_with)
-        ]
-        if saved is not None and scored_by[0] != scored_by[1]:  # the old score says nothing now
-            saved["training"]["best"] |= {"score": None, "total": 0.0}
-            saved["training"]["best"] |= dict.fromkeys(("episodes", "judged"), latest["episodes"])
-        return _run(config, run, saved=saved, pause=pause, bar=bar)
+    stack.enter_context(run.locked())
+    if (saved := run.read_to_resume()) is None:
+        return config, None, None
+    if "config" in saved["training"]:  # format 1 has none
+        began_with = _as_checkpointed(began_with, saved["training"]["config"], run)
+    latest = saved["training"]["hooks"]["metrics"]["latest"]
+    by_rule = latest.get("stop_reason", "env_steps") != "env_steps" and not was_paused(latest)
+    if latest["env_steps"] >= config.frames or (by_rule and config.stop == began_with.stop):
+        return config, saved, latest
+    now, then = (
+        (best_metric(x), x.best_mode, x.eval.env_kwargs, x.eval.against)
+        for x in (config, began_with)
+    )
+    if now != then:  # the old score says nothing now
+        saved["training"]["best"] |= {"score": None, "total": 0.0}
+        saved["training"]["best"] |= dict.fromkeys(("episodes", "judged"), latest["episodes"])
+    return config, saved, None
 
 
 def _as_checkpointed(config: Config, text: str, run: RunFolder) -> Config:
@@ -166,7 +227,8 @@ def _check_tools(config: Config) -> None:
 
 
 def _say(message: str) -> None:
-    print(f"tdmarl: {message}", file=sys.stderr)
+    if ranks.rank() == 0:
+        print(f"tdmarl: {message}", file=sys.stderr)
 
 
 def _run(
@@ -181,27 +243,26 @@ def _run(
     _check_tools(config)
     traced = dataclasses.replace(config, compile=True) if lockstep() else config
     checked_device(config.device)  # which starts a GPU's generator, so that it is seeded too
-    with own_randomness(config.seed), contextlib.ExitStack() as stack:
-        seed = derived_seed(config.seed, "training")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ranks.training(config.device, config.rank_timeout))
+        is_first = ranks.rank() == 0
+        own_seed = config.seed if is_first else derived_seed(config.seed, ("rank", ranks.rank()))
+        stack.enter_context(own_randomness(own_seed))
+        seed = derived_seed(own_seed, "training")
         env = build_env(traced, seed, at_most=1 if config.workers else None)
         stack.callback(env.close, raise_if_closed=False)
-        policy, critics = build_policy(env, config), {}
-        if saved is not None:
-            load_policy(saved["policy"], env, policy)
-            check_evaluation(config, env, policy)
-        else:
-            critics = load_sources(config, env, policy)
-        stepper = build_stepper(env, policy, traced, run.scratch)
-        start_critics(critics, stepper.algorithms.values())
+        policy, stepper = _learners(traced, env, run, saved)
         league = SelfPlay(config, env, policy) if config.self_play.pool else None
         acting = acting_policy(policy if league is None else league.policy, stepper)
         collector = build_collector(traced, env, acting, seed)
         stack.callback(collector.shutdown)
-        config = dataclasses.replace(config, num_envs=collector.num_envs)
+        config = dataclasses.replace(config, num_envs=collector.all_envs)
         trainer = build_trainer(config, collector, stepper)
         logged_by_hooks = add_hooks(trainer, config)
         pause_when(trainer, pause or signal_watch(stack))
-        metrics = Metrics(stepper, run.metrics, progress=config.progress and bar is None)
+        stop_together(trainer)
+        shows = config.progress and bar is None and is_first
+        metrics = Metrics(stepper, run.metrics if is_first else None, progress=shows)
         metrics.register(trainer)
         metrics.sources.append(logged_by_hooks)
         if isinstance(collector, WorkerCollector):
@@ -214,27 +275,29 @@ def _run(
             metrics.sources.append(league.metrics)
             checkpoints.after_saving.append(league.write_members)
         if is_new:
-            run.create(config)
-            stack.enter_context(run.locked())
-        shutil.rmtree(run.scratch, ignore_errors=True)
+            ranks.by_first(lambda: run.create(config))
+            stack.enter_context(run.locked() if is_first else contextlib.nullcontext())
+        ranks.by_first(lambda: shutil.rmtree(run.scratch, ignore_errors=True))
         stack.callback(shutil.rmtree, run.scratch, ignore_errors=True)
+        stack.callback(checkpoints.close)
         if saved is not None:
             checkpoints.load(saved, _say)
             saved.clear()  # which unmaps its files
         evaluation = None
         if config.eval.every is not None:
             metrics.sources.append(evaluation := Evaluation(config, env, policy, trainer))
-            stack.callback(evaluation.env.close, raise_if_closed=False)
-        with run.writing():
-            run.write_config(config)
-            run.go_back_to(trainer.collected_frames)
-            trainer.logger = build_logger(config.logger, run, trainer.collected_frames, stack)
+            stack.callback(evaluation.close)
+        if is_first:
+            with run.writing():
+                run.write_config(config)
+                run.go_back_to(trainer.collected_frames)
+                trainer.logger = build_logger(config.logger, run, trainer.collected_frames, stack)
         if bar is not None:
             _keep_in_step(trainer, bar)
         try:
             trainer.train()
         except Exception:
-            if not collector.failed:
+            if not collector.failed or ranks.size() > 1:  # the others wouldn't join a checkpoint
                 with run.writing(only_if_full=True):
                     raise
             checkpoints.save_unless_saved()
@@ -242,13 +305,32 @@ def _run(
         if evaluation is not None and evaluation.error is not None:
             raise evaluation.error
     _warn_if_untrained(config, stepper, metrics.latest)
-    if ends := decline(run):
+    if is_first and (ends := decline(run)):
         warnings.warn(
             f"the return of {run.path} has fallen from {ends[0]:.4g} to {ends[1]:.4g}; unless its "
             "groups compete or a curriculum got harder, lower lr, or use its best folder",
             stacklevel=1,
         )
     return metrics.latest
+
+
+def _learners(
+    config: Config, env: EnvBase, run: RunFolder, saved: Mapping[str, Any] | None
+) -> tuple[SuperAgent, Stepper]:
+    """All ranks start from the weights of the first, which alone reads other runs."""
+    policy, critics = build_policy(env, config), dict[str, Any]()
+    if saved is not None:
+        load_policy(saved["policy"], env, policy)
+        ranks.by_first(lambda: check_evaluation(config, env, policy))
+    else:
+        ranks.by_first(lambda: critics.update(load_sources(config, env, policy)))
+        if ranks.size() > 1:
+            load_policy(ranks.by_first(lambda: pack(policy_state(env, policy))), env, policy)
+    scratch = run.scratch / f"rank_{ranks.rank()}" if ranks.rank() else run.scratch
+    stepper = build_stepper(env, policy, config, scratch)
+    start_critics(critics, stepper.algorithms.values())
+    ranks.copy_from_first([*stepper.losses.parameters(), *stepper.losses.buffers()])
+    return policy, stepper
 
 
 def _keep_in_step(trainer: Trainer, bar: tqdm) -> None:

@@ -11,6 +11,7 @@ from tdmarl.transforms._masks import BlankEmptySlots, DeriveMasks
 from tdmarl.transforms._normalize import NormalizeObservation, NormalizeReward
 from tdmarl.transforms._normalize import frozen_statistics as frozen_statistics
 from tdmarl.transforms._normalize import normalizers as normalizers
+from tdmarl.transforms._normalize import shared_by_ranks as shared_by_ranks
 from tdmarl.transforms._population import ActEvery, DropAgents
 from tdmarl.transforms._regroup import MergeGroups, Regroup, SplitGroup
 from tdmarl.transforms._rewards import ClipReward, EpisodeReturns, ShareReward

@@ -1,7 +1,7 @@
 """Normalising observations and rewards by the agents that are there."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, VecNormV2
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._utils import Standardizer, env_ids, recall, remember
 from tdmarl.errors import check_range
@@ -61,6 +62,20 @@ class _Normalizer(GroupTransform):
 
 def normalizers(env: EnvBase) -> list[_Normalizer]:
     return [module for module in env.modules() if isinstance(module, _Normalizer)]
+
+
+@contextlib.contextmanager
+def shared_by_ranks(parts: Iterable[object], device: Any) -> Iterator[None]:
+    """The normalisers among `parts` end with all that any rank's have learnt within this."""
+    each = [x for x in parts if isinstance(x, _Normalizer)] if ranks.size() > 1 else []
+    before = [normalizer.get_extra_state() for normalizer in each]
+    for normalizer in each:
+        normalizer.start_report()
+    yield
+    for normalizer, state in zip(each, before, strict=True):
+        assert normalizer.unreported is not None
+        normalizer.set_extra_state(state)
+        normalizer.moments.merge_from_ranks(normalizer.unreported, device)
 
 
 @contextlib.contextmanager

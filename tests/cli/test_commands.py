@@ -151,3 +151,9 @@ def test_flags_after_a_config_override_it_and_print_config_shows_the_result(tmp_
         )
     printed = yaml.safe_load(capsys.readouterr().out)
     assert (printed["env"], printed["frames"], printed["lr"]) == ("toy_envs:Scripted", 10**6, 3e-4)
+
+
+def test_help_needs_no_torch():
+    code = "import sys, tdmarl.cli; tdmarl.cli.main(['--help']); sys.exit('torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "crossplay Play every run" in done.stdout

@@ -62,3 +62,18 @@ def test_an_exported_policy_acts_the_same_with_torch_alone(tmp_path):
     command = [sys.executable, "-c", WITH_TORCH_ALONE]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout.split() == ["same"] * 125, result.stderr
+
+
+@pytest.mark.parametrize("env", ["tdmarl/two_step", "vmas/simple"])
+def test_an_exported_policy_can_sample(env, tmp_path):
+    train(Config(env=env, frames=64, num_envs=4, progress=False), run := tmp_path / "run")
+    assert main(["export", str(run), "--sample", "true", "--out", f"{run}.pt2"]) == 0
+    env, policy = load_run(run, num_envs=1)
+    rows = env.reset().expand(4000, 1)[:, 0].clone()
+    inputs = {key: rows["agents", key] for key in ("observation", "alive", "mask", "is_init")}
+    drawn = torch.export.load(f"{run}.pt2").module()({"agents": inputs})["agents"]["action"].float()
+    wanted = policy(rows)["agents", "action"].float()
+    assert wanted.std(0).min() > 0.3
+    torch.testing.assert_close(
+        torch.std_mean(drawn, 0), torch.std_mean(wanted, 0), atol=0.06, rtol=0
+    )
