@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-learning lint gpu
+.PHONY: demo test test-slow test-learning lint docs gpu
 
 demo: .venv/installed
 	mkdir -p runs
@@ -24,6 +24,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build
 
 # In an environment of your own, with a CUDA build of torch and the dev extra.
 gpu:

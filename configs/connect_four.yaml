@@ -1,6 +1,6 @@
 # Run it from the root of the repository, where the encoder is found.
 env: pettingzoo/classic/connect_four-v3
-frames: 6e5
+frames: 5e5
 num_envs: 128
 self_play: {pool: 6, sampling: pfsp}
 algo: ippo
@@ -9,6 +9,6 @@ encoder: recipes/connect_four.py:Columns
 hidden: [64]
 epochs: 3
 minibatch: 512
-lr: 0.002
-entropy_coeff: 0.03
+lr: 0.004
+entropy_coeff: 0.02
 lmbda: 0.8

@@ -16,38 +16,46 @@ from tdmarl.league import Lineup, RandomPolicy, ScriptedPolicy, Substitute
 from tdmarl.trainers import evaluate
 
 
+def lines_through(stones):
+    """`[..., 6, 7, 16]`: for each cell, the stones in the lines of four that it is part of."""
+    padded, counts = F.pad(stones, (3, 3, 3, 3)), []
+    for down, right in (0, 1), (1, 0), (1, 1), (1, -1):
+        near = [padded[..., 3 + k * down :, 3 + k * right :][..., :6, :7] for k in range(-3, 4)]
+        counts += [sum(near[start : start + 4]) for start in range(4)]
+    return torch.stack(counts, -1)
+
+
 class Columns(nn.Module):
-    """One small network looks at the 7 by 7 cells around the place where each move would land."""
+    """For each move: how many lines of each kind it is in, and so is the cell above it.
+
+    A line's kind is the number of stones that each player has in it. Their worth is learnt.
+    """
 
     def __init__(self, spec):
         super().__init__()
-        self.net = nn.Sequential(nn.Linear(3 * 49, 64), nn.ReLU(), nn.Linear(64, 8), nn.ReLU())
+        self.net = nn.Sequential(nn.Linear(2 * 16, 32), nn.ReLU(), nn.Linear(32, 8))
+        cells = lines_through(torch.eye(42).view(42, 6, 7))
+        self.register_buffer("members", cells.permute(1, 2, 3, 0).contiguous(), persistent=False)
 
     def forward(self, seen):
         board = seen["observation"].float()
-        row = (5 - board.sum((1, 3))).clamp(min=0).long()
-        planes = F.pad(F.pad(board, (0, 1), value=1), (0, 0, 3, 3, 3, 3))
-        windows = planes.unfold(1, 7, 1).unfold(2, 7, 1)
-        boards, columns = (torch.arange(n, device=row.device) for n in row.shape)
-        return self.net(windows[boards[:, None], row, columns].flatten(2)).flatten(1)
-
-
-def completes_a_line(stones):
-    """`[..., 6, 7]`: the cells where one more stone would make four in a row."""
-    padded, found = F.pad(stones, (3, 3, 3, 3)), torch.zeros_like(stones)
-    for down, right in (0, 1), (1, 0), (1, 1), (1, -1):
-        steps = (-3, -2, -1, 1, 2, 3)
-        near = [padded[..., 3 + k * down :, 3 + k * right :][..., :6, :7] for k in steps]
-        for start in range(4):
-            found |= near[start] & near[start + 1] & near[start + 2]
-    return found
+        kinds = torch.einsum(
+            "rclx,bx->brcl", self.members, (4 * board[..., 0] + board[..., 1]).flatten(1)
+        )
+        kinds = kinds.where(self.members.sum(-1) == 4, 15).clamp(max=15).long()
+        rows = 5 - board.sum((1, 3)).long()[:, None] - torch.arange(2, device=board.device)[:, None]
+        kinds = kinds.gather(1, rows.clamp(min=0)[..., None].expand(-1, -1, -1, 16))
+        counts = torch.zeros_like(kinds).scatter_add(
+            -1, kinds, (rows >= 0)[..., None].expand_as(kinds).long()
+        )
+        return self.net(counts.transpose(1, 2).flatten(2).clamp(max=3).float()).flatten(1)
 
 
 def win_or_block(agents):
-    own, other = agents["observation", "observation"].bool().unbind(-1)
-    taken = own | other
+    own, other = agents["observation", "observation"].unbind(-1)
+    taken = (own + other).bool()
     lands = ~taken & F.pad(taken[..., 1:, :], (0, 0, 0, 1), value=True)
-    wins, blocks = ((completes_a_line(x) & lands).any(-2) for x in (own, other))
+    wins, blocks = (((lines_through(x) == 3).any(-1) & lands).any(-2) for x in (own, other))
     return (4 * wins + 2 * blocks + lands.any(-2) + torch.rand(wins.shape)).argmax(-1)
 
 

@@ -10,7 +10,7 @@ _MOST = 2**63 - 1  # of any whole number that has no limit of its own
 # By the name that `check_range` gets. `docs/limits.md` lists them.
 _LIMITS: dict[str, float] = {
     "the number of nested config files": 20,
-    **dict.fromkeys(("rounds", "critics", "the number of hidden layers"), 1000),
+    **dict.fromkeys(("self_play.pool", "rounds", "critics", "the number of hidden layers"), 1000),
     **dict.fromkeys(("workers", "jobs", "heads", "n_steps", "burn_in", "stacked frames"), 10**4),
     **dict.fromkeys(("max_agents", "n_agents", "max_cars", "neighbours", "epochs"), 10**5),
     **dict.fromkeys(("message_size", "message size", "reading.max_entities"), 10**5),
@@ -33,7 +33,14 @@ class RankError(RuntimeError):
 
 
 class UsageError(ValueError):
-    """Bad input. The message is one line: the thing, the cause and the way out."""
+    """Bad input. The message is one line: the thing, the cause and the way out.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> make_env("tdmarl/goal_swap", n_agents=1)
+        Traceback (most recent call last):
+        tdmarl.errors.UsageError: n_agents must be at least 2, not 1
+    """
 
 
 class ContractError(UsageError):
@@ -66,7 +73,11 @@ def chosen(kind: str, name: object, choices: Collection[str]) -> str:
 
 
 def check_choice(kind: str, name: object, choices: Collection[str]) -> None:
-    """Refuse a `name` that isn't among `choices`. `kind` says what it is, such as "group"."""
+    """Refuse a `name` that isn't among `choices`. `kind` says what it is, such as "group".
+
+    Examples:
+        >>> check_choice("mode", "fast", ["fast", "slow"])
+    """
     if name not in choices:
         raise unknown(kind, name, choices)
 
@@ -75,6 +86,15 @@ def check_range(name: str, value: float | None, low: float, high: float = math.i
     """Refuse a number outside `[low, high]`, one that isn't finite, or a size past its limit.
 
     `None` passes.
+
+    Args:
+        name: the option, for the message.
+        value: its value.
+        low: the least that is allowed.
+        high: the most.
+
+    Examples:
+        >>> check_range("gamma", 0.99, 0, 1)
     """
     if value is None:
         return

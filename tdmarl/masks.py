@@ -17,7 +17,16 @@ __all__ = ["acting", "blank", "flag", "groups_in", "life_ends", "living", "maske
 
 
 def groups_in(data: Any) -> list[str]:
-    """The groups of a TensorDict or a spec: its nested entries with a dimension of slots."""
+    """The groups of a TensorDict or a spec: its nested entries with a dimension of slots.
+
+    Args:
+        data: rows, or the spec of some.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> groups_in(make_env("tdmarl/traffic_junction").reset())
+        ['car']
+    """
     return [
         name
         for name, entry in data.items()
@@ -26,7 +35,17 @@ def groups_in(data: Any) -> list[str]:
 
 
 def flag(data: TensorDictBase, key: str) -> Tensor:
-    """A flag with the shape of `data`; false if `data` has none."""
+    """A flag with the shape of `data`; false if `data` has none.
+
+    Args:
+        data: rows, or a group's entries.
+        key: the flag's name.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> flag(TensorDict(done=[[True], [False]], batch_size=[2]), "done").tolist()
+        [True, False]
+    """
     value = data.get(key, None)
     if value is None:
         device = data.device or next(iter(data.values(True, True))).device
@@ -35,7 +54,17 @@ def flag(data: TensorDictBase, key: str) -> Tensor:
 
 
 def present(group: TensorDictBase) -> Tensor | None:
-    """`[*B, N]`: an agent is in the slot. Stock TorchRL envs say so with `mask` and `done`."""
+    """`[*B, N]`: an agent is in the slot. Stock TorchRL envs say so with `mask` and `done`.
+
+    Args:
+        group: a group's entries, `[*B, N]`.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> agents = TensorDict({"alive": [True, True, False], "mask": [True, False, False]}, [3])
+        >>> present(agents).tolist()
+        [True, True, False]
+    """
     if (alive := group.get(keys.ALIVE, None)) is not None:
         return alive
     mask = group.get(keys.MASK, None)
@@ -45,7 +74,17 @@ def present(group: TensorDictBase) -> Tensor | None:
 
 
 def living(group: TensorDictBase) -> Tensor:
-    """`[*B, N]`: an agent is in the slot, and not just for its last observation."""
+    """`[*B, N]`: an agent is in the slot, and not just for its last observation.
+
+    Args:
+        group: a group's entries, `[*B, N]`.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> agents = TensorDict({"alive": [True, True], "terminated": [False, True]}, [2])
+        >>> living(agents).tolist()
+        [True, False]
+    """
     goes_on = ~(flag(group, keys.TERMINATED) | flag(group, keys.TRUNCATED))
     there = present(group)
     return goes_on if there is None else there & goes_on
@@ -68,7 +107,17 @@ def env_rewards(row: TensorDictBase, following: TensorDictBase, group: str) -> T
 
 
 def acting(group: TensorDictBase) -> Tensor | None:
-    """`[*B, N]`: the agent in the slot acts, so this is a training sample."""
+    """`[*B, N]`: the agent in the slot acts, so this is a training sample.
+
+    Args:
+        group: a group's entries, `[*B, N]`.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> agents = TensorDict({"alive": [True, True, False], "mask": [True, False, False]}, [3])
+        >>> acting(agents).tolist()
+        [True, False, False]
+    """
     mask = group.get(keys.MASK, None)
     return group.get(keys.ALIVE, None) if mask is None else mask
 
@@ -83,7 +132,19 @@ def would_act(following: TensorDictBase, group: str) -> Tensor | None:
 
 
 def life_ends(following: TensorDictBase, group: str) -> tuple[Tensor, Tensor]:
-    """`terminated` and `truncated`, `[*B, N]`: an agent's own flags, or else the episode's."""
+    """`terminated` and `truncated`, `[*B, N]`: an agent's own flags, or else the episode's.
+
+    Args:
+        following: the `"next"` of some rows, `[*B]`.
+        group: the group's name.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> rows = make_env("tdmarl/two_step").rollout(2)
+        >>> terminated, truncated = life_ends(rows["next"], "agents")
+        >>> terminated.tolist()
+        [[[False, False], [True, True]]]
+    """
     agents = following.get(group)
     own_terminated, own_truncated = flag(agents, keys.TERMINATED), flag(agents, keys.TRUNCATED)
     terminated = own_terminated | (flag(following, keys.TERMINATED)[..., None] & ~own_truncated)
@@ -91,7 +152,12 @@ def life_ends(following: TensorDictBase, group: str) -> tuple[Tensor, Tensor]:
 
 
 def blank(values: Tensor, mask: Tensor | None) -> Tensor:
-    """`values` where `mask` holds and zeros elsewhere. `mask` covers the leading dimensions."""
+    """`values` where `mask` holds and zeros elsewhere. `mask` covers the leading dimensions.
+
+    Examples:
+        >>> blank(torch.tensor([1.0, torch.nan]), torch.tensor([True, False]))
+        tensor([1., 0.])
+    """
     if mask is None:
         return values
     mask = mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim))
@@ -103,6 +169,10 @@ def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
 
     In the loss of a run with several ranks, this is scaled so that its mean over the ranks, and
     so its gradient, is that of all their values together.
+
+    Examples:
+        >>> masked_mean(torch.tensor([1.0, 2.0, torch.nan]), torch.tensor([True, True, False]))
+        tensor(1.5000)
     """
     if ranks.is_pooling():
         mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask

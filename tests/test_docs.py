@@ -11,6 +11,7 @@ from tdmarl.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIALS = sorted((ROOT / "docs/tutorials").glob("*.md"))
 
 
 def blocks(page, language):
@@ -35,13 +36,35 @@ def test_a_pages_examples_run_and_its_links_lead_somewhere(page, tmp_path, monke
         assert (page.parent / target).exists()
 
 
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
+@pytest.mark.slow
+def test_a_tutorial_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text(encoding="utf-8")
+    for language, file, code in re.findall(r'(?s)```(\w+)(?: title="(.+?)")?\n(.*?)```', text):
+        if file:
+            Path(file).write_text(code)
+        elif language == "python":
+            exec(code, {})
+        else:
+            assert not any(main(shlex.split(line)[1:]) for line in code.splitlines())
+
+
+def test_every_public_name_has_an_example():
+    for module in public_modules():
+        assert [name for name in module.__all__ if ">>>" not in getattr(module, name).__doc__] == []
+
+
+def public_modules():
+    packages = (each.name for each in pkgutil.iter_modules(tdmarl.__path__))
+    names = [f"tdmarl.{name}" for name in packages if name[0] != "_" and name != "keys"]
+    return [tdmarl, *map(importlib.import_module, names)]
+
+
 def test_the_api_page_lists_the_public_names():
     sections = re.split(r"## (\S+)\n", (ROOT / "docs/api.md").read_text(encoding="utf-8"))[1:]
     listed = {
         package: sorted(re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]+", text))))
         for package, text in zip(sections[::2], sections[1::2], strict=True)
     }
-    packages = (each.name for each in pkgutil.iter_modules(tdmarl.__path__))
-    names = [f"tdmarl.{name}" for name in packages if name[0] != "_" and name != "keys"]
-    modules = [tdmarl, *map(importlib.import_module, names)]
-    assert listed == {module.__name__: sorted(module.__all__) for module in modules}
+    assert listed == {module.__name__: sorted(module.__all__) for module in public_modules()}

@@ -16,7 +16,13 @@ from tdmarl.errors import UsageError
 
 
 class WorkerError(RuntimeError):
-    """A worker raised an exception, whose traceback is in the message, or was lost for good."""
+    """A worker raised an exception, whose traceback is in the message, or was lost for good.
+
+    Examples:
+        >>> from tdmarl.collectors import WorkerError
+        >>> issubclass(WorkerError, RuntimeError)
+        True
+    """
 
 
 class Lost(WorkerError):

@@ -7,7 +7,6 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl.algorithms._mappo import MAPPO
 from tdmarl.masks import acting, blank
@@ -24,6 +23,15 @@ class HAPPO(MAPPO):
     It departs from the paper in that each agent has its own advantage, which is the team's if
     rewards are shared, and that the critic learns in every pass of its group. Memory, channels and
     encoders are shared within a group, and learn in all its passes too.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.collectors import Collector
+        >>> env = make_env("tdmarl/two_step", num_envs=4)
+        >>> algorithm = HAPPO(env, "agents", epochs=1, minibatch=8)
+        >>> batch = next(iter(Collector(env, algorithm.actor, frames_per_batch=16)))
+        >>> algorithm.update(batch)["updates"]
+        4
     """
 
     share_params = False
@@ -36,7 +44,8 @@ class HAPPO(MAPPO):
     def train_on(self, batch: TensorDictBase) -> None:
         turns = [(each, slot) for each in self.tied for slot in range(each.actor.slots)]
         log_factor = torch.zeros(batch.shape, device=batch.device)
-        for number in ranks.by_first(torch.randperm(len(turns), device="cpu").tolist):
+        stream = torch.Generator().manual_seed(self.trained_steps)  # the same on all ranks
+        for number in torch.randperm(len(turns), generator=stream, device="cpu").tolist():
             owner, slot = turns[number]
             factor = log_factor.clamp(max=_MOST_LOG_FACTOR).exp()
             with contextlib.ExitStack() as stack:

@@ -32,6 +32,18 @@ class OffPolicyAlgorithm(Algorithm):
 
     Attributes:
         steps_after_warmup: valid agent steps collected since the warm-up.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import QActor
+        >>> from tdmarl.losses import QLoss
+        >>> class DQN(OffPolicyAlgorithm):
+        ...     def build_actor(self):
+        ...         return QActor(self.env, self.group, dueling=False, **self.actor_options)
+        ...     def build_loss(self):
+        ...         return QLoss(self.actor, double=False, **self.loss_options)
+        >>> DQN(make_env("tdmarl/two_step"), "agents").replay_ratio
+        8.0
     """
 
     activation = "relu"

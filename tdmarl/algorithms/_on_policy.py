@@ -18,6 +18,19 @@ class OnPolicyAlgorithm(Algorithm):
 
     Attributes:
         dropped_steps: valid agent steps that epochs have skipped as their remainder.
+
+    Examples:
+        >>> from tdmarl.masks import acting, masked_mean
+        >>> class Myopic(OnPolicyAlgorithm):
+        ...     def prepare(self, batch):
+        ...         batch[self.group, "advantage"] = batch["next", self.group, "reward"]
+        ...     def loss(self, minibatch):
+        ...         agents = minibatch[self.group]
+        ...         log_prob = self.actor.get_dist(minibatch).log_prob(agents["action"])
+        ...         gain = agents["advantage"].squeeze(-1) * log_prob
+        ...         return {"loss_policy": -masked_mean(gain, acting(agents))}
+        >>> Myopic.options()["epochs"].default
+        8
     """
 
     epochs: int = option(8, "Passes over each batch. Off-policy, the same as replay_ratio.", 1)

@@ -7,7 +7,17 @@ from tdmarl.comm_models import QMix
 
 
 class QMIX(VDN):
-    """`VDN` with a monotonic mixer, whose weights depend on the state, in the place of the sum."""
+    """`VDN` with a monotonic mixer, whose weights depend on the state, in the place of the sum.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.collectors import Collector
+        >>> env = make_env("tdmarl/two_step", num_envs=4)
+        >>> algorithm = QMIX(env, "agents", replay_ratio=1, minibatch=8)
+        >>> batch = next(iter(Collector(env, algorithm.actor, frames_per_batch=16)))
+        >>> algorithm.update(batch)["updates"]
+        2
+    """
 
     central = True
     lean = True

@@ -45,7 +45,16 @@ def _explaining_memory() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. Returns the exit status: 2 for bad input, 130 if interrupted."""
+    """Run the command. Returns the exit status: 2 for bad input, 130 if interrupted.
+
+    Args:
+        argv: the words after `tdmarl`. By default those of this process.
+
+    Examples:
+        >>> main(["--version"])
+        tdmarl 0.1.0
+        0
+    """
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
         print("usage: tdmarl COMMAND [options]    (tdmarl COMMAND --help lists them)\n")

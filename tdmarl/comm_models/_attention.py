@@ -31,6 +31,19 @@ class Attention(Channel):
 
     Das et al., "TarMAC: Targeted Multi-Agent Communication", 2019. There an agent also hears
     itself, as here with `self_edge`. Without, its own features reach it by a residual path.
+
+    Args:
+        size: the numbers in a signature, and in a value.
+        heads: how many share them.
+        self_edge: an agent hears itself too.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import Actor
+        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
+        >>> actor = Actor(env, "agents", channel=Attention(8), record=True)
+        >>> actor(env.reset())["agents", "message", "agents"].shape
+        torch.Size([4, 3, 8])
     """
 
     any_size = True
@@ -88,6 +101,14 @@ class Graph(Attention):
             its `Reading` says.
         adjacency: instead of positions, the entry that says whom each agent hears, `[*B, N, M]`.
         self_edge: an agent may hear itself. It then counts among its `neighbours`.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import Actor
+        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
+        >>> actor = Actor(env, "agents", channel=Graph(8, radius=2), record=True)
+        >>> actor(env.reset())["agents", "message", "agents"].shape
+        torch.Size([4, 3, 8])
     """
 
     def __init__(

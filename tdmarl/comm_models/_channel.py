@@ -25,6 +25,12 @@ class Inbox(NamedTuple):
         messages: `[*B, M, packet_size]`, with zeros where nothing was sent.
         sent: `[*B, M]`.
         own: `[N]`: each receiver's slot among the senders, or `None` if they are two groups.
+
+    Examples:
+        >>> messages, sent = torch.tensor([[1.0], [3.0], [0.0]]), torch.tensor([True, True, False])
+        >>> inbox = Inbox(messages, sent, None)
+        >>> Channel(1).receive(torch.zeros(1, 8), None, inbox)
+        tensor([[2.]])
     """
 
     messages: Tensor

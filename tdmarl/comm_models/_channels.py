@@ -12,6 +12,17 @@ class CommNet(Channel):
     """Each agent hears the mean of the others' messages, at a cost linear in the team's size.
 
     Sukhbaatar et al., "Learning Multiagent Communication with Backpropagation", 2016.
+
+    Args:
+        size: the numbers in a message.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import Actor
+        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
+        >>> actor = Actor(env, "agents", channel=CommNet(8), record=True)
+        >>> actor(env.reset())["agents", "message", "agents"].shape
+        torch.Size([4, 3, 8])
     """
 
     any_size = True
@@ -24,6 +35,17 @@ class Concat(Channel):
     """Each agent hears all messages side by side, so the team's size is fixed.
 
     Within a group, the order starts at the slot after the receiver's own, and wraps round.
+
+    Args:
+        size: the numbers in a message.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import Actor
+        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
+        >>> actor = Actor(env, "agents", channel=Concat(8), record=True)
+        >>> actor(env.reset())["agents", "message", "agents"].shape
+        torch.Size([4, 3, 8])
     """
 
     any_size = False
@@ -60,6 +82,14 @@ class IC3Net(CommNet):
         gate_credit: `"sender"`: the gate learns from its owner's reward by the policy gradient, as
             in the paper. `"listener"`: from the listeners' loss, by a straight-through gradient. By
             default the link's credit.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import Actor
+        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
+        >>> actor = Actor(env, "agents", channel=IC3Net(8), record=True)
+        >>> actor(env.reset())["agents", "message", "agents"].shape
+        torch.Size([4, 3, 8])
     """
 
     noise_size = 1
@@ -93,6 +123,18 @@ class DIAL(Channel):
     An agent hears the mean of the others'. `noise` is the standard deviation added before the
     sigmoid: it drives messages to the extremes. Foerster et al., "Learning to Communicate with Deep
     Multi-Agent Reinforcement Learning", 2016.
+
+    Args:
+        size: the bits in a message.
+        noise: the standard deviation of the noise in training.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import Actor
+        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
+        >>> actor = Actor(env, "agents", channel=DIAL(8), record=True)
+        >>> actor(env.reset())["agents", "message", "agents"].shape
+        torch.Size([4, 3, 8])
     """
 
     any_size = True

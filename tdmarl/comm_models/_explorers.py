@@ -33,6 +33,8 @@ class QActor(_Explorer):
     A MultiDiscrete or Dict action has values for each of its choices, and is worth their mean.
 
     Args:
+        env: a tdmarl env. Only its specs and device are used.
+        group: the group's name.
         dueling: learn each agent's state value apart from its actions' advantages.
         exploration: the probability of a random legal action, while TorchRL's exploration type
             allows it. It is kept as a buffer of that name, for schedules to fill.
@@ -83,9 +85,17 @@ class DeterministicActor(_Explorer):
     """An `Actor` whose outputs are continuous actions, for `DDPGLoss`.
 
     Args:
+        env: a tdmarl env. Only its specs and device are used.
+        group: the group's name.
         exploration: the standard deviation of the noise that is added while TorchRL's exploration
             type allows it, in halves of the action's range. It is kept as a buffer of that name.
         **options: as for `Actor`; the activation is relu by default.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> env = make_env("vmas/simple", num_envs=4)
+        >>> DeterministicActor(env, "agents")(env.reset())["agents", "action"].shape
+        torch.Size([4, 1, 2])
     """
 
     def __init__(

@@ -13,7 +13,12 @@ from tdmarl.errors import check_choice
 
 
 class VDN(nn.Module):
-    """The sum. Sunehag et al., "Value-Decomposition Networks", 2017."""
+    """The sum. Sunehag et al., "Value-Decomposition Networks", 2017.
+
+    Examples:
+        >>> VDN()(torch.tensor([[1.0, 2.0]]), None)
+        tensor([[3.]])
+    """
 
     def forward(self, values: Tensor, tensordict: TensorDictBase) -> Tensor:
         """`[*B, 1]` from `[*B, N]`, which is 0 for agents that don't act."""
@@ -30,6 +35,12 @@ class QMix(nn.Module):
         width: of the mixing layer.
         normalize_observation: as for `Actor`.
         encoder: as for `Critic`.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> env = make_env("tdmarl/two_step", num_envs=4)
+        >>> QMix(env, "agents")(torch.zeros(4, 2), env.reset()).shape
+        torch.Size([4, 1])
     """
 
     def __init__(

@@ -58,6 +58,18 @@ def burn_in(actors: Sequence[Any], window: TensorDictBase, steps: int) -> Tensor
 
     `actors` may hold `QCritic`s too. Stored states were made by older weights. Kapturowski et
     al., "Recurrent Experience Replay in Distributed Reinforcement Learning", 2019.
+
+    Args:
+        actors: those whose memory is refreshed.
+        window: `[windows, time]`, from `Replay.sample`.
+        steps: how many of its first steps only do that.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> env = make_env("tdmarl/traffic_junction", num_envs=2)
+        >>> actor = Actor(env, "car", memory="gru")
+        >>> burn_in([actor], env.rollout(6, actor), 2).shape
+        torch.Size([2, 4])
     """
     if not steps:
         return window

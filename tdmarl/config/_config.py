@@ -46,6 +46,10 @@ class StopConfig:
         cutoff: Stop when the mean absolute change between successive returns in the window is at
             most this. A policy that is bad and stays the same satisfies it too.
         window: How many of the latest episodes target_return and cutoff look at.
+
+    Examples:
+        >>> Config(env="vmas/simple_tag", stop=StopConfig(episodes=1000)).stop.episodes
+        1000
     """
 
     agent_steps: Count | None = None
@@ -73,6 +77,10 @@ class ReplayConfig:
         beta: How far importance weights make up for priorities, from 0 to 1, at the start.
         beta_end: The same at the end of the run; null keeps beta.
         storage: Keep the rows on the run's device, in main memory, or in files in the run folder.
+
+    Examples:
+        >>> Config(env="vmas/simple_tag", replay=ReplayConfig(alpha=0.6)).replay.alpha
+        0.6
     """
 
     size: Count = 100_000
@@ -102,6 +110,10 @@ class EvalConfig:
         sample: Draw actions, instead of taking the likeliest.
         env_kwargs: Env options that differ from training's, as JSON. They hold for tdmarl eval too.
         against: Also play each of these from every seat: random, a run folder, or FILE.py:NAME.
+
+    Examples:
+        >>> Config(env="vmas/simple_tag", eval=EvalConfig(every=50000)).eval.every
+        50000
     """
 
     every: Count | None = None
@@ -128,6 +140,10 @@ class SelfPlayConfig:
         pool: The most past selves to keep, spread over the run. 0 turns this off.
         every: Add one after every so many env steps. By default, twice as often as fills the pool.
         sampling: Play the latest, any, or (pfsp) more often those that the learner loses to.
+
+    Examples:
+        >>> Config(env="vmas/simple_tag", self_play=SelfPlayConfig(pool=8)).self_play.pool
+        8
     """
 
     pool: Count = 0
@@ -136,7 +152,7 @@ class SelfPlayConfig:
 
     def __post_init__(self) -> None:
         check_types(self, "self_play.")
-        check_range("self_play.pool", self.pool, 0, 1000)
+        check_range("self_play.pool", self.pool, 0)
         check_range("self_play.every", self.every, 1)
 
 
@@ -184,6 +200,11 @@ class Config(Workers, GroupConfig):
             in fp32.
         logger: Also send the metrics to this TorchRL logger.
         progress: Show a progress bar.
+
+    Examples:
+        >>> config = Config(env="vmas/simple_tag", lr=1e-3, per_group={"adversary": {"lr": 1e-4}})
+        >>> config.for_group("agents").lr, config.for_group("adversary").lr
+        (0.001, 0.0001)
     """
 
     env: str

@@ -11,11 +11,14 @@ from tdmarl.data._counts import unmask_fixed as unmask_fixed
 from tdmarl.data._joining import cut_off as cut_off
 from tdmarl.data._joining import join as join
 from tdmarl.data._joining import padded as padded
-from tdmarl.data._minibatches import Minibatch, MinibatchSampler, lean_rows, minibatches
+from tdmarl.data._minibatches import Minibatch as Minibatch
+from tdmarl.data._minibatches import MinibatchSampler as MinibatchSampler
 from tdmarl.data._minibatches import even_length as even_length
+from tdmarl.data._minibatches import lean_rows as lean_rows
+from tdmarl.data._minibatches import minibatches
 from tdmarl.data._minibatches import take as take
 from tdmarl.data._replay import Replay
 from tdmarl.data._split import even_sizes as even_sizes
 from tdmarl.data._split import minibatch_count as minibatch_count
 
-__all__ = ["AgentCounts", "Minibatch", "MinibatchSampler", "Replay", "lean_rows", "minibatches"]
+__all__ = ["AgentCounts", "Replay", "minibatches"]

@@ -15,7 +15,17 @@ from tdmarl.masks import acting, blank, flag, groups_in, present
 
 
 class AgentCounts(NamedTuple):
-    """By group, the agent steps in some rows: of agents that act, and of those that are there."""
+    """By group, the agent steps in some rows: of agents that act, and of those that are there.
+
+    Attributes:
+        acting: by group, the agent steps at which an agent acts.
+        present: and those at which one is there.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> AgentCounts.of(make_env("tdmarl/two_step").rollout(2), ["agents"]).acting
+        {'agents': 4}
+    """
 
     acting: dict[str, int]
     present: dict[str, int]

@@ -28,10 +28,16 @@ class Group:
 
     Attributes:
         agents: the slots' names.
+        observation_space: one agent's.
+        action_space: likewise.
         action_mask: the shape of one agent's mask, if it has one; by key for a nested action.
         info: the shapes of the chosen info entries, by their path.
         flags: more entries like `alive`.
         optional_info: the paths of `info` that are NaN, not 0, where the env gives none.
+
+    Examples:
+        >>> Group(["a_0", "a_1"], spaces.Box(0, 1, (4,)), spaces.Discrete(3)).agents
+        ['a_0', 'a_1']
     """
 
     agents: list[str]
@@ -99,6 +105,12 @@ class TeamEnv(EnvBase):
         position_start: where in its observation an agent's position starts, if that is known.
         assumed: what was assumed in reading the env, in words.
         changed_parameters: all that `set_parameters` has been given.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> env = make_env("tdmarl/two_step")
+        >>> isinstance(env, TeamEnv), env.group_map
+        (True, {'agents': ['agent_0', 'agent_1']})
     """
 
     _eager_because = "compile is false"

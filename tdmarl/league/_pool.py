@@ -74,7 +74,7 @@ class OpponentPool(nn.Module):
         sides: Sequence[Sequence[str]] | None = None,
     ) -> None:
         super().__init__()
-        check_range("the pool's size", size, 1)
+        check_range("self_play.pool", size, 1)
         check_choice("sampling", sampling, ("latest", "uniform", "pfsp"))
         fixed = [x for each in getattr(policy, "substitutes", ()) for x in each.agents]
         free = {g: ~x for g, x in slots_of(env, [*fixed, *policy.fixed_groups]).items()}

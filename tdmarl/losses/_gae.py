@@ -32,6 +32,13 @@ def gae(
     `truncated`, and at the last step. Nothing crosses from one life to the next.
 
     Args:
+        reward: that of each step.
+        value: of the state that it starts from.
+        next_value: of the state that it leads to.
+        terminated: the life ends there.
+        truncated: it is cut off there.
+        gamma: the discount per step.
+        lmbda: the trace's decay.
         alive: an agent is in the slot. The other slots may hold anything.
         mask: the agent acts. Rewards of the steps at which it waits go to its last decision:
             `gamma` applies per step, and `lmbda` per decision. Results are 0 where it doesn't act.

@@ -46,6 +46,12 @@ class Windows(NamedTuple):
         rows: `[*B, L]`: the rows to train on.
         weight: `[*B, L, 1]`: their importance weights.
         mask: `[*B, L, N]`: the group's samples.
+
+    Examples:
+        >>> mask = torch.tensor([[True, False]])
+        >>> windows = Windows(None, None, None, torch.tensor([[0.5]]), mask)
+        >>> windows.mean(torch.tensor([[4.0, 9.0]]), mask)
+        tensor(2.)
     """
 
     all: TensorDictBase

@@ -42,6 +42,10 @@ class View(NamedTuple):
         success: `[B]`: the episode is a success if it ends now. Needs `reports_success`.
         turn: `[B, N]`: the only agents that act, speak and hear. Needs `takes_turns`.
         info: `[B]` or `[B, N]` numbers, one entry for each of `info_names`.
+
+    Examples:
+        >>> View(torch.zeros(4, 2, 5), info={"won": torch.ones(4)}).observation.shape
+        torch.Size([4, 2, 5])
     """
 
     observation: Tensor

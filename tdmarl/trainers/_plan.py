@@ -41,6 +41,9 @@ class Plan:
 def plan(config: Config) -> Plan:
     """What `train` would do. Plays a few envs for a short time, and refuses what can't work.
 
+    Args:
+        config: the run. Nothing is written.
+
     Examples:
         >>> own = plan(Config(env="vmas/balance", frames=8192)).groups["agents"]
         >>> own.agent_steps_per_batch, own.updates

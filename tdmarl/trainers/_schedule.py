@@ -22,6 +22,26 @@ class TrainEvery(TrainerHookBase):
     """Trains after every `k`-th batch, and after the last one.
 
     tdmarl's steppers keep the batches in between, and train on them then.
+
+    Args:
+        k: the batches between two rounds of updates.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.algorithms import MAPPO
+        >>> from tdmarl.collectors import Collector
+        >>> from tdmarl.trainers import Stepper
+        >>> env = make_env("tdmarl/two_step", num_envs=4)
+        >>> stepper = Stepper([mappo := MAPPO(env, "agents", epochs=1)])
+        >>> trainer = Trainer(
+        ...     collector=Collector(env, mappo.actor, frames_per_batch=8), total_frames=32,
+        ...     frame_skip=1, loss_module=stepper.losses, optimization_stepper=stepper,
+        ...     optim_steps_per_batch=None, progress_bar=False,
+        ... )
+        >>> TrainEvery(2).register(trainer)
+        >>> trainer.train()
+        >>> mappo.updates
+        2
     """
 
     def __init__(self, k: int) -> None:
@@ -62,7 +82,31 @@ class _StopRule(TrainerHookBase):
 
 
 class StopAfter(_StopRule):
-    """Stops after the batch that reaches any of these totals. Agent steps are the valid ones."""
+    """Stops after the batch that reaches any of these totals. Agent steps are the valid ones.
+
+    Args:
+        env_steps: a limit, or `None`.
+        agent_steps: likewise, summed over groups.
+        episodes: likewise.
+        seconds: likewise, of wall-clock time.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.algorithms import MAPPO
+        >>> from tdmarl.collectors import Collector
+        >>> from tdmarl.trainers import Stepper
+        >>> env = make_env("tdmarl/two_step", num_envs=4)
+        >>> stepper = Stepper([mappo := MAPPO(env, "agents", epochs=1)])
+        >>> trainer = Trainer(
+        ...     collector=Collector(env, mappo.actor, frames_per_batch=8), total_frames=32,
+        ...     frame_skip=1, loss_module=stepper.losses, optimization_stepper=stepper,
+        ...     optim_steps_per_batch=None, progress_bar=False,
+        ... )
+        >>> StopAfter(episodes=8).register(trainer)
+        >>> trainer.train()
+        >>> mappo.updates
+        2
+    """
 
     def __init__(
         self,
@@ -135,7 +179,29 @@ class _ReturnRule(_StopRule):
 
 
 class StopAtReturn(_ReturnRule):
-    """Stops once the mean return of the last `window` episodes is at least `target`."""
+    """Stops once the mean return of the last `window` episodes is at least `target`.
+
+    Args:
+        target: a return, summed over agents.
+        window: in episodes.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.algorithms import MAPPO
+        >>> from tdmarl.collectors import Collector
+        >>> from tdmarl.trainers import Stepper
+        >>> env = make_env("tdmarl/two_step", num_envs=4)
+        >>> stepper = Stepper([mappo := MAPPO(env, "agents", epochs=1)])
+        >>> trainer = Trainer(
+        ...     collector=Collector(env, mappo.actor, frames_per_batch=8), total_frames=32,
+        ...     frame_skip=1, loss_module=stepper.losses, optimization_stepper=stepper,
+        ...     optim_steps_per_batch=None, progress_bar=False,
+        ... )
+        >>> StopAtReturn(0, window=4).register(trainer)
+        >>> trainer.train()
+        >>> mappo.updates
+        1
+    """
 
     def __init__(self, target: float, window: int = 100) -> None:
         super().__init__(window, 1)
@@ -149,6 +215,27 @@ class StopOnConvergence(_ReturnRule):
     """Stops once successive returns in the last `window` differ by at most `cutoff` on average.
 
     A policy that is bad and stays the same satisfies this too.
+
+    Args:
+        cutoff: in the units of the return.
+        window: in episodes.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.algorithms import MAPPO
+        >>> from tdmarl.collectors import Collector
+        >>> from tdmarl.trainers import Stepper
+        >>> env = make_env("tdmarl/two_step", num_envs=4)
+        >>> stepper = Stepper([mappo := MAPPO(env, "agents", epochs=1)])
+        >>> trainer = Trainer(
+        ...     collector=Collector(env, mappo.actor, frames_per_batch=8), total_frames=32,
+        ...     frame_skip=1, loss_module=stepper.losses, optimization_stepper=stepper,
+        ...     optim_steps_per_batch=None, progress_bar=False,
+        ... )
+        >>> StopOnConvergence(8, window=4).register(trainer)
+        >>> trainer.train()
+        >>> mappo.updates
+        1
     """
 
     def __init__(self, cutoff: float, window: int = 100) -> None:

@@ -47,6 +47,13 @@ def create_seeds(
         out: a new folder.
         seeds: one for each run.
         vectorize: note in `out` that `tdmarl train --resume` is to train them as one program.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     create_seeds(Config(env="tdmarl/two_step", progress=False), out, [0, 1])
+        ...     sorted(path.name for path in Path(out).iterdir())
+        ['seed_0', 'seed_1']
     """
     check_seeds(seeds)
     if vectorize and (obstacle := vectorize_obstacle(config)):

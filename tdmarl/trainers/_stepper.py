@@ -223,6 +223,11 @@ def checked_metrics(algorithm: Algorithm, metrics: Any) -> dict[str, Any]:
 class PPOStepper(Stepper):
     """A `Stepper` for `Learner`s.
 
+    Args:
+        learners: one for each group that learns.
+        compile: as for `Stepper`.
+        precision: likewise.
+
     Examples:
         >>> from tdmarl import make_env
         >>> from tdmarl.trainers import Learner

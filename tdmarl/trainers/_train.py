@@ -117,6 +117,13 @@ def resume(path: str | Path, *, distributed: bool = False, **changes: Any) -> di
         **changes: new values of `frames`, `stop`, `eval`, `best_metric`, `best_mode`,
             `checkpoint_seconds`, `rank_timeout`, `logger`, `progress`, `device`, `compile`,
             `precision`, or the options of the workers.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     _ = train(Config(env="tdmarl/two_step", frames=256, progress=False), out)
+        ...     resume(out, frames=512)["env_steps"]
+        512
     """
     with ranks.joined() if distributed else contextlib.nullcontext():
         return go_on(ranks.by_first(lambda: RunFolder.holding(path)), changes)

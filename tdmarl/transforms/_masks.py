@@ -144,6 +144,9 @@ class DeriveMasks(MaskTransform):
 class BlankEmptySlots(GroupTransform):
     """Puts zeros in every entry of an empty slot, for code that would otherwise read them.
 
+    Args:
+        groups: a name, or several. All by default.
+
     Examples:
         >>> from tensordict import TensorDict
         >>> agents = TensorDict(observation=[1.0, torch.nan], alive=[True, False], batch_size=[2])

@@ -102,6 +102,10 @@ class NormalizeObservation(_Normalizer):
     while it runs. On data, only `update` changes them. They are in the `state_dict`.
     tdmarl's models can do the same by themselves, with `normalize_observation=True`.
 
+    Args:
+        groups: a name, or several. All by default.
+        clip: the limit, in standard deviations.
+
     Examples:
         >>> from tdmarl import make_env
         >>> env = make_env("vmas/simple", num_envs=64).append_transform(NormalizeObservation())
@@ -164,6 +168,11 @@ class NormalizeReward(_Normalizer, RewardTransform):
 
     All of `groups` share one scale. No mean is taken off, as that would change what a longer life
     is worth. The statistics behave as those of `NormalizeObservation`.
+
+    Args:
+        groups: a name, or several. All by default.
+        gamma: the discount of those returns.
+        clip: the limit of a scaled reward.
 
     Examples:
         >>> from tdmarl import make_env

@@ -170,6 +170,10 @@ class ActEvery(_ActsForAgents):
 
     A waiting agent repeats its last action, or takes the first legal one if that isn't legal.
 
+    Args:
+        groups: a name, or several.
+        k: the turns from one decision to the next.
+
     Examples:
         >>> from tdmarl import make_env
         >>> env = make_env("vmas/simple").append_transform(ActEvery("agents", 3))

@@ -109,6 +109,11 @@ class ShareReward(RewardTransform):
 class ClipReward(RewardTransform):
     """Clips each agent's reward to `[low, high]`.
 
+    Args:
+        low: the least reward.
+        high: the most.
+        groups: a name, or several. All by default.
+
     Examples:
         >>> from tdmarl import make_env
         >>> env = make_env("gym/CartPole-v1").append_transform(ClipReward(-0.5, 0.5))
