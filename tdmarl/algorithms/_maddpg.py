@@ -1,6 +1,6 @@
 """MADDPG. Lowe et al., 2017."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 
@@ -42,7 +42,7 @@ class MADDPG(ExploringAlgorithm):
 
     def build_critic(self) -> nn.Module:
         inputs = self.critic_input if self.central else "local"
-        options = {"memory": self.critic_memory, "fixed": self.policy.fixed_groups}
+        options: dict[str, Any] = {"memory": self.critic_memory, "fixed": self.policy.fixed_groups}
         return QCritic(self.env, self.group, inputs=inputs, **options | self.network_options)
 
     def build_loss(self) -> nn.Module:

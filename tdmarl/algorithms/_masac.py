@@ -1,6 +1,6 @@
 """Soft actor-critic with central critics. Haarnoja et al., 2018; Iqbal and Sha (MAAC), 2019."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 
@@ -38,7 +38,7 @@ class MASAC(OffPolicyAlgorithm):
 
     def build_critic(self) -> nn.Module:
         inputs = self.critic_input if self.central else "local"
-        options = {"memory": self.critic_memory, "fixed": self.policy.fixed_groups}
+        options: dict[str, Any] = {"memory": self.critic_memory, "fixed": self.policy.fixed_groups}
         return QCritic(self.env, self.group, inputs=inputs, **options | self.network_options)
 
     def build_loss(self) -> nn.Module:

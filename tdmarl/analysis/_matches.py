@@ -48,7 +48,7 @@ def summary(tables: Sequence[TensorDictBase]) -> dict[str, Any]:
 
     There is then no interval, as they say nothing of the spread.
     """
-    table = torch.cat(list(tables))
+    table: Any = torch.cat(list(tables))
     games = sum(len(x) if len(x["game"].unique()) > 1 else 1 for x in tables)
     values = {name: table[name] for name in ("return", *OUTCOMES)}
     result: dict[str, Any] = {"episodes": len(table), "games": games}

@@ -143,10 +143,11 @@ class QCritic(nn.Module):
         own = self.observe(tensordict) if observed is None else observed
         if not self.actions:
             return own
+        features: Any = self.actions
         groups = {name: tensordict.get(name) for name in self.view.slots}
         actions = [
             own.new_zeros(*g.shape, f.width) if name in self._fixed else f(g, acting(g))
-            for f, (name, g) in zip(self.actions, groups.items(), strict=True)
+            for f, (name, g) in zip(features, groups.items(), strict=True)
         ]
         index = list(self.view.slots).index(self.group)
         if self.view.inputs in POOLS:

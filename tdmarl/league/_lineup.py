@@ -100,15 +100,15 @@ class Lineup(SuperAgent):
         self,
         env: EnvBase,
         actors: Iterable[Actor],
-        substitutes: Iterable[nn.Module] = (),
+        substitutes: Iterable[Any] = (),
         fixed: Collection[str] = (),
         *,
         opponents: Collection[str] | None = None,
     ) -> None:
         super().__init__(actors)
-        self.substitutes: Any = nn.ModuleList(substitutes)
+        self.substitutes: Any = nn.ModuleList(listed := list(substitutes))
         self.fixed_actors = list(fixed)
-        taken = {agent for each in self.substitutes for agent in each.agents}
+        taken = {agent for each in listed for agent in each.agents}
         whole = [group for group, agents in env.group_map.items() if taken.issuperset(agents)]
         self.fixed_groups = [group for group in env.group_map if group in (*whole, *fixed)]
         for group in env.group_map:

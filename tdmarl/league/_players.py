@@ -83,8 +83,8 @@ class ScriptedPolicy(_Plain):
                 return TensorDict(parts, shape)
             return torch.as_tensor(given).to(device, spec.dtype).reshape(shape)
         except (LookupError, RuntimeError, TypeError) as error:
-            parts = f"{list(spec.keys())}, each " if isinstance(spec, Composite) else ""
+            each = f"{list(spec.keys())}, each " if isinstance(spec, Composite) else ""
             raise UsageError(
                 f"the script of group {self.group!r} gave {described(given)}; return its actions, "
-                f"{parts}of shape {list(shape)}: the envs, and then the slots"
+                f"{each}of shape {list(shape)}: the envs, and then the slots"
             ) from error

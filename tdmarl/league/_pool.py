@@ -20,7 +20,7 @@ from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.league._lineup import Slots, chosen_where
 from tdmarl.league._ratings import expected_score
 from tdmarl.league._sides import sides_of, slots_of
-from tdmarl.masks import flag, present
+from tdmarl.masks import blank, flag, present
 
 _MEMORY_OF_SCORES = 0.9  # for each batch
 _RATING_STEP, _RATING_GAMES = 400, 200  # many games move a rating about half of the way
@@ -103,7 +103,9 @@ class OpponentPool(nn.Module):
         seat = (draws[..., 0] * len(self.thresholds)).long()
         opponent = (draws[..., 1:] >= self.thresholds[seat]).sum(-1)
         if (before := row.get(keys.SEAT, None)) is not None:
-            going_on = [~flag(x, keys.IS_INIT) & present(x) for x in map(row.get, self._groups)]
+            going_on = [
+                blank(~flag(x, keys.IS_INIT), present(x)) for x in map(row.get, self._groups)
+            ]
             goes_on = torch.cat(going_on, -1).any(-1)
             seat = before.where(goes_on, seat)
             opponent = row.get(keys.OPPONENT).where(goes_on, opponent)

@@ -31,13 +31,14 @@ class _Source:
         self.path, self.run, self._groups = path, RunFolder.holding(path), env.group_map
         self.config, self.state = self.run.read_config(), self.run.read("policy")["policy"]
         actors = list(self.state["actors"])
-        self.name = options.saved_group or self._held(group) or (len(actors) == 1 and actors[0])
-        if not self.name:
+        only = actors[0] if len(actors) == 1 else None
+        if (name := options.saved_group or self._held(group) or only) is None:
             raise UsageError(f"{path} has no group {group!r}; name one of {actors} as saved_group")
+        self.name: str = name
         check_choice("saved_group", self.name, actors)
-        self.options, self._group = self.config.for_group(self.name), group
+        self.options, self._group = self.config.for_group(self.name, settle=False), group
         groups = self.state.get("groups", {})  # older runs have none
-        slots = {g: len(groups.get(g, self._groups.get(g, "??"))) for g in actors}
+        slots = {g: len(groups.get(g, self._groups.get(g, ()))) for g in actors}
         each = heard_by(self.name, slots, self.options)
         self._links = [(g, n) for own in each for n in range(self.options.rounds) for g in own]
 
