@@ -24,7 +24,17 @@ from tdmarl.losses._gae import gae, next_values, team_reward
 from tdmarl.losses._messages import message_gain
 from tdmarl.losses._rewards import Horizon
 from tdmarl.losses._value_start import missing_level, shift_values
-from tdmarl.masks import acting, blank, flag, groups_in, life_ends, masked_mean, present, took_part
+from tdmarl.masks import (
+    acting,
+    blank,
+    flag,
+    groups_in,
+    life_ends,
+    living,
+    masked_mean,
+    present,
+    took_part,
+)
 
 _MOST_LOG_RATIO = 20.0  # far past any clipping, and far from an overflow
 
@@ -189,8 +199,7 @@ class MAPPOLoss(LossModule):
         loop of your own, call this before it.
         """
         check_choice("group", self.group, groups_in(batch))
-        there = present(batch.get(self.group))
-        if self._values_started or not any(ranks.gathered(there is None or bool(there.any()))):
+        if self._values_started or not ranks.summed((there := living(batch.get(self.group))).sum()):
             return
         self._values_started, few = True, batch[..., :2]
         with torch.autocast(next(iter(batch.values(True, True))).device.type, enabled=False):

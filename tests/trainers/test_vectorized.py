@@ -143,6 +143,7 @@ def test_on_vmas_a_run_is_the_one_that_it_would_be_alone(options, tmp_path, meet
         {**SPREAD, "hooks": [Watching], "batch": Budget(size=64, unit="agent_steps")},
     ],
 )
+@pytest.mark.slow
 def test_other_runs_seeds_and_rates_change_no_bit(options, tmp_path, meetings):
     config = Config(**SMALL | options)
     others = [{"seed": 1}, {"seed": 2, "lr": 0.03}]
