@@ -4,13 +4,14 @@ Usage: python benchmarks/opponents.py {connect_four,rps,tag,gate} [--seeds 1 2 3
 """
 
 import argparse
+import contextlib
+import io
 import json
 import tempfile
 from pathlib import Path
 
 import torch
 
-from tdmarl.analysis import crossplay
 from tdmarl.cli import main as tdmarl
 from tdmarl.tasks import Task
 from tdmarl.trainers import Config, SelfPlayConfig, evaluate, load_run, train
@@ -23,7 +24,9 @@ def connect_four(seed: int, out: Path) -> list[str]:
     config = ["--config", f"{ROOT}/configs/connect_four.yaml", "--progress", "false"]
     tdmarl(["train", *config, "--seed", str(seed), "--out", str(out)])
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    results = crossplay([out, "random", script], 1000, sample=False).results[0][1:]
+    with contextlib.redirect_stdout(text := io.StringIO()):
+        tdmarl(["eval", str(out), "--episodes", "500", "--json", "--against", "random", script])
+    results = json.loads(text.getvalue())["against"].values()
     ratings = (f"{lines[(len(lines) - 1) * n // 4]['rating']:.0f}" for n in range(1, 5))
     wins = [f"{each['wins']:.1%}" for each in results]
     return [f"{lines[-1]['seconds'] / 60:.0f} min", *wins, ", ".join(ratings)]

@@ -1,6 +1,6 @@
 # Run it from the root of the repository, where the encoder is found.
 env: pettingzoo/classic/connect_four-v3
-frames: 5e5
+frames: 2e5
 num_envs: 128
 self_play: {pool: 6, sampling: pfsp}
 algo: ippo

@@ -45,6 +45,15 @@ class Learner(_Ready, MAPPO):
         updates: optimiser steps so far.
         trained_steps: valid agent steps trained on so far, counting each use.
         dropped_steps: valid agent steps that epochs have skipped as their remainder.
+
+    Examples:
+        >>> import torch
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import Actor, Critic
+        >>> env = make_env("tdmarl/two_step")
+        >>> loss = MAPPOLoss(Actor(env, "agents"), Critic(env, "agents"), "agents")
+        >>> Learner(loss, torch.optim.Adam(loss.parameters()), epochs=4, minibatch=64).group
+        'agents'
     """
 
     lean = True
@@ -99,6 +108,16 @@ class ReplayLearner(_Ready, ExploringAlgorithm):
         updates: optimiser steps so far.
         trained_steps: valid agent steps trained on so far, counting each use.
         steps_after_warmup: valid agent steps collected since the warm-up.
+
+    Examples:
+        >>> import torch
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import QActor
+        >>> from tdmarl.losses import QLoss
+        >>> loss = QLoss(QActor(make_env("tdmarl/two_step"), "agents"))
+        >>> optimizer = torch.optim.Adam(loss.parameters())
+        >>> ReplayLearner(loss, optimizer, minibatch=64, replay_ratio=4).group
+        'agents'
     """
 
     lean = True
