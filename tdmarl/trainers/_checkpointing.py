@@ -18,7 +18,7 @@ from tdmarl.trainers._evaluation import BestScore
 from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._stepper import Stepper, is_ending
 
-_STEPPER = "optimization_stepper"
+STEPPER = "optimization_stepper"
 
 
 class CheckpointHook:
@@ -99,7 +99,7 @@ class CheckpointHook:
             self._segments = {name: end for name, end in self._segments.items() if end > oldest}
             own |= {"replay": replay.state_without_rows(), "segments": dict(self._segments)}
         if ranks.rank():  # the rest is the same as rank 0's
-            del hooks[_STEPPER]["learners"]
+            del hooks[STEPPER]["learners"]
             own["losses"] = {
                 group: {name: x for name, x in state.items() if name.endswith("_extra_state")}
                 for group, state in losses.items()
@@ -172,24 +172,3 @@ class CheckpointHook:
         now, then = streams.state_dict(), training["random"]
         fits = {key: v for key, v in then.items() if key in now and len(v) == len(now[key])}
         streams.load_state_dict(now | fits)
-
-
-def for_ranks(run: RunFolder, saved: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
-    """A checkpoint as each of `count` ranks loads it.
-
-    If it had another number, each takes the replay of one of those, and starts new episodes.
-    """
-    first = dict(saved["training"])
-    states = [first, *first.pop("other_ranks", ())]
-    named, found = {name for own in states for name in own.get("segments", ())}, []
-    for number in range(count):
-        own = first | states[number % len(states)]
-        own["hooks"] = hooks = dict(own["hooks"])
-        hooks[_STEPPER] = stepper = first["hooks"][_STEPPER] | hooks[_STEPPER]
-        if count != len(states):
-            hooks["collector"] = hooks["collector"] | {"under_way": None, "workers": {}}
-            stepper["kept"], own["random"] = [[] for _ in stepper["kept"]], {}
-        losses = {g: {**x, **own.get("losses", {}).get(g, {})} for g, x in saved["losses"].items()}
-        rows = {"segments": list(map(run.replay.read, own.get("segments", ())))}
-        found.append({**saved, "training": own, "losses": losses, "rows": rows, "named": named})
-    return found

@@ -17,7 +17,8 @@ from tdmarl.envs import checked_device
 from tdmarl.errors import UsageError
 from tdmarl.runs import RunFolder
 from tdmarl.trainers._assembly import signal_watch
-from tdmarl.trainers._train import changed_config, checked_config, go_on
+from tdmarl.trainers._resuming import changed_config
+from tdmarl.trainers._train import checked_config, go_on
 
 Job = tuple[Path, Mapping[str, Any]]  # a run folder, and the options that change as it resumes
 Result = dict[str, Any] | str  # the last metrics, or in one line what went wrong

@@ -26,8 +26,9 @@ from tdmarl.envs import is_vectorised
 from tdmarl.errors import UsageError, check_range
 from tdmarl.runs import RunFolder, was_paused
 from tdmarl.trainers._jobs import run_jobs
+from tdmarl.trainers._resuming import MAY_CHANGE
 from tdmarl.trainers._seeds import Job, check_seeds, vectorize_obstacle
-from tdmarl.trainers._train import MAY_CHANGE, checked_config
+from tdmarl.trainers._train import checked_config
 
 _LONGEST_NAME = 120
 _MOST_RUNS_IN_A_PROGRAM = 64

@@ -20,9 +20,9 @@ from tdmarl._remote import check_ray
 from tdmarl._utils import derived_seed, own_randomness, pack
 from tdmarl.algorithms import OffPolicyAlgorithm
 from tdmarl.analysis import decline
-from tdmarl.collectors import WORKER_OPTIONS, WorkerCollector
+from tdmarl.collectors import WorkerCollector
 from tdmarl.comm_models import SuperAgent
-from tdmarl.config import Config, build_env, build_policy, dump_config, edited_options
+from tdmarl.config import Config, build_env, build_policy, dump_config
 from tdmarl.envs import checked_device
 from tdmarl.errors import UsageError
 from tdmarl.runs import (
@@ -43,19 +43,14 @@ from tdmarl.trainers._assembly import (
     signal_watch,
     stop_together,
 )
-from tdmarl.trainers._checkpointing import CheckpointHook, for_ranks
-from tdmarl.trainers._evaluation import Evaluation, best_metric, check_evaluation
+from tdmarl.trainers._checkpointing import CheckpointHook
+from tdmarl.trainers._evaluation import Evaluation, check_evaluation
 from tdmarl.trainers._loggers import build_logger
 from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._opponents import SelfPlay, warn_of_rivals
 from tdmarl.trainers._plan import planned
+from tdmarl.trainers._resuming import for_ranks, to_resume
 from tdmarl.trainers._stepper import Stepper
-
-MAY_CHANGE = (
-    *("frames", "stop", "eval", "best_metric", "best_mode", "checkpoint_seconds", "rank_timeout"),
-    *("logger", "progress", "device", "compile", "precision"),
-    *WORKER_OPTIONS,
-)
 
 
 def train(config: Config, out: str | Path, *, distributed: bool = False) -> dict[str, Any]:
@@ -129,19 +124,6 @@ def resume(path: str | Path, *, distributed: bool = False, **changes: Any) -> di
         return go_on(ranks.by_first(lambda: RunFolder.holding(path)), changes)
 
 
-def changed_config(run: RunFolder, changes: Mapping[str, Any]) -> Config:
-    """Refuses what can't change as a run resumes."""
-    before = run.read_config()
-    config, began_with = before.changed(changes).settled(), before.settled()
-    for name, value in vars(config).items():
-        if name not in MAY_CHANGE and value != getattr(began_with, name):
-            raise UsageError(
-                f"{name} can't change when a run resumes; leave it out, or start a new run from "
-                "these weights with --init_from"
-            )
-    return config
-
-
 def go_on(
     run: RunFolder,
     changes: Mapping[str, Any],
@@ -155,7 +137,7 @@ def go_on(
     count, parts = ranks.size(), list[Any]()
 
     def read() -> tuple[Config, dict[str, Any] | None]:
-        config, saved, last = _to_resume(run, changes, stack)
+        config, saved, last = to_resume(run, changes, stack)
         _check_ranks(config, count)
         parts.extend([None] * count if saved is None or last else for_ranks(run, saved, count))
         return config, last
@@ -170,50 +152,6 @@ def go_on(
         saved = ranks.scattered(parts or None)
         parts.clear()
         return _run(config, run, saved=saved, pause=pause, bar=bar)
-
-
-def _to_resume(
-    run: RunFolder, changes: Mapping[str, Any], stack: contextlib.ExitStack
-) -> tuple[Config, dict[str, Any] | None, dict[str, Any] | None]:
-    """Locks the run. Returns its config, its checkpoint, and its last metrics if it is over."""
-    if run.chosen is not None and run.chosen.parent != run.checkpoints.path:
-        raise UsageError(
-            "a best or past policy is only weights; start a new run from it, with init_from"
-        )
-    config, began_with = changed_config(run, changes), run.read_config().settled()
-    stack.enter_context(run.locked())
-    if (saved := run.read_to_resume()) is None:
-        return config, None, None
-    if "config" in saved["training"]:  # format 1 has none
-        began_with = _as_checkpointed(began_with, saved["training"]["config"], run)
-    latest = saved["training"]["hooks"]["metrics"]["latest"]
-    by_rule = latest.get("stop_reason", "env_steps") != "env_steps" and not was_paused(latest)
-    if latest["env_steps"] >= config.frames or (by_rule and config.stop == began_with.stop):
-        return config, saved, latest
-    now, then = (
-        (best_metric(x), x.best_mode, x.eval.env_kwargs, x.eval.against)
-        for x in (config, began_with)
-    )
-    if now != then:  # the old score says nothing now
-        saved["training"]["best"] |= {"score": None, "total": 0.0}
-        saved["training"]["best"] |= dict.fromkeys(("episodes", "judged"), latest["episodes"])
-    return config, saved, None
-
-
-def _as_checkpointed(config: Config, text: str, run: RunFolder) -> Config:
-    """The stop rules and the evaluation from before any edit. Refuses edits that can't apply."""
-    edited = edited_options(text, config)
-    for name, value in edited.items():
-        if name.partition(".")[0] not in (*MAY_CHANGE, "init_from"):
-            raise UsageError(
-                f"{name} was edited in {run.config}, and can't change when a run resumes; set it "
-                f"back to {value!r}, or start a new run from these weights with --init_from"
-            )
-    own = {name: x for name, x in edited.items() if name.startswith("best_")}
-    for section in ("stop", "eval"):
-        old = {n.partition(".")[2]: x for n, x in edited.items() if n.startswith(f"{section}.")}
-        own[section] = dataclasses.replace(getattr(config, section), **old)
-    return dataclasses.replace(config, **own)
 
 
 def checked_config(config: Config) -> Config:

@@ -1,0 +1,97 @@
+"""What a run may change as it resumes, and what each rank goes on from."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from tdmarl.collectors import WORKER_OPTIONS
+from tdmarl.config import Config, edited_options
+from tdmarl.errors import UsageError
+from tdmarl.runs import RunFolder, was_paused
+from tdmarl.trainers._checkpointing import STEPPER
+from tdmarl.trainers._evaluation import best_metric
+
+MAY_CHANGE = (
+    *("frames", "stop", "eval", "best_metric", "best_mode", "checkpoint_seconds", "rank_timeout"),
+    *("logger", "progress", "device", "compile", "precision"),
+    *WORKER_OPTIONS,
+)
+
+
+def changed_config(run: RunFolder, changes: Mapping[str, Any]) -> Config:
+    """Refuses what can't change as a run resumes."""
+    before = run.read_config()
+    config, began_with = before.changed(changes).settled(), before.settled()
+    for name, value in vars(config).items():
+        if name not in MAY_CHANGE and value != getattr(began_with, name):
+            raise UsageError(
+                f"{name} can't change when a run resumes; leave it out, or start a new run from "
+                "these weights with --init_from"
+            )
+    return config
+
+
+def to_resume(
+    run: RunFolder, changes: Mapping[str, Any], stack: contextlib.ExitStack
+) -> tuple[Config, dict[str, Any] | None, dict[str, Any] | None]:
+    """Locks the run. Returns its config, its checkpoint, and its last metrics if it is over."""
+    if run.chosen is not None and run.chosen.parent != run.checkpoints.path:
+        raise UsageError(
+            "a best or past policy is only weights; start a new run from it, with init_from"
+        )
+    config, began_with = changed_config(run, changes), run.read_config().settled()
+    stack.enter_context(run.locked())
+    if (saved := run.read_to_resume()) is None:
+        return config, None, None
+    if "config" in saved["training"]:  # format 1 has none
+        began_with = _as_checkpointed(began_with, saved["training"]["config"], run)
+    latest = saved["training"]["hooks"]["metrics"]["latest"]
+    by_rule = latest.get("stop_reason", "env_steps") != "env_steps" and not was_paused(latest)
+    if latest["env_steps"] >= config.frames or (by_rule and config.stop == began_with.stop):
+        return config, saved, latest
+    now, then = (
+        (best_metric(x), x.best_mode, x.eval.env_kwargs, x.eval.against)
+        for x in (config, began_with)
+    )
+    if now != then:  # the old score says nothing now
+        saved["training"]["best"] |= {"score": None, "total": 0.0}
+        saved["training"]["best"] |= dict.fromkeys(("episodes", "judged"), latest["episodes"])
+    return config, saved, None
+
+
+def _as_checkpointed(config: Config, text: str, run: RunFolder) -> Config:
+    """The stop rules and the evaluation from before any edit. Refuses edits that can't apply."""
+    edited = edited_options(text, config)
+    for name, value in edited.items():
+        if name.partition(".")[0] not in (*MAY_CHANGE, "init_from"):
+            raise UsageError(
+                f"{name} was edited in {run.config}, and can't change when a run resumes; set it "
+                f"back to {value!r}, or start a new run from these weights with --init_from"
+            )
+    own = {name: x for name, x in edited.items() if name.startswith("best_")}
+    for section in ("stop", "eval"):
+        old = {n.partition(".")[2]: x for n, x in edited.items() if n.startswith(f"{section}.")}
+        own[section] = dataclasses.replace(getattr(config, section), **old)
+    return dataclasses.replace(config, **own)
+
+
+def for_ranks(run: RunFolder, saved: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+    """A checkpoint as each of `count` ranks loads it.
+
+    If it had another number, each takes the replay of one of those, and starts new episodes.
+    """
+    first = dict(saved["training"])
+    states = [first, *first.pop("other_ranks", ())]
+    named, found = {name for own in states for name in own.get("segments", ())}, []
+    for number in range(count):
+        own = first | states[number % len(states)]
+        own["hooks"] = hooks = dict(own["hooks"])
+        hooks[STEPPER] = stepper = first["hooks"][STEPPER] | hooks[STEPPER]
+        if count != len(states):
+            hooks["collector"] = hooks["collector"] | {"under_way": None, "workers": {}}
+            stepper["kept"], own["random"] = [[] for _ in stepper["kept"]], {}
+        losses = {g: {**x, **own.get("losses", {}).get(g, {})} for g, x in saved["losses"].items()}
+        rows = {"segments": list(map(run.replay.read, own.get("segments", ())))}
+        found.append({**saved, "training": own, "losses": losses, "rows": rows, "named": named})
+    return found
