@@ -159,7 +159,7 @@ def count_reads(folder):
     from tdmarl.envs._vmas import checking
     from tdmarl.trainers import Metrics, ReplayConfig, _trial
 
-    program._inductor = lambda module, *_: torch.no_grad()(module.forward)
+    program.inductor = lambda module, *_: torch.no_grad()(module.forward)
     # This device is slow, and what comes before the run isn't counted.
     checking._STEPS = checking._ROUNDS = checking._JITTERS = _trial._FIXED_STEPS = 1
     by_iteration, report = [], Metrics._report
