@@ -14,7 +14,7 @@ test: .venv/installed-dev
 	$(PYTEST) -m 'not slow and not learning'
 
 test-slow: .venv/installed-dev
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not learning'
 
 test-learning: .venv/installed-dev
 	$(PYTEST) -m learning

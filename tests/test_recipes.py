@@ -11,7 +11,11 @@ EXTENDING = (Path(__file__).parents[1] / "docs/extending.md").read_text(encoding
 
 
 @set_composite_lp_aggregate(False)  # puts back what a recipe sets for the whole process
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "recipe",
+    [pytest.param(x, marks=[pytest.mark.learning] * ("ray_train" in x.stem)) for x in RECIPES],
+    ids=lambda path: path.stem,
+)
 @pytest.mark.slow
 def test_a_recipe_is_short_and_runs(recipe, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)

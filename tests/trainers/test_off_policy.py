@@ -113,6 +113,7 @@ def learnt(out, env, **options):
 
 
 @pytest.mark.parametrize(("algo", "best"), [("qmix", 8), ("vdn", 7)])
+@pytest.mark.learning
 def test_only_qmix_can_represent_the_two_step_optimum(algo, best, tmp_path):
     assert learnt(tmp_path, "tdmarl/two_step", algo=algo, exploration_end=1.0, frames=6000) == best
 

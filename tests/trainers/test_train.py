@@ -27,6 +27,7 @@ def test_two_unequal_groups_learn(tmp_path, options):
     assert evaluate(*load_run(tmp_path))["return"] == 3
 
 
+@pytest.mark.learning
 def test_a_vmas_team_learns_continuous_control(tmp_path):
     options = {"env_kwargs": {"n_agents": 2, "max_steps": 50}, "num_envs": 128, "minibatch": 256}
     run(tmp_path, "vmas/navigation", 2048, frames=30_000, epochs=6, **options)

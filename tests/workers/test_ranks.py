@@ -114,6 +114,7 @@ def test_torchrun_carries_on_after_a_rank_is_killed(tmp_path):
     assert [line["env_steps"] for line in logged(out)] == list(range(256, 6145, 256))
 
 
+@pytest.mark.learning
 def test_a_rank_that_hangs_ends_the_run_with_a_whole_checkpoint(tmp_path):
     launcher = torchrun(out := tmp_path / "run", "--rank_timeout", "20")
     try:
