@@ -19,11 +19,10 @@ import psutil
 
 from tdmarl.trainers import evaluate, load_run
 
+# The env; and its envs, batch and minibatch.
 WORKLOADS = {
-    "mpe2 simple_spread": "mpe2.simple_spread_v4:parallel_env --num_envs 32 --minibatch 1024 "
-    "--frames 24576",
-    "VMAS navigation": "vmas/navigation --num_envs 16384 --batch.size 131072 --minibatch 16384 "
-    "--epochs 4 --frames 655360",
+    "mpe2 simple_spread": ("mpe2.simple_spread_v4:parallel_env", 128, 8192, 4096),
+    "VMAS navigation": ("vmas/navigation", 16384, 65536, 16384),
 }
 LEARNERS = {
     "goal_swap, concat": "tdmarl/goal_swap --comm concat --frames 150000",
@@ -51,11 +50,25 @@ def trained(options: str, ranks: int, out: Path) -> Path:
 
 
 def speed(folder: Path) -> None:
-    """The median iteration, without the first."""
-    for name, options in WORKLOADS.items():
-        runs = (lines(trained(options, n, folder / f"{name} {n}")) for n in (1, 2))
-        one, two = (statistics.median(x["steps_per_second"] for x in run[1:]) for run in runs)
-        print(f"| {name} | {one:,.0f} | {two:,.0f} | {two / one:.2f} |", flush=True)
+    """The median iteration, without the first. Two separate halves show what the machine allows."""
+
+    def options(env: str, envs: int, batch: int, minibatch: int) -> str:
+        sizes = f"--num_envs {envs} --batch.size {batch} --minibatch {minibatch}"
+        return f"{env} {sizes} --epochs 4 --frames {6 * batch}"
+
+    def rate(out: Path) -> float:
+        return statistics.median(line["steps_per_second"] for line in lines(out)[1:])
+
+    for name, (env, *sizes) in WORKLOADS.items():
+        one, two = (rate(trained(options(env, *sizes), n, folder / f"{name} {n}")) for n in (1, 2))
+        halves = [folder / f"{name} half {n}" for n in range(2)]
+        for each in [start(options(env, *(x // 2 for x in sizes)), 1, out) for out in halves]:
+            each.wait()
+        apart = sum(map(rate, halves))
+        print(
+            f"| {name} | {one:,.0f} | {two:,.0f} | {two / one:.2f} | {apart / one:.2f} |",
+            flush=True,
+        )
 
 
 def learning(folder: Path) -> None:

@@ -207,8 +207,12 @@ def pooled(statistic: Tensor) -> Tensor:
     return _world.pool(statistic.detach().double())
 
 
-def mean_count(mask: Tensor) -> Tensor:
-    """How often it holds on the average rank; or if nowhere, a number to divide 0 by."""
+def mean_count(mask: Tensor, total: Tensor | None = None) -> Tensor:
+    """How often it holds on the average rank; or if nowhere, a number to divide 0 by.
+
+    The `total` over all ranks, if that is known, saves this call and later ones from asking.
+    """
     if id(mask) not in _world.counts:
-        _world.counts[id(mask)] = mask, (pooled(mask.sum()).clamp(min=1) / size()).float()
+        total = pooled(mask.sum()) if total is None else total
+        _world.counts[id(mask)] = mask, (total.clamp(min=1) / size()).float()
     return _world.counts[id(mask)][1]

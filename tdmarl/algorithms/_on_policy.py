@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 from tensordict import TensorDictBase
 
-from tdmarl import _ranks as ranks
 from tdmarl.algorithms._algorithm import Algorithm
 from tdmarl.algorithms._option import option
 from tdmarl.data import Minibatch, MinibatchSampler, lean_rows
@@ -72,11 +71,12 @@ class OnPolicyAlgorithm(Algorithm):
 
     def minibatches(self, sampler: MinibatchSampler, epochs: int) -> Iterator[Minibatch]:
         """Those of some epochs. It counts the steps that they leave out."""
+        agents = sampler.agents.over_ranks()
         for _ in range(epochs):
             minibatches = sampler.epoch(self.minibatch, self.unit, self.remainder)
             largest = max((len(each.indices) for each in minibatches), default=0)
             self.expect_minibatches(largest, varies=self.unit == "agent_steps")
             for each in self.tied:
                 used = sum(minibatch.agents.acting[each.group] for minibatch in minibatches)
-                each.dropped_steps += ranks.totals([sampler.agents.acting[each.group] - used])[0]
+                each.dropped_steps += agents.acting[each.group] - used
             yield from minibatches

@@ -38,12 +38,19 @@ class AgentCounts(NamedTuple):
     def over_ranks(self) -> "AgentCounts":
         """The sums over all ranks of a distributed run."""
         totals = ranks.totals([0, *self.acting.values(), *self.present.values()])
-        return self.from_tally(totals, list(self.acting))
+        return SummedCounts.from_tally(totals, list(self.acting))
 
     @classmethod
     def from_tally(cls, totals: Sequence[int], groups: Sequence[str]) -> Self:
         halves = totals[1 : 1 + len(groups)], totals[1 + len(groups) :]
         return cls(*(dict(zip(groups, half, strict=True)) for half in halves))
+
+
+class SummedCounts(AgentCounts):
+    """Those of all ranks already."""
+
+    def over_ranks(self) -> AgentCounts:
+        return self
 
 
 def head_count(batch: TensorDictBase, group: str, mask: Tensor | None) -> Tensor:

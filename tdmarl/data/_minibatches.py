@@ -13,7 +13,7 @@ from torch import Tensor
 from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._utils import to_device
-from tdmarl.data._counts import AgentCounts, is_full, mark_idle, tally, with_gaps
+from tdmarl.data._counts import AgentCounts, SummedCounts, is_full, mark_idle, tally, with_gaps
 from tdmarl.data._joining import padded
 from tdmarl.data._split import REMAINDERS, partition
 from tdmarl.errors import UsageError, check_choice, check_range
@@ -108,7 +108,7 @@ class MinibatchSampler:
         columns = slice(1) if unit == "env_steps" else slice(1, 1 + len(self._groups))
         parts = partition(self._counts[:, columns].sum(-1), size, remainder, unit)
         if ranks.size() > 1:
-            return [self._with_a_row(np.sort(part)) for part in parts]
+            return self._over_ranks(parts)
         # Rows are gathered faster in the order of their memory.
         order = np.concatenate([np.sort(part) for part in parts])
         if not (sizes := [len(part) for part in parts if len(part)]):
@@ -121,11 +121,17 @@ class MinibatchSampler:
             for index, each in zip(indices, totals, strict=True)
         ]
 
-    def _with_a_row(self, part: np.ndarray) -> Minibatch:
-        """A rank with nothing to add still takes part in the step."""
-        indices = to_device(self._real[part] if len(part) else np.zeros(1, int), self._device)
-        totals = self._counts[part].sum(0).tolist()
-        return Minibatch(indices, totals[0], AgentCounts.from_tally(totals, self._groups))
+    def _over_ranks(self, parts: list[np.ndarray]) -> list[Minibatch]:
+        """With the agents of all ranks. One with nothing to add still takes part, with a row."""
+        own = np.stack([self._counts[part].sum(0) for part in parts])
+        totals = ranks.summed(torch.from_numpy(own)).tolist()
+        rows = (self._real[np.sort(part)] if len(part) else np.zeros(1, int) for part in parts)
+        return [
+            Minibatch(
+                to_device(index, self._device), steps, SummedCounts.from_tally(each, self._groups)
+            )
+            for index, steps, each in zip(rows, own[:, 0].tolist(), totals, strict=True)
+        ]
 
     def take(self, minibatch: Minibatch) -> TensorDictBase:
         rows = take(self.items, minibatch.indices)

@@ -15,8 +15,8 @@ def standardize(advantage: Tensor, mask: Tensor | None, *, per_slot: bool) -> Te
     """
     flat = advantage.reshape(-1, advantage.shape[-1])
     if ranks.is_pooling():
-        mask = torch.ones_like(flat, dtype=torch.bool) if mask is None else mask.reshape(flat.shape)
-        return _standardize_over_ranks(flat, mask, per_slot).view_as(advantage)
+        mask = torch.ones_like(advantage, dtype=torch.bool) if mask is None else mask
+        return _standardize_over_ranks(advantage, mask, per_slot)
     if mask is None:
         return _standardize(flat, None, per_slot and len(flat) > 1).view_as(advantage)
     mask = mask.reshape(flat.shape)
@@ -36,7 +36,8 @@ def _standardize(values: Tensor, mask: Tensor | None, per_slot: bool) -> Tensor:
 
 def _standardize_over_ranks(values: Tensor, mask: Tensor, per_slot: bool) -> Tensor:
     own = blank(values, mask).double()
-    sums = ranks.pooled(torch.stack([mask.sum(0), own.sum(0), own.square().sum(0)]))
+    sums = ranks.pooled(torch.stack([mask, own, own.square()]).reshape(3, -1, own.shape[-1]).sum(1))
+    ranks.mean_count(mask, sums[0].sum())
     count, total, squares = sums.where((sums[0] > 1) & per_slot, sums.sum(1, keepdim=True))
     mean = total / count.clamp(min=1)
     variance = (squares - mean * total).clamp(min=0) / (count - 1).clamp(min=1)
