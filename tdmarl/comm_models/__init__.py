@@ -4,6 +4,7 @@ from tdmarl.comm_models._actions import best_option as best_option
 from tdmarl.comm_models._actor import Actor
 from tdmarl.comm_models._actor import distributions as distributions
 from tdmarl.comm_models._attention import Attention, Graph
+from tdmarl.comm_models._channel import CREDITS as CREDITS
 from tdmarl.comm_models._channel import Channel, Inbox
 from tdmarl.comm_models._channels import DIAL, CommNet, Concat, IC3Net
 from tdmarl.comm_models._critic import Critic

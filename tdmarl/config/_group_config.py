@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from tdmarl._utils import JSON, Count, check_types, checked_type, is_plugin, plugin_name
 from tdmarl.algorithms import BUILT_IN
-from tdmarl.comm_models import DIAL, Attention, Channel, CommNet, Concat, Graph, IC3Net
+from tdmarl.comm_models import CREDITS, DIAL, Attention, Channel, CommNet, Concat, Graph, IC3Net
 from tdmarl.config._algorithm_options import (
     AMOUNTS,
     DECLARED,
@@ -25,7 +25,6 @@ CHANNELS: dict[str, type[Channel]] = {
 }
 PLUGINS = ("algo", "encoder", "comm")  # each has its `_kwargs`
 PATHS = ("init_from", "policy")
-_Credit = Literal["listener", "sender"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +75,7 @@ class GroupConfig(AlgorithmOptions):
     hears: list[str] | None = None
     detach: list[str] = field(default_factory=list)
     hears_as_one: list[str] = field(default_factory=list)
-    comm_credit: _Credit | dict[str, _Credit] = "listener"
+    comm_credit: Literal["listener", "sender"] | dict[str, str] = "listener"
     frozen: bool = False
     init_from: str | None = None
     policy: str | None = None
@@ -93,6 +92,9 @@ class GroupConfig(AlgorithmOptions):
         for name in DECLARED:
             if own[name] is not None:
                 first_declared(name).checked(own[name])
+        if isinstance(self.comm_credit, Mapping):
+            pairs = self.comm_credit.items()
+            own["comm_credit"] = {g: chosen("comm_credit", x, CREDITS) for g, x in pairs}
         check_range("message_size", self.message_size, 1)
         check_range("message_loss", self.message_loss, 0, 1)
         check_range("rounds", self.rounds, 1)

@@ -26,11 +26,12 @@ def build_policy(env: EnvBase, config: Config) -> SuperAgent:
         if own.policy is None or group in fixed
     }
     for group, actor in actors.items():
-        heard = options[group].hears or ()
-        for name in (*heard, *options[group].detach, *options[group].hears_as_one):
+        given = options[group]
+        credited = () if isinstance(given.comm_credit, str) else given.comm_credit
+        for name in (*(given.hears or ()), *given.detach, *given.hears_as_one, *credited):
             check_choice("group", name, options)
-        _link(actor, actors, options[group], () if group in fixed else fixed)
-        actor.requires_grad_(not options[group].frozen and group not in fixed)
+        _link(actor, actors, given, () if group in fixed else fixed)
+        actor.requires_grad_(not given.frozen and group not in fixed)
     substitutes = [
         Substitute(env, [group], _player(env, config, group, options))
         for group in options

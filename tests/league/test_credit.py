@@ -115,3 +115,11 @@ def test_a_prey_with_a_gate_learns_to_keep_quiet(tmp_path):
 def test_sender_credit_needs_advantages_and_probabilities(tmp_path):
     with pytest.raises(UsageError, match="credit listener"):
         fit(tmp_path, HEARS, algo="iql", comm_credit={"prey": "sender"})
+
+
+@pytest.mark.parametrize(
+    ("credit", "cause"), [({"pray": "sender"}, "'prey'"), ({"prey": "x"}, "'x'")]
+)
+def test_a_misspelt_credit_is_named(credit, cause, tmp_path):
+    with pytest.raises(UsageError, match=cause):
+        fit(tmp_path, HEARS, comm_credit=credit)
