@@ -177,9 +177,10 @@ def by_first(work: Callable[[], _T]) -> _T:
     if size() == 1:
         return work()
     found: list[Any] = [None, None]
-    with alone() if rank() == 0 else contextlib.nullcontext():
+    if rank() == 0:
         try:
-            found[0] = None if rank() else work()
+            with alone():
+                found[0] = work()
         except UsageError as error:
             found[1] = error
     _call(dist.broadcast_object_list, found, 0)

@@ -9,7 +9,7 @@ from tdmarl.config._build import env_count as env_count
 from tdmarl.config._build import replay_capacity as replay_capacity
 from tdmarl.config._build import with_late_masks as with_late_masks
 from tdmarl.config._build import worker_env as worker_env
-from tdmarl.config._config import Config, EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
+from tdmarl.config._config import Config
 from tdmarl.config._grid import Grid as Grid
 from tdmarl.config._grid import config_with as config_with
 from tdmarl.config._grid import settings_of as settings_of
@@ -25,5 +25,6 @@ from tdmarl.config._parser import read_config as read_config
 from tdmarl.config._parser import to_config as to_config
 from tdmarl.config._policy import build_policy as build_policy
 from tdmarl.config._policy import heard_by as heard_by
+from tdmarl.config._sections import EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
 
 __all__ = ["Config", "EvalConfig", "ReplayConfig", "SelfPlayConfig", "StopConfig"]

@@ -5,8 +5,9 @@ from collections.abc import Collection
 
 from tdmarl.algorithms import OffPolicyAlgorithm
 from tdmarl.config._algorithm_options import DECLARED, algorithm_class
-from tdmarl.config._config import Config, ReplayConfig, SelfPlayConfig
+from tdmarl.config._config import Config
 from tdmarl.config._group_config import GROUP_OPTIONS, GroupConfig
+from tdmarl.config._sections import ReplayConfig, SelfPlayConfig
 
 _OF_A_CHANNEL = (
     "comm_kwargs",

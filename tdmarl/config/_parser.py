@@ -23,8 +23,9 @@ from tdmarl.algorithms import BUILT_IN
 from tdmarl.collectors import Budget
 from tdmarl.config import _yaml
 from tdmarl.config._algorithm_options import DECLARED, OPEN, first_declared, flat_default, flat_type
-from tdmarl.config._config import Config, EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
+from tdmarl.config._config import Config
 from tdmarl.config._group_config import GROUP_OPTIONS, GroupConfig
+from tdmarl.config._sections import EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
 from tdmarl.errors import UsageError, check_choice, check_range, chosen, unknown
 
 

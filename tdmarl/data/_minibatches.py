@@ -148,8 +148,10 @@ def lean_rows(batch: TensorDictBase, *, keep_masks: bool = False) -> TensorDictB
     """
     groups = groups_in(batch)
     masks = [(group, acting(batch.get(group))) for group in groups]
-    gaps = {g for g, mask in masks if not is_full(mask)} if keep_masks else with_gaps(masks)
-    gaps = set(groups) if ranks.size() > 1 else gaps  # all ranks' losses must go the same way
+    if ranks.size() > 1:  # all ranks' losses must go the same way
+        gaps = set(groups)
+    else:
+        gaps = {g for g, mask in masks if not is_full(mask)} if keep_masks else with_gaps(masks)
     needless = [(g, key) for g in groups if g not in gaps for key in (keys.ALIVE, keys.MASK)]
     return batch.exclude(
         keys.NEXT, "collector", *needless, *((g, keys.NEXT_MEMORY) for g in groups)

@@ -180,10 +180,9 @@ class Replay:
             first, rows = segment["first"], unpack(segment["rows"], None, copy=False)
             start, end = max(first, oldest), first + len(rows)
             turn = min(end, (start // self.capacity + 1) * self.capacity)
+            columns = rows, *unpack(segment["ring"], None)
             for low, high in (start, turn), (turn, end):
-                parts = (
-                    x[low - first : high - first] for x in (rows, *unpack(segment["ring"], None))
-                )
+                parts = (x[low - first : high - first] for x in columns)
                 pieces += [(low % self.capacity, *parts)] if low < high else []
         _, rows, counts, before = zip(*sorted(pieces, key=lambda piece: piece[0]), strict=True)
         for piece in rows:

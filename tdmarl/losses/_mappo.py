@@ -36,8 +36,6 @@ from tdmarl.masks import (
     took_part,
 )
 
-_MOST_LOG_RATIO = 20.0  # far past any clipping, and far from an overflow
-
 
 class _Steps(NamedTuple):
     """The arguments of `gae`."""
@@ -329,7 +327,7 @@ class MAPPOLoss(LossModule):
             dist = self.actor_network.get_dist(inputs_for(tensordict, self.actor_network))
         log_prob = dist.log_prob(blank(read(tensordict, names.action).detach(), mask))
         log_ratio = blank(log_prob - per_agent(names.sample_log_prob), mask)
-        log_ratio = log_ratio.clamp(-_MOST_LOG_RATIO, _MOST_LOG_RATIO)
+        log_ratio = _ppo.limited(log_ratio)
         ratio = log_ratio.exp()
         gain = _ppo.clipped_gain(ratio, advantage, self.clip_epsilon)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_off(self.entropy_coeff)):

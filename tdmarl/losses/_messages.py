@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl.comm_models import Actor, Pass
+from tdmarl.losses import _ppo
 from tdmarl.masks import acting, blank, flag, groups_in, living
 
 
@@ -55,7 +56,7 @@ def _ratios(listeners: Sequence[Actor], outputs: dict[str, Tensor], rows: Tensor
         dist, acts = actor.distribution(outputs[actor.group], agents), acting(agents)
         now = dist.log_prob(blank(rows.get(actor.sample_key), acts))
         found.append(blank(now - agents.get(keys.LOG_PROB).view_as(now), acts))
-    return torch.cat(found, -1).clamp(-20, 20).exp()
+    return _ppo.limited(torch.cat(found, -1)).exp()
 
 
 def _as_played(rows: TensorDictBase) -> TensorDictBase:

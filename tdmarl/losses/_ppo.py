@@ -7,6 +7,12 @@ from torchrl.objectives.utils import distance_loss
 from tdmarl import _ranks as ranks
 from tdmarl.masks import blank
 
+_MOST_LOG_RATIO = 20.0  # far past any clipping, and far from an overflow
+
+
+def limited(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-_MOST_LOG_RATIO, _MOST_LOG_RATIO)
+
 
 def standardize(advantage: Tensor, mask: Tensor | None, *, per_slot: bool) -> Tensor:
     """Zero mean and unit variance over the samples of the group, or of each slot.

@@ -13,7 +13,7 @@ from tdmarl.algorithms import Algorithm
 from tdmarl.comm_models import Actor, SuperAgent
 from tdmarl.config import DECLARED, Config, GroupConfig, build_policy, heard_by, is_run
 from tdmarl.errors import UsageError, check_choice
-from tdmarl.league import Lineup
+from tdmarl.league import Lineup, agents_named
 from tdmarl.runs._folder import RunFolder
 from tdmarl.runs._weights import load_actor, load_statistics, misfit, saved_substitutes
 
@@ -177,7 +177,7 @@ def with_players(
     config = dataclasses.replace(config, per_group=kept | given).settled()
     config = with_saved_options(config, env, given)
     load_sources(config, env, other := build_policy(env, config), given)
-    named = {agent for name in given for agent in env.group_map.get(name, [name])}
+    named = set(agents_named(env.group_map, given))
     own: Any = getattr(policy, "substitutes", ()) if opponents is None else ()
     substitutes = [each for each in own if not named.issuperset(each.agents)]
     substitutes += [x for x in getattr(other, "substitutes", ()) if named.issuperset(x.agents)]
