@@ -95,12 +95,17 @@ class Checkpoints:
                 shutil.rmtree(path)
         return list(map(steps_of, self.all()))
 
-    def go_back_to(self, env_steps: int) -> None:
-        """Clear away half-written checkpoints, and set those of later steps aside."""
+    def go_back_to(self, env_steps: int, shared: Path | None = None) -> None:
+        """Clear away half-written checkpoints, and set those of later steps aside.
+
+        Each takes a copy of the folder `shared`, whose files the run will go on to replace.
+        """
         for leftover in self.path.glob(".*checkpoint-*"):
             shutil.rmtree(leftover)
         for path in self.all():
             if steps_of(path) > env_steps:
+                if shared is not None and shared.exists():
+                    shutil.copytree(shared, path / shared.name, dirs_exist_ok=True)
                 taken = len(list(self.path.glob("set-aside-*")))
                 path.rename(path.with_name(f"set-aside-{taken}-{path.name}"))
 

@@ -257,5 +257,5 @@ class RunFolder:
                 break
         if self.metrics.exists():
             os.truncate(self.metrics, size)
-        self.checkpoints.go_back_to(env_steps)
+        self.checkpoints.go_back_to(env_steps, self.replay.path)
         self.best.go_back_to(env_steps)

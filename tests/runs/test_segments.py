@@ -1,3 +1,4 @@
+import shutil
 import threading
 
 import pytest
@@ -57,3 +58,15 @@ def test_the_earlier_checkpoint_keeps_its_rows_and_damage_is_named(tmp_path):
         resume(tmp_path, frames=5000)
     resume(min((tmp_path / "checkpoints").iterdir()))
     assert torch.equal(weights(tmp_path), whole)
+
+
+def test_a_checkpoint_that_was_set_aside_can_be_put_back(tmp_path):
+    train(Config(frames=2560, **OPTIONS), tmp_path)
+    whole, (earlier, latest) = weights(tmp_path), sorted((tmp_path / "checkpoints").iterdir())
+    resume(earlier, frames=4096)
+    for later in latest.parent.glob("checkpoint-*"):
+        shutil.rmtree(later)
+    latest.with_name(f"set-aside-0-{latest.name}").rename(latest)
+    shutil.copytree(latest / "replay", tmp_path / "replay", dirs_exist_ok=True)
+    assert torch.equal(weights(tmp_path), whole)
+    assert resume(tmp_path, frames=2816)["env_steps"] == 2816
