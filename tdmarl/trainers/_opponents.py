@@ -57,11 +57,13 @@ class SelfPlay:
                 run.pool.write(steps, {"policy": state | own, "losses": {}})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weights": self.pool.state_dict(), "standings": self.pool.standings()}
+        pool = {"weights": self.pool.state_dict(), "standings": self.pool.standings()}
+        return pool | {"every": self._every}  # its default follows frames, which may change
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.pool.load_state_dict(state["weights"])
         self.pool.load_standings(state["standings"])
+        self._every = state.get("every", self._every)
 
 
 def warn_of_rivals(trainer: Trainer, policy: SuperAgent) -> None:

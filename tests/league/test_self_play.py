@@ -157,6 +157,14 @@ def test_self_play_resumes_exactly(options, tmp_path, monkeypatch):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+def test_a_longer_run_adds_past_selves_as_often_as_before(tmp_path, monkeypatch):
+    fit("pettingzoo/classic/rps-v2", tmp_path, frames=1024, self_play=SelfPlayConfig(pool=4))
+    added, add = [], OpponentPool.add
+    monkeypatch.setattr(OpponentPool, "add", lambda self, n: (added.append(n), add(self, n)))
+    resume(tmp_path, frames=1536)
+    assert added[-4:] == [1152, 1280, 1408, 1536]
+
+
 def test_turn_based_self_play_trains_on_the_learners_moves(tmp_path):
     last = fit("pettingzoo/classic/tictactoe-v3", tmp_path)
     assert 0.4 < last["player/agent_steps"] / last["env_steps"] < 0.6
