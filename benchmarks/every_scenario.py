@@ -4,7 +4,7 @@ Usage: python benchmarks/every_scenario.py [SCENARIO ...] [--frames 300000] [--s
 
 Both sides play 256 episodes, with sampled actions. The verdict is "above" or "below" if their 95%
 intervals don't overlap. Where groups compete, each plays against random opponents, and is judged by
-its own return.
+its own return. road_traffic would take hours, and runs only if it is named.
 """
 
 import argparse
@@ -42,8 +42,9 @@ def rows(name: str, frames: int, seed: int) -> list[str]:
 
 
 if __name__ == "__main__":
+    scenarios = {*vmas.scenarios, *vmas.mpe_scenarios} - {"road_traffic"}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=sorted(vmas.scenarios + vmas.mpe_scenarios))
+    parser.add_argument("names", nargs="*", default=sorted(scenarios))
     parser.add_argument("--frames", type=int, default=300_000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

@@ -8,6 +8,8 @@ import pytest
 
 import tdmarl
 from tdmarl.cli import main
+from tdmarl.cli._options import parse_run
+from tdmarl.config import Parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -48,6 +50,13 @@ def test_a_tutorial_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
             exec(code, {})
         else:
             assert not any(main(shlex.split(line)[1:]) for line in code.splitlines())
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.yaml")), ids=lambda file: file.stem)
+def test_a_tuned_config_is_read(file, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    config, _ = parse_run(Parser(), ["--config", str(file)], [])
+    assert config.frames >= 100_000
 
 
 def test_every_public_name_has_an_example():
