@@ -28,7 +28,6 @@ class PQN(Exploring, OnPolicyAlgorithm):
 
     activation = "relu"
     layer_norm = True
-    epochs = 4
     minibatch = 256
     td_lambda: float = option(0.65, "The decay of TD(λ), over n_steps, or in pqn a batch.", 0, 1)
 

@@ -15,6 +15,9 @@ from tdmarl.comm_models._features import Features
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import acting, blank, present
 
+# Without it, a learning rate that suits the other layers moves the policy too far in each step.
+_BRANCH_GAIN = 0.1
+
 
 class _Block(nn.Module):
     """A transformer's layer. Its residual branches start small, so it is near the identity."""
@@ -27,8 +30,9 @@ class _Block(nn.Module):
 
     def forward(self, own: Tensor, others: Tensor, allowed: Tensor) -> Tensor:
         key, value = self.tell(self.norm(others)).chunk(2, -1)
-        own = own + self.merge(attend(self.ask(self.norm(own)), key, value, allowed, self.heads))
-        return own + self.down(nn.functional.gelu(self.up(self.norm(own))))
+        heard = attend(self.ask(self.norm(own)), key, value, allowed, self.heads)
+        own = own + _BRANCH_GAIN * self.merge(heard)
+        return own + _BRANCH_GAIN * self.down(nn.functional.gelu(self.up(self.norm(own))))
 
 
 class TransformerActor(Actor):
