@@ -36,13 +36,24 @@ traffic_junction_silent:
   episodes: 5000
   metric: eval_success
   published: {tdmarl/traffic_junction: {mappo: 0.849 (TarMAC)}}
+traffic_junction_hard:
+  config: traffic_junction_hard.yaml
+  episodes: 2000
+  metric: eval_success
+  published: {tdmarl/traffic_junction: {ippo: 0.971 (TarMAC)}}
+traffic_junction_hard_silent:
+  config: traffic_junction_hard.yaml
+  comm: none
+  episodes: 2000
+  metric: eval_success
+  published: {tdmarl/traffic_junction: {ippo: 0.741 (TarMAC)}}
 
 mat:
-  grid: {env: [vmas/simple_spread, vmas/balance], algo: [mappo, mat]}
+  grid: {env: [vmas/balance, vmas/simple_reference, *lbf], algo: [mappo, mat]}
   frames: 150000
   episodes: 256
 pqn:
-  grid: {env: [vmas/balance, vmas/simple_spread], algo: [vdn, pqn]}
+  grid: {env: [vmas/balance, vmas/navigation], algo: [vdn, pqn]}
   env_kwargs: {continuous_actions: false}
   frames: 150000
   episodes: 256
@@ -56,9 +67,10 @@ navigation:
 cartpole: {env: gym/CartPole-v1, grid: {algo: [mappo, iql]}, frames: 150000, episodes: 32}
 lifeboat: {env: tdmarl/lifeboat, grid: {credit_after_exit: [false, true]}, frames: 100000}
 knights_archers_zombies: {config: knights_archers_zombies.yaml, episodes: 48, metric: eval_sampled_return}
-mpe_spread:
+mpe_spread: &spread
   env: mpe2.simple_spread_v4:parallel_env
   frames: 60000
   batch: {size: 2048}
   epochs: 4
   episodes: 200
+mpe_spread_async: {<<: *spread, workers: 2, sync: false}
