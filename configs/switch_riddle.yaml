@@ -5,4 +5,6 @@ critic_memory: gru
 frames: 6e5
 epochs: 4
 gamma: 1
-entropy_coeff: 0.02
+entropy_coeff: 0.1
+lmbda: 0.5
+lr: 0.005
