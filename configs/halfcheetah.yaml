@@ -1,6 +1,10 @@
 # For mappo and happo. It needs gymnasium-robotics. As in HARL, each agent sees the whole body.
 env: gymnasium_robotics.mamujoco_v1:parallel_env
-env_kwargs: {scenario: HalfCheetah, agent_conf: 2x3, agent_obsk: null}
+env_kwargs:
+  scenario: HalfCheetah
+  agent_conf: 2x3
+  agent_obsk: 3  # null would make it the task of a single agent
+  local_categories: [[qpos, qvel], [qpos, qvel], [qpos, qvel], [qpos, qvel]]
 reading: {team_reward: true}
 frames: 2e6
 num_envs: 20
