@@ -52,6 +52,7 @@ mat:
   grid: {env: [vmas/balance, vmas/simple_reference, *lbf], algo: [mappo, mat]}
   frames: 150000
   episodes: 256
+  metric: eval_sampled_return
 pqn:
   grid: {env: [vmas/balance, vmas/navigation], algo: [vdn, pqn]}
   env_kwargs: {continuous_actions: false}
