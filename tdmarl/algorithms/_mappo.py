@@ -1,7 +1,7 @@
 """MAPPO. Yu et al., 2022."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
@@ -34,6 +34,9 @@ class MAPPO(OnPolicyAlgorithm):
         None, "The same limit on a value, in normalised units if values are normalised.", 0
     )
     entropy_coeff: float = option(0.003, "The weight of the entropy bonus.", 0)
+    initial_std: float = option(
+        1.0, "The spread of continuous actions at the start, before tanh.", 0.02, 10, fixed=True
+    )
     critic_coeff: float = option(1.0, "The weight of the critic's loss.", 0)
     critic_memory: Literal["none", "gru", "lstm"] = option(
         "none", "The critic's own recurrent state.", fixed=True
@@ -52,6 +55,10 @@ class MAPPO(OnPolicyAlgorithm):
     )
 
     lean = True
+
+    @property
+    def actor_options(self) -> dict[str, Any]:
+        return super().actor_options | {"initial_std": self.initial_std}
 
     def build_critic(self) -> nn.Module:
         return Critic(

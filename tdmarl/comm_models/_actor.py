@@ -16,7 +16,7 @@ from tdmarl.comm_models._actions import ActionParts
 from tdmarl.comm_models._attention import Graph
 from tdmarl.comm_models._channel import CREDITS, Channel, ModuleChannel
 from tdmarl.comm_models._features import Encoder, group_spec, observation_features, position_start
-from tdmarl.comm_models._heads import ContinuousHead, make_head
+from tdmarl.comm_models._heads import ContinuousHead, initial_outputs, make_head
 from tdmarl.comm_models._link import Link
 from tdmarl.comm_models._memory import Memory
 from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
@@ -39,6 +39,8 @@ class Actor(TensorDictModuleBase):
         hidden: the sizes of the hidden layers. Memory and each round keep the last one's width.
         activation: `"tanh"`, `"relu"`, `"elu"`, `"gelu"` or `"silu"`.
         layer_norm: standardise each hidden layer before its activation.
+        initial_std: the standard deviation of continuous actions at the start, before they are
+            squashed into their bounds. From 0.02 to 10.
         share_params: one set of hidden and output layers for all agents, or one for each slot.
             CNNs, memory and channels are always shared.
         normalize_observation: standardise float observations, by the batches given to
@@ -78,6 +80,7 @@ class Actor(TensorDictModuleBase):
         hidden: Sequence[int] = (64, 64),
         activation: str = "tanh",
         layer_norm: bool = False,
+        initial_std: float = 1.0,
         share_params: bool = True,
         normalize_observation: bool = False,
         encoder: Encoder = None,
@@ -91,6 +94,7 @@ class Actor(TensorDictModuleBase):
         message_action: str | None = None,
     ) -> None:
         super().__init__()
+        check_range("initial_std", initial_std, 0.02, 10)
         spec, actions = group_spec(env, group), env.full_action_spec[group, keys.ACTION]
         self.group, self.slots, self.agent_index = group, spec.shape[-1], agent_index
         self.record, self.message_action = record or message_action is not None, message_action
@@ -113,6 +117,9 @@ class Actor(TensorDictModuleBase):
             output_gain=0.01,
             layer_norm=layer_norm,
         )
+        if initial_std != 1:
+            last: Any = self.net.layers[-1]
+            last.bias.detach().copy_(initial_outputs(self.head, initial_std))
         self.memory = None if memory == "none" else Memory(memory, self.net.width)
         self.links: Any = nn.ModuleList()
         self.mixers = nn.ModuleDict()

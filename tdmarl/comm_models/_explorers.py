@@ -17,6 +17,8 @@ class _Explorer(Actor):
 
     def __init__(self, env: EnvBase, group: str, exploration: float, **options: Any) -> None:
         options.setdefault("activation", "relu")
+        if "initial_std" in options:
+            raise UsageError("initial_std needs a stochastic policy; give exploration instead")
         super().__init__(env, group, **options)
         if self.voice is not None:
             raise UsageError("message_action needs a stochastic policy; use Actor")

@@ -151,6 +151,16 @@ class NestedHead(nn.Module):
 Head = DiscreteHead | ContinuousHead | NestedHead
 
 
+def initial_outputs(head: Head, std: float) -> Tensor:
+    """`[width]`: the outputs for even choices, and for centred Gaussians of this deviation."""
+    if isinstance(head, NestedHead):
+        return torch.cat([initial_outputs(part, std) for _, part in head.leaves()])
+    outputs = torch.zeros(head.width)
+    if isinstance(head, ContinuousHead):
+        outputs[head.width // 2 :] = math.log(math.expm1(std - _MIN_SCALE)) - _UNIT_SCALE
+    return outputs
+
+
 def make_head(spec: TensorSpec, batch_dims: int, group: str) -> Head:
     """The head for an action spec whose first `batch_dims` dimensions are envs and slots."""
     event = spec.shape[batch_dims:]

@@ -8,9 +8,11 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from toy_envs import Scripted
 
 from tdmarl import make_env
-from tdmarl.comm_models import Actor, SuperAgent
+from tdmarl.algorithms import MAPPO, MAT
+from tdmarl.comm_models import Actor, DeterministicActor, SuperAgent
 from tdmarl.comm_models._distributions import Choices, SquashedNormal
 from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
+from tdmarl.errors import UsageError
 from tdmarl.trainers import evaluate
 from tdmarl.transforms import AddAgentIndex
 
@@ -42,6 +44,26 @@ def test_actions_are_valid_with_one_log_probability_per_agent(space):
     assert batch["a", "action_log_prob"].shape == (2, 20, 2)
     again = actor.get_dist(batch).log_prob(batch[actor.sample_key])
     torch.testing.assert_close(again, batch["a", "action_log_prob"])
+
+
+@pytest.mark.parametrize("share_params", [True, False])
+@pytest.mark.parametrize("kind", [MAPPO, MAT])
+def test_continuous_actions_start_with_the_given_spread(kind, share_params):
+    env = env_with(spaces.Dict(move=spaces.Box(-1, 1, (2,)), say=spaces.Discrete(4)))
+    actor = kind(env, "a", initial_std=0.3, share_params=share_params).actor
+    move, say = actor.get_dist(actor(env.reset())).parts
+    near = {"atol": 0.03, "rtol": 0}
+    torch.testing.assert_close(move.scale, torch.full((2, 2, 2), 0.3), **near)
+    torch.testing.assert_close(move.loc, torch.zeros(2, 2, 2), **near)
+    torch.testing.assert_close(say.logits.exp(), torch.full((2, 2, 4), 0.25), **near)
+
+
+def test_a_spread_that_cannot_be_had_is_refused():
+    env = env_with(spaces.Box(-1, 1, (2,)))
+    with pytest.raises(UsageError, match="initial_std"):
+        Actor(env, "a", initial_std=0)
+    with pytest.raises(UsageError, match="give exploration"):
+        DeterministicActor(env, "a", initial_std=0.3)
 
 
 def test_a_saturated_action_scores_a_ratio_of_one():
