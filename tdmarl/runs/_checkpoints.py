@@ -1,10 +1,8 @@
 """A folder of TorchRL checkpoints that survives a kill at any moment, and notices damage."""
 
 import io
-import os
 import pickle
 import shutil
-import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from torchrl.checkpoint import (
 )
 
 from tdmarl.errors import UsageError
+from tdmarl.runs._disk import cause_of, flush, is_intact
 
 
 class _Part:
@@ -43,8 +42,7 @@ class _Checkpoint(Checkpoint):
         """It is on the disk before an older one is removed, in case the power fails."""
         path: Path = super().save(*args, **kwargs)
         for file in filter(Path.is_file, path.rglob("*")):
-            with file.open("r+b") as written:
-                os.fsync(written.fileno())
+            flush(file)
         return path
 
 
@@ -62,7 +60,7 @@ class Checkpoints:
         try:
             self._rotation.save(checkpoint, step=env_steps)
         except (OSError, RuntimeError) as error:  # torch raises the second for a full disk
-            raise OSError(f"{self.path}: {str(error).splitlines()[0]}") from error
+            raise OSError(f"{self.path}: {cause_of(error)}") from error
 
     def read(self, path: Path, *names: str) -> dict[str, Any]:
         """The named parts, or all. Their tensors are mapped from the files, not read at once."""
@@ -70,16 +68,15 @@ class Checkpoints:
             records = Checkpoint.manifest(path)["components"]
             parts = {name: _Part() for name in names or records}
             for name in parts:
-                with zipfile.ZipFile(path / records[name]["path"] / "state.pt") as archive:
-                    if archive.testzip() is not None:
-                        raise CheckpointError(f"a checksum of its {name} is wrong")
+                if not is_intact(path / records[name]["path"] / "state.pt"):
+                    raise CheckpointError(f"a checksum of its {name} is wrong")
             _Checkpoint(parts).load(path, map_location="cpu", tensor_load_kwargs={"mmap": True})
         except Exception as error:  # damaged bytes raise all sorts
             raise self._damaged(path, error) from error
         return {name: part.state for name, part in parts.items()}
 
     def _damaged(self, path: Path, error: Exception) -> UsageError:
-        cause = str(error).partition("\n")[0] or type(error).__name__
+        cause = cause_of(error)
         if isinstance(error.__cause__, pickle.UnpicklingError):
             cause = "it holds more than tensors and plain values"
         earlier = [other for other in self.all() if other.name < path.name]

@@ -1,7 +1,5 @@
 """The rows of a run's replay, in files that its checkpoints share."""
 
-import os
-import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 import torch
 
 from tdmarl.errors import UsageError
+from tdmarl.runs._disk import cause_of, flush, is_intact
 
 
 class Segments:
@@ -23,24 +22,21 @@ class Segments:
             try:
                 torch.save(rows, draft := self.path / f".{name}")
             except RuntimeError as error:  # as torch raises for a full disk
-                raise OSError(f"{self.path}: {str(error).splitlines()[0]}") from error
-            with draft.open("r+b") as written:
-                os.fsync(written.fileno())
+                raise OSError(f"{self.path}: {cause_of(error)}") from error
+            flush(draft)
             draft.replace(self.path / name)
 
     def read(self, name: str) -> Any:
         """Its tensors are mapped from the file, not read at once."""
         file = self.path / Path(name).name
         try:
-            with zipfile.ZipFile(file) as archive:
-                if archive.testzip() is not None:
-                    raise ValueError("a checksum is wrong")
+            if not is_intact(file):
+                raise ValueError("a checksum is wrong")
             return torch.load(file, "cpu", weights_only=True, mmap=True)
         except Exception as error:  # damaged bytes raise all sorts
-            cause = str(error).partition("\n")[0] or type(error).__name__
             raise UsageError(
-                f"{file} is damaged ({cause}); restore it from a copy, or start a new run from "
-                "these weights with --init_from"
+                f"{file} is damaged ({cause_of(error)}); restore it from a copy, or start a new "
+                "run from these weights with --init_from"
             ) from error
 
     def keep_only(self, names: Collection[str]) -> None:
