@@ -15,6 +15,6 @@ hidden: [128, 128]
 activation: relu
 share_params: false
 normalize_observation: true
-lr: 5e-4
-lmbda: 0.95
+initial_std: 0.4
+lr: 7e-4
 entropy_coeff: 0

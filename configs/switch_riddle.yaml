@@ -1,10 +1,6 @@
+# Q-learning, as in the paper of DIAL. PPO often stops exploring before the rare cases are right.
 env: tdmarl/switch_riddle
+algo: pqn
 comm: dial
 memory: gru
-critic_memory: gru
-frames: 6e5
-epochs: 4
 gamma: 1
-entropy_coeff: 0.1
-lmbda: 0.5
-lr: 0.005
