@@ -53,6 +53,11 @@ mat:
   frames: 150000
   episodes: 256
   metric: eval_sampled_return
+mat_coordination:  # agents gain from knowing who goes where
+  grid: {env: [vmas/dispersion, vmas/dropout], algo: [mappo, mat]}
+  frames: 150000
+  episodes: 2000
+  metric: eval_sampled_return
 pqn:
   grid: {env: [vmas/balance, vmas/navigation], algo: [vdn, pqn]}
   env_kwargs: {continuous_actions: false}
