@@ -174,7 +174,8 @@ class MAPPOLoss(LossModule):
         The last batch dimension is time, with consecutive steps, as collectors give it.
 
         A batch with a `("collector", "policy_lag")` comes from older weights. It gets V-trace's
-        advantages, and the present log-probabilities, so that clipping starts from the present.
+        targets, advantages with importance weights, and the present log-probabilities, so that
+        clipping starts from the present.
         """
         self.update_horizon(batch)
         if isinstance(self.critic_network, Critic):
@@ -226,14 +227,17 @@ class MAPPOLoss(LossModule):
         names, agents = self.tensor_keys, batch.get(self.group)
         mask, source = acting(agents), with_usual_keys(batch, names, self.group)
         steps = self._steps(source)
+        ratio = self._catch_up(batch, mask) if keys.POLICY_LAG in batch else None
         advantage, target = gae(
             *steps,
             gamma=self.gamma,
             lmbda=self.lmbda,
             alive=present(agents),
             mask=mask,
-            ratio=self._catch_up(batch, mask) if keys.POLICY_LAG in batch else None,
+            ratio=ratio,
         )
+        if ratio is not None:
+            advantage = _ppo.reweighted(advantage, ratio, mask, self.normalize_advantage)
         if self.team_critic_network is not None:
             agents.set(keys.TEAM_VALUE_TARGET, source.get((self.group, keys.TEAM_VALUE_TARGET)))
         batch.set(names.value, blank(steps.value, mask).unsqueeze(-1))

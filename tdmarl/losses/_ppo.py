@@ -8,6 +8,7 @@ from tdmarl import _ranks as ranks
 from tdmarl.masks import blank
 
 _MOST_LOG_RATIO = 20.0  # far past any clipping, and far from an overflow
+_MOST_IMPORTANCE = 4.0
 
 
 def limited(log_ratio: Tensor) -> Tensor:
@@ -48,6 +49,22 @@ def _standardize_over_ranks(values: Tensor, mask: Tensor, per_slot: bool) -> Ten
     mean = total / count.clamp(min=1)
     variance = (squares - mean * total).clamp(min=0) / (count - 1).clamp(min=1)
     return blank((own - mean) / variance.sqrt().clamp(min=1e-6), mask).to(values.dtype)
+
+
+def reweighted(advantage: Tensor, ratio: Tensor, mask: Tensor | None, centre: str) -> Tensor:
+    """V-trace's advantages, as if the actions had been drawn from the present policy.
+
+    A baseline leaves the gradient alone only under the whole ratio, and if it is taken off before
+    the weighting. Otherwise it pushes the policy on the way that it has moved since the batch. So
+    this lifts V-trace's cap of 1, and centres them for each `"agent"` slot, over the `"group"`, or
+    for `"none"`. That leaves `standardize` no mean to take off.
+    """
+    ratio = blank(ratio.clamp(max=_MOST_IMPORTANCE), mask)
+    advantage = advantage * ratio.clamp(min=1)
+    if centre == "none":
+        return advantage
+    dims = tuple(range(advantage.ndim - (centre == "agent")))
+    return advantage - ratio * advantage.sum(dims) / ratio.sum(dims).clamp(min=1e-6)
 
 
 def clipped_gain(ratio: Tensor, advantage: Tensor, epsilon: float) -> Tensor:

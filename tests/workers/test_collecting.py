@@ -141,7 +141,8 @@ def test_the_learners_normaliser_has_all_workers_observations(sync):
 def test_a_batch_with_a_lag_gets_vtrace_which_is_gae_if_the_weights_are_the_same(lmbda):
     env = make_env("tdmarl/traffic_junction", num_envs=4, seed=0)
     actor = Actor(env, "car", memory="gru")
-    loss = MAPPOLoss(actor, Critic(env, "car", normalize=False), "car", lmbda=lmbda)
+    critic = Critic(env, "car", normalize=False)
+    loss = MAPPOLoss(actor, critic, "car", lmbda=lmbda, normalize_advantage="none")
     batch = collect(env, actor, 25)
     late = batch.clone().set(keys.POLICY_LAG, torch.ones(batch.shape, dtype=torch.long))
     plain = loss.compute_advantages(batch)["car", "advantage"]
@@ -149,8 +150,28 @@ def test_a_batch_with_a_lag_gets_vtrace_which_is_gae_if_the_weights_are_the_same
     nudge(actor)
     acts = batch["car", "mask"][:, -1]
     log_prob = actor.get_dist(batch.copy()).log_prob(batch["car", "action"])
-    weight = (log_prob - batch["car", "action_log_prob"]).exp().clamp(max=1)[:, -1][acts]
+    weight = (log_prob - batch["car", "action_log_prob"]).exp().clamp(max=4)[:, -1][acts]
     last = loss.compute_advantages(late)["car", "advantage"][:, -1, :, 0][acts]
     torch.testing.assert_close(last, weight * plain[:, -1, :, 0][acts])
-    assert weight.min() < 0.99
+    assert weight.min() < 0.99 < 1.01 < weight.max()
     assert loss(late)["kl"] < 1e-6
+
+
+@pytest.mark.parametrize("centre", ["agent", "group"])
+@pytest.mark.parametrize("offset", [0, 50, -50])
+def test_an_error_of_the_critic_does_not_steer_a_batch_with_a_lag(centre, offset):
+    """Two actions were even, and now have 0.8 and 0.2. They pay 3 and 1, so 2.6 on average."""
+    env = make_env("tdmarl/two_step", num_envs=2, seed=0)
+    actor, critic = Actor(env, "agents"), Critic(env, "agents", normalize=False)
+    actor.net.layers[-1].weight.data.zero_()
+    actor.net.layers[-1].bias.data.copy_(torch.tensor([0.8, 0.2]).log())
+    batch = collect(env, actor, 1).set(keys.POLICY_LAG, torch.ones(2, 1, dtype=torch.long))
+    batch["agents", "action"][:] = torch.tensor([0, 1]).view(2, 1, 1)
+    batch["agents", "action_log_prob"][:] = torch.tensor(0.5).log()
+    batch["next", "agents", "reward"][:] = torch.tensor([3.0, 1.0]).view(2, 1, 1, 1) + offset
+    options = {"gamma": 0, "value_start": False, "normalize_advantage": centre}
+    for parameter in critic.parameters():
+        parameter.data.zero_()
+    MAPPOLoss(actor, critic, "agents", **options).compute_advantages(batch)
+    expected = torch.tensor([1.6 * (3 - 2.6), 0.4 * (1 - 2.6)]).view(2, 1, 1, 1).expand(2, 1, 2, 1)
+    torch.testing.assert_close(batch["agents", "advantage"], expected, atol=1e-4, rtol=0)
