@@ -44,4 +44,4 @@ nav:
   - Training: [training.md, off_policy.md, communication.md, opponents.md, batches.md, extending.md]
   - Experiments: [runs.md, experiments.md, recipes.md, other_libraries.md]
   - Performance: [speed.md, scenarios.md, scaling.md, results.md]
-  - Reference: [api.md, limits.md, contributing.md]
+  - Reference: [api.md, limits.md, changelog.md, contributing.md]

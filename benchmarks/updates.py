@@ -29,6 +29,9 @@ from tdmarl.losses import QLoss, SACLoss, TDLoss
 from tdmarl.trainers import ReplayLearner, ReplayStepper
 
 GROUP, MINIBATCH, TAU, TURN = "agents", 256, 0.01, 50
+# Without what TorchRL's losses lack, so that both sides do the same work.
+PLAIN_Q = {"dueling": False, "layer_norm": False}
+PLAIN_LOSS = {"tau": TAU, "standardize_reward": False}
 SEEN, ACTION, STORED = (GROUP, "observation"), (GROUP, "action"), (GROUP, "stored_action")
 Step = Callable[[], object]
 
@@ -59,7 +62,7 @@ def central_value(critic: QCritic, seen: Tensor, stored: Tensor, action: Tensor)
 def stock_qmix(env: EnvBase) -> nn.Module:
     values, chosen = (GROUP, "action_value"), (GROUP, "chosen_action_value")
     network = TensorDictSequential(
-        TensorDictModule(QActor(env, GROUP, dueling=False).net, [SEEN], [values]),
+        TensorDictModule(QActor(env, GROUP, **PLAIN_Q).net, [SEEN], [values]),
         QValueModule("categorical", values, out_keys=[ACTION, values, chosen]),
     )
     mix = Wrapped(QMix(env, GROUP).net, lambda net, value, seen: net.mix(value, team(seen)))
@@ -132,8 +135,8 @@ def stock_updates(env: EnvBase, batch: TensorDictBase, algo: str) -> Step:
 
 def our_loss(env: EnvBase, algo: str) -> TDLoss:
     if algo == "qmix":  # stock TorchRL's QMIX has no double Q-learning
-        return QLoss(QActor(env, GROUP, dueling=False), QMix(env, GROUP), double=False, tau=TAU)
-    return SACLoss(Actor(env, GROUP), [QCritic(env, GROUP) for _ in range(2)], tau=TAU)
+        return QLoss(QActor(env, GROUP, **PLAIN_Q), QMix(env, GROUP), double=False, **PLAIN_LOSS)
+    return SACLoss(Actor(env, GROUP), [QCritic(env, GROUP) for _ in range(2)], **PLAIN_LOSS)
 
 
 def our_updates(env: EnvBase, batch: TensorDictBase, algo: str) -> Step:
@@ -149,7 +152,9 @@ def compiled_updates(env: EnvBase, batch: TensorDictBase, algo: str) -> Step:
     optimizer = torch.optim.Adam(
         [p for p in loss.parameters() if p.requires_grad], 1e-3, fused=True
     )
-    learner = ReplayLearner(loss, optimizer, minibatch=MINIBATCH, replay_ratio=1, max_grad_norm=1)
+    learner = ReplayLearner(
+        loss, optimizer, minibatch=MINIBATCH, replay_ratio=1, clip_separately=False
+    )
     ReplayStepper([learner], replay, compile=True)
 
     def update() -> None:

@@ -26,7 +26,10 @@ def on_config(config: Any) -> None:
 
 def on_files(files: Files, config: Any) -> Files:
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    pages = {"index.md": re.sub(r'(\]\(|src=")docs/', r"\1", readme)}
+    pages = {
+        "index.md": re.sub(r'(\]\(|src=")docs/', r"\1", readme.replace("CHANGELOG", "changelog"))
+    }
+    pages["changelog.md"] = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
     for path in (path for folder in SCRIPTS for path in sorted((ROOT / folder).glob("*.*"))):
         name, code = path.relative_to(ROOT).as_posix(), path.read_text(encoding="utf-8")
         pages[f"{name}.md"] = f"# {name}\n\n```{path.suffix[1:]}\n{code}```\n"

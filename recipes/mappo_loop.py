@@ -18,7 +18,7 @@ torch.manual_seed(0)
 
 env = tdmarl.make_env("vmas/navigation", num_envs=256, seed=0, n_agents=3)
 actor = Actor(env, "agents")
-loss = MAPPOLoss(actor, Critic(env, "agents"), "agents", entropy_coeff=0.003)
+loss = MAPPOLoss(actor, Critic(env, "agents"), "agents")
 optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3)
 track = EpisodeTracker(env.group_map)
 

@@ -19,11 +19,11 @@ torch.manual_seed(0)
 
 env = tdmarl.make_env("vmas/navigation", num_envs=256, seed=0, n_agents=3)
 actor = Actor(env, "agents")
-loss = MAPPOLoss(actor, Critic(env, "agents"), "agents", entropy_coeff=0.003)
+loss = MAPPOLoss(actor, Critic(env, "agents"), "agents")
 optimizer = torch.optim.Adam(loss.parameters(), lr=2e-3)
 
 # One Learner for each group, each with its own optimiser, epochs and minibatch.
-stepper = PPOStepper([Learner(loss, optimizer, epochs=8, minibatch=512, lr_schedule="linear")])
+stepper = PPOStepper([Learner(loss, optimizer, epochs=8, minibatch=512)])
 trainer = Trainer(
     collector=Collector(env, actor, frames_per_batch=4096, total_frames=FRAMES),
     total_frames=FRAMES,

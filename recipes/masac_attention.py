@@ -20,10 +20,10 @@ torch.manual_seed(0)
 env = tdmarl.make_env("vmas/navigation", num_envs=64, seed=0, n_agents=3)
 actor = Actor(env, "agents", activation="relu", channel=Attention(64))
 critics = [QCritic(env, "agents", inputs="attention") for _ in range(2)]
-loss = SACLoss(actor, critics, alpha=0.01, n_steps=3, tau=0.05)
+loss = SACLoss(actor, critics, n_steps=3)
 optimizer = torch.optim.Adam(loss.parameters(), lr=2e-3)
 
-learner = ReplayLearner(loss, optimizer, minibatch=256, replay_ratio=8, lr_schedule="linear")
+learner = ReplayLearner(loss, optimizer, minibatch=256, replay_ratio=8)
 stepper = ReplayStepper([learner], Replay(100_000), warmup=1000)
 trainer = Trainer(
     collector=Collector(env, actor, frames_per_batch=256, total_frames=FRAMES),

@@ -30,7 +30,7 @@ learners = []
 for actor, lr in ((large, 1e-3), (small, 3e-3)):
     loss = MAPPOLoss(actor, Critic(env, actor.group), actor.group)
     optimizer = torch.optim.Adam(loss.parameters(), lr)  # each parameter is in just one
-    learners.append(Learner(loss, optimizer, epochs=4, minibatch=512, lr_schedule="linear"))
+    learners.append(Learner(loss, optimizer, epochs=4, minibatch=512))
 stepper = PPOStepper(learners)  # finds that the two are tied, and updates them together
 
 Trainer(

@@ -66,7 +66,14 @@ def is_launched() -> bool:
     return dist.is_torchelastic_launched() and int(os.environ["WORLD_SIZE"]) > 1
 
 
+def launch() -> str | None:
+    """The id of torchrun's job, which all its attempts share, if it has one."""
+    name = os.environ.get("TORCHELASTIC_RUN_ID")
+    return None if name == "none" else name
+
+
 def is_restart() -> bool:
+    """Whether torchrun has counted one. It doesn't count those after a change of the machines."""
     return any(gathered(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
 
 

@@ -10,7 +10,8 @@ _MOST = 2**63 - 1  # of any whole number that has no limit of its own
 # By the name that `check_range` gets. `docs/limits.md` lists them.
 _LIMITS: dict[str, float] = {
     "the number of nested config files": 20,
-    **dict.fromkeys(("self_play.pool", "rounds", "critics", "the number of hidden layers"), 1000),
+    **dict.fromkeys(("self_play.pool", "rounds", "critics", "blocks"), 1000),
+    "the number of hidden layers": 1000,
     **dict.fromkeys(("workers", "jobs", "heads", "n_steps", "burn_in", "stacked frames"), 10**4),
     **dict.fromkeys(("max_agents", "n_agents", "max_cars", "neighbours", "epochs"), 10**5),
     **dict.fromkeys(("message_size", "message size", "reading.max_entities"), 10**5),
@@ -82,6 +83,12 @@ def check_choice(kind: str, name: object, choices: Collection[str]) -> None:
         raise unknown(kind, name, choices)
 
 
+def check_bounds(name: str, value: float, low: float, high: float) -> None:
+    if not (low <= value <= high and abs(value) != math.inf):
+        allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise UsageError(f"{name} must be {allowed}, not {value}")
+
+
 def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
     """Refuse a number outside `[low, high]`, one that isn't finite, or a size past its limit.
 
@@ -98,9 +105,7 @@ def check_range(name: str, value: float | None, low: float, high: float = math.i
     """
     if value is None:
         return
-    if not (low <= value <= high and abs(value) != math.inf):
-        allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-        raise UsageError(f"{name} must be {allowed}, not {value}")
+    check_bounds(name, value, low, high)
     limit = _LIMITS.get(name, _MOST if isinstance(value, int) else math.inf)
     if high == math.inf and value > limit:
         raise UsageError(f"{name} is {value:,}, and its limit is {limit:,}; lower it")

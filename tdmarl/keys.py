@@ -35,9 +35,12 @@ __all__ = [
     "NEXT_MEMORY",
     "OBSERVATION",
     "OPPONENT",
+    "OVERHEARD",
     "POLICY_LAG",
     "POLICY_VERSION",
     "POLICY_WEIGHT",
+    "POSITION",
+    "RAW",
     "RAW_ACTION",
     "REPLAY_INDEX",
     "REWARD",
@@ -66,6 +69,8 @@ REWARD: Final = "reward"
 TERMINATED: Final = "terminated"  # in a group: of a life; at the root: of the episode
 TRUNCATED: Final = "truncated"
 INFO: Final = "info"
+POSITION: Final = "position"  # optional: in the env's units, if the observation doesn't hold it
+RAW: Final = "raw"  # nested, under transforms and where a policy needs it: the env's own entries
 CAN_SPEAK: Final = "can_speak"  # optional: channels carry only these agents' messages
 CAN_HEAR: Final = "can_hear"  # optional: and only to these
 
@@ -101,6 +106,7 @@ ATTENTION: Final = "attention"  # on request, by the senders' group
 # Written by a `Lineup`, and by a pool of opponents.
 FIXED: Final = "fixed"  # the slot is played by a policy that doesn't learn
 SILENT: Final = "silent"  # it is played by a substitute, so the group's actor sends nothing for it
+OVERHEARD: Final = "overheard"  # nested, by the receivers' group: what the substitutes sent
 SEAT: Final = ("collector", "seat")  # the side that the learner plays in this episode
 OPPONENT: Final = ("collector", "opponent")  # the member of the pool that plays the others
 

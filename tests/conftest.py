@@ -48,3 +48,12 @@ def cluster():
             yield nodes.address
         finally:
             nodes.shutdown()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_state_folder(tmp_path_factory):
+    """Code that the tests train with doesn't become trusted for whoever runs them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.delenv("TDMARL_TRUST_CODE", raising=False)
+        yield

@@ -4,7 +4,8 @@ from helpers import collect, gradients, weights
 from torchrl.envs import check_env_specs
 
 from tdmarl import make_env
-from tdmarl.collectors import Collector, minibatches
+from tdmarl.algorithms import BUILT_IN
+from tdmarl.collectors import Budget, Collector, minibatches
 from tdmarl.collectors._storage import Storage
 from tdmarl.comm_models import Actor, Critic
 from tdmarl.envs._vmas.checking import follow
@@ -12,15 +13,21 @@ from tdmarl.losses import MAPPOLoss
 from tdmarl.trainers import (
     Config,
     ReplayConfig,
+    SelfPlayConfig,
     create_seeds,
     evaluate,
+    export_run,
     load_run,
     resume,
     train,
     train_seeds,
 )
 
-pytestmark = pytest.mark.cuda
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.filterwarnings("error:.*(runs eagerly|without a CUDA graph|run by run)"),
+    pytest.mark.filterwarnings("error:.*register_generator_state"),
+]
 
 
 @pytest.mark.parametrize("source", ["vmas/navigation", "toy_envs:Scripted"])
@@ -71,7 +78,6 @@ def test_a_run_moves_between_the_cpu_and_the_gpu(source, tmp_path):
     assert updates == sorted(set(updates))
 
 
-@pytest.mark.filterwarnings("error:.*runs eagerly")
 def test_a_step_in_a_cuda_graph_matches_vmas():
     env = make_env("vmas/navigation", 64, seed=0, device="cuda", compile=True, max_steps=20)
     differ, eager = follow(env, 45)
@@ -79,7 +85,6 @@ def test_a_step_in_a_cuda_graph_matches_vmas():
     assert eager == 0
 
 
-@pytest.mark.filterwarnings("error:.*(runs eagerly|without a CUDA graph)")
 @pytest.mark.parametrize("algo", ["mappo", "qmix"])
 def test_a_run_in_cuda_graphs_is_the_eager_one(algo, tmp_path):
     options = {"env": "tdmarl/goal_swap", "algo": algo, "replay": ReplayConfig(warmup=0)}
@@ -98,7 +103,6 @@ def test_it_learns_compiled_and_in_bf16(tmp_path):
     assert evaluate(*load_run(tmp_path))["return"] > 7
 
 
-@pytest.mark.filterwarnings("error:.*(runs eagerly|without a CUDA graph)")
 @pytest.mark.parametrize("source", ["vmas/navigation", "tdmarl/traffic_junction"])
 def test_a_batch_in_one_cuda_graph_has_the_rows_of_single_steps(source, monkeypatch):
     played, writes, write = [], [], Storage.write
@@ -116,10 +120,57 @@ def test_a_batch_in_one_cuda_graph_has_the_rows_of_single_steps(source, monkeypa
     assert (played[0] == played[1]).all()
 
 
-@pytest.mark.parametrize("source", ["vmas/simple", "tdmarl/two_step"])
-def test_vectorised_runs_on_the_gpu_leave_each_other_alone(source, tmp_path):
-    config = Config(env=source, frames=8 * 4096, device="cuda", progress=False)
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("vmas/simple", {}),
+        ("tdmarl/two_step", {}),
+        ("tdmarl/goal_swap", {"compile": True, "comm": "graph"}),
+        ("tdmarl/goal_swap", {"compile": True, "algo": "qmix", "replay": ReplayConfig(warmup=0)}),
+    ],
+)
+def test_vectorised_runs_on_the_gpu_leave_each_other_alone(source, options, tmp_path):
+    config = Config(env=source, frames=8 * 32, **SMALL | options)
     for other in (1, 2):
         create_seeds(config, tmp_path / str(other), [0, other])
         assert all(isinstance(last, dict) for last in train_seeds(tmp_path / str(other)).values())
     torch.testing.assert_close(*(weights(tmp_path / f"{other}/seed_0") for other in (1, 2)))
+
+
+SMALL = {"num_envs": 8, "batch": Budget(size=32), "minibatch": 32, "epochs": 1, "hidden": [16]}
+SMALL |= {"device": "cuda", "progress": False}
+CHANNELS = "concat", "commnet", "ic3net", "attention", "graph", "dial"
+METHODS = [{"algo": algo} for algo in BUILT_IN] + [{"comm": comm} for comm in CHANNELS]
+METHODS += [{"comm": "dial", "memory": "gru"}, {"comm": "graph", "algo": "qmix", "memory": "lstm"}]
+
+
+@pytest.mark.filterwarnings("ignore:replay.warmup has no effect")
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("options", METHODS, ids=lambda x: "-".join(x.values()))
+def test_each_method_trains_resumes_evaluates_and_exports(options, compile, tmp_path):
+    source = "vmas/simple_spread" if "ddpg" in options.get("algo", "") else "tdmarl/goal_swap"
+    options = SMALL | options | {"replay": ReplayConfig(warmup=0), "checkpoint_seconds": 0}
+    first = train(Config(env=source, frames=128, compile=compile, **options), tmp_path / "run")
+    assert resume(tmp_path / "run", frames=256)["agents/updates"] > first["agents/updates"] > 0
+    assert evaluate(*load_run(tmp_path / "run", device="cuda"), 2)["length"] > 0
+    assert "agents.observation" in export_run(tmp_path / "run", tmp_path / "policy.pt2")
+
+
+def test_a_guest_with_transforms_and_a_pool_play_on_the_gpu(tmp_path):
+    names = "NormalizeObservation", "FrameStack"
+    options = SMALL | {"env": "tdmarl/goal_swap", "frames": 96, "comm": "graph"}
+    train(Config(transforms=[f"tdmarl.transforms:{x}" for x in names], **options), tmp_path / "a")
+    guest = {"per_group": {"agent_0": {"policy": tmp_path / "a"}}}
+    last = train(Config(self_play=SelfPlayConfig(pool=2), **guest, **options), tmp_path / "b")
+    assert last["pool"] == 2
+    assert last["agents/kl"] == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+def test_a_run_takes_torchs_newer_switch_for_tf32(precision, tmp_path, request):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", before))
+    config = Config(env="tdmarl/two_step", frames=128, compile=True, precision=precision, **SMALL)
+    assert train(config, tmp_path)["agents/updates"] == 4
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"

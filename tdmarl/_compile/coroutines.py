@@ -12,6 +12,8 @@ import torch
 from greenlet import getcurrent, greenlet
 from torchrl.envs import exploration_type, set_exploration_type
 
+from tdmarl._compile.speed import product_precisions, set_product_precisions
+
 # Gets a request for each run, and gives an answer for each.
 Work = Callable[[list[Any]], Sequence[Any]]
 
@@ -40,7 +42,7 @@ class _Globals:
         self._numpy = numpy or _NUMPY.get_bit_generator()
         self._python, self._torch = random.getstate(), torch.default_generator.get_state()
         self._gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        self._grad, self._products = torch.is_grad_enabled(), torch.get_float32_matmul_precision()
+        self._grad, self._products = torch.is_grad_enabled(), product_precisions()
         self._exploration, self._output = exploration_type(), (sys.stdout, sys.stderr)
 
     def restore(self) -> None:
@@ -49,7 +51,7 @@ class _Globals:
         torch.default_generator.set_state(self._torch)
         torch.cuda.set_rng_state_all(self._gpus)
         torch.set_grad_enabled(self._grad)
-        torch.set_float32_matmul_precision(self._products)
+        set_product_precisions(self._products)
         set_exploration_type(self._exploration).__enter__()
         sys.stdout, sys.stderr = self._output
 
@@ -57,7 +59,7 @@ class _Globals:
 class _Run(greenlet):
     def __init__(self, function: Callable[[], Any]) -> None:
         super().__init__(function)
-        self.globals = _Globals(np.random.MT19937(0))
+        self.globals, self.gr_context = _Globals(np.random.MT19937(0)), contextvars.copy_context()
         self.progress = 0, 0  # iterations, and meetings in the present one
         self.waits_for: _Meeting | None = None
         self.result: Any = None

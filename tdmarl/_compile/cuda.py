@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tdmarl._compile.rows import leaves
+from tdmarl._compile.speed import product_precisions
 from tdmarl._utils import foreach_copy_, storage_of, tree_map_only, version_of
 
 Results = Mapping[Any, Tensor]
@@ -58,7 +60,7 @@ class Replayed:
         names, tensors = leaves(rows)
         first: dict[int, int] = {}
         layout = [(x.shape, x.dtype, first.setdefault(id(x), len(first))) for x in tensors]
-        key = key, *names, *layout, torch.get_float32_matmul_precision()
+        key = key, *names, *layout, product_precisions()
         device = next(iter((*tensors, *held))).device
         if key not in self._graphs:
             if len(self._graphs) == _MAX_GRAPHS:
@@ -155,7 +157,11 @@ def _capture(
 ) -> tuple[Results, Callable[[], None]]:
     """The results' buffers, and a function that fills them. Nothing runs on the device yet."""
     graph = torch.cuda.CUDAGraph()
-    for generator in generators:
+    for generator in generators if torch.__version__ < "2.14" else ():  # later ones find them
         graph.register_generator_state(generator)
-    with _side_stream(device), torch.cuda.graph(graph, stream=_stream_of(device)):
-        return work(), graph.replay
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():  # freeing a finished run's graphs would void the capture
+            gc.disable()
+            stack.callback(gc.enable)
+        with _side_stream(device), torch.cuda.graph(graph, stream=_stream_of(device)):
+            return work(), graph.replay

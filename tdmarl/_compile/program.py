@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from tdmarl._compile.coroutines import lockstep
 from tdmarl._compile.cuda import Replayed, can_replay
 from tdmarl._compile.sections import Kernel, compile_in_sections
+from tdmarl._compile.speed import product_precisions
 from tdmarl._compile.tracer import Tracer, Untraceable, active_tracer
 from tdmarl._utils import compile_graph, compiler_names
 from tdmarl.errors import UsageError
@@ -142,7 +143,7 @@ class Program:
         return _OPTIONS | (self._cpu_options if all(x.is_cpu for x in inputs) else {})
 
     def _compile(self, inputs: list[Tensor]) -> Kernel:
-        key = *self.identity, torch.get_num_threads(), torch.get_float32_matmul_precision()
+        key = *self.identity, torch.get_num_threads(), product_precisions()
         if key not in _KERNELS:
             examples = [x.detach().clone() for x in inputs]
             settings = self._settings(inputs)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,25 @@ import torch
 
 from tdmarl._utils import has_native_bf16
 from tdmarl.errors import check_choice
+
+_BACKENDS: Any = torch.backends
+_PRODUCTS = (
+    _BACKENDS.cuda.matmul,
+    _BACKENDS.cudnn.conv,
+    _BACKENDS.cudnn.rnn,
+    _BACKENDS.mkldnn.matmul,
+)
+
+
+def product_precisions() -> tuple[str, ...]:
+    """The process's settings for fp32 products. Unlike torch's older getter, this never raises."""
+    return tuple(each.fp32_precision for each in _PRODUCTS)
+
+
+def set_product_precisions(values: Sequence[str]) -> None:
+    for each, value in zip(_PRODUCTS, values, strict=True):
+        if each.fp32_precision != value:
+            each.fp32_precision = value
 
 
 @dataclass(frozen=True)
@@ -26,15 +45,21 @@ class Speed:
     @contextlib.contextmanager
     def products(self, device: torch.device | None) -> Iterator[None]:
         """Goes round forward and backward passes, and compiled graphs. Only GPUs have TF32."""
-        if self.precision != "tf32" or device is None or device.type != "cuda":
+        if device is None or device.type != "cuda":
             yield
             return
-        before = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("high")
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(set_product_precisions, before := product_precisions())
+            if self.precision != "tf32":  # by default, cuDNN uses TF32 where matrix products don't
+                set_product_precisions([before[0], "ieee", "ieee", before[3]])
+            else:
+                # Torch's older switch must agree, unless the user has left that behind already.
+                with contextlib.suppress(RuntimeError):
+                    older = torch.get_float32_matmul_precision()
+                    stack.callback(torch.set_float32_matmul_precision, older)
+                    torch.set_float32_matmul_precision("high")
+                set_product_precisions(["tf32", "tf32", "tf32", product_precisions()[3]])
             yield
-        finally:
-            torch.set_float32_matmul_precision(before)
 
     def autocast(self, device: torch.device | None) -> Any:
         kind = "cpu" if device is None else device.type

@@ -33,6 +33,8 @@ class Untraceable(Exception):
 
 
 def active_tracer() -> "Tracer | None":
+    if torch.compiler.is_dynamo_compiling():  # which can't look at the modes
+        return None
     return next((mode for mode in dispatch_modes() if isinstance(mode, Tracer)), None)
 
 

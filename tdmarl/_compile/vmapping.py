@@ -44,8 +44,12 @@ _BATCHABLE: dict[Any, Any] = {
 
 def _batchable(module: fx.GraphModule) -> fx.GraphModule:
     """A graph that writes nothing needs no copies, once it doesn't rely on strides."""
+    names = [str(node.target) for node in module.graph.nodes]
+    # A GPU's kernels for attention do rely on them.
+    needs_strides = any("scaled_dot_product" in name and "for_cpu" not in name for name in names)
     for node in module.graph.nodes:
-        if node.target is aten.clone.default:
+        is_layout = node.kwargs.get("memory_format") == torch.contiguous_format
+        if node.target is aten.clone.default and not (needs_strides and is_layout):
             node.replace_all_uses_with(node.args[0])
         node.target = _BATCHABLE.get(node.target, node.target)
     module.graph.eliminate_dead_code()
@@ -58,7 +62,7 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.graph = fx.Graph()
+        self.graph, self._device = fx.Graph(), inputs[0].device
         self._nodes = WeakIdKeyDictionary()
         for number, tensor in enumerate(inputs):
             self._nodes[tensor] = self.graph.placeholder(f"input_{number}")
@@ -71,6 +75,12 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        # Torch makes scalars on the CPU. Inductor and CUDA graphs need them on the GPU.
+        if self._device.type != "cpu":
+            if func is aten._to_copy.default and not isinstance(args[0], Tensor):
+                func, args, kwargs = aten.full.default, ([], args[0]), {"dtype": kwargs["dtype"]}
+            if func is aten.full.default and not args[0]:
+                kwargs = kwargs | {"device": self._device}
         result = func(*args, **(kwargs or {}))
         recorded = aten.reshape.default if _BATCHABLE.get(func) is aten.reshape.default else func
         node = self.graph.call_function(recorded, *self.nodes((args, kwargs or {})))

@@ -1,10 +1,12 @@
 """Calling a method in a worker, and getting its result or its traceback."""
 
 import abc
+import io
 import pickle
 import threading
 import traceback
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any, Self
 
 import cloudpickle
@@ -12,6 +14,7 @@ import threadpoolctl
 import torch
 from tqdm import tqdm
 
+from tdmarl._utils import run_top_level, sources_of
 from tdmarl.errors import UsageError
 
 
@@ -29,6 +32,19 @@ class Lost(WorkerError):
     """A worker's process has ended."""
 
 
+class _Pickler(cloudpickle.Pickler):
+    """Notes the modules of the classes and functions that it meets."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.modules: list[str] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | FunctionType):
+            self.modules.append(obj.__module__)
+        return super().reducer_override(obj)
+
+
 class Host:
     """The worker's side. The first request builds its object, and the others call its methods."""
 
@@ -40,6 +56,9 @@ class Host:
 
     def handle(self, request: bytes) -> bytes:
         try:
+            sources, request = pickle.loads(request)
+            for path, source in sources:
+                run_top_level(path, source)
             method, arguments = pickle.loads(request)
             if isinstance(method, str):
                 return cloudpickle.dumps((getattr(self._target, method)(*arguments), None))
@@ -58,14 +77,14 @@ class Remote(abc.ABC):
 
     def ask(self, method: Any, *arguments: Any) -> None:
         try:
-            request = cloudpickle.dumps((method, arguments))
+            (pickler := _Pickler(file := io.BytesIO())).dump((method, arguments))
         except (TypeError, pickle.PicklingError) as error:
             raise UsageError(
                 f"the env's source or the policy can't be sent to a worker ({error}); build that "
                 "object inside the function that makes the env"
             ) from error
         self.busy = True
-        self._send(request)
+        self._send(pickle.dumps((sources_of(pickler.modules), file.getvalue())))
 
     def answer(self) -> Any:
         result, trace = pickle.loads(self._receive())

@@ -1,7 +1,18 @@
 """Helpers that several packages share."""
 
-from tdmarl._utils.actions import choice_masks, make_legal, random_actions
+from tdmarl._utils.actions import choice_masks, forbids_some, make_legal, random_actions
 from tdmarl._utils.by_env import ENV_IDS, env_ids, on_host, recall, remember
+from tdmarl._utils.changes import Watch, apply_changes, changes_of, has_users_parts
+from tdmarl._utils.copies import arrays_copied, own_copy
+from tdmarl._utils.envs import (
+    attribute_of,
+    close,
+    closed_on_error,
+    group_map_of,
+    innermost,
+    spec_without,
+    transforms_of,
+)
 from tdmarl._utils.moments import Moments, Standardizer
 from tdmarl._utils.names import (
     RESERVED,
@@ -12,6 +23,15 @@ from tdmarl._utils.names import (
     name_of,
 )
 from tdmarl._utils.output import checked_output, replacing
+from tdmarl._utils.plugin_files import (
+    ORIGINS,
+    Origin,
+    code_file,
+    copied_files,
+    is_installed,
+    run_top_level,
+    sources_of,
+)
 from tdmarl._utils.plugins import (
     absolute,
     check_arguments,
@@ -26,6 +46,7 @@ from tdmarl._utils.plugins import (
 )
 from tdmarl._utils.private_torch import (
     TorchDispatchMode,
+    buffers_of,
     compile_graph,
     compiler_names,
     dispatch_modes,
@@ -33,18 +54,22 @@ from tdmarl._utils.private_torch import (
     foreach_lerp_,
     foreach_mul,
     has_native_bf16,
+    has_scheduler,
     has_step_hooks,
+    is_batch_norm,
     quiet_vmap,
     schema_of,
     storage_of,
+    tree_flatten,
     tree_flatten_with_path,
     tree_leaves,
     tree_map,
     tree_map_only,
+    tree_unflatten,
     version_of,
     without_dispatch_modes,
 )
-from tdmarl._utils.ram import check_fits, readable
+from tdmarl._utils.ram import check_fits, free_memory, readable
 from tdmarl._utils.reading import Reading, reading_of
 from tdmarl._utils.reads import Pending, note, noted, reads_are_free, to_device
 from tdmarl._utils.saved import (
@@ -52,11 +77,14 @@ from tdmarl._utils.saved import (
     env_state,
     load_env_state,
     load_episodes,
+    on_cpu,
     pack,
     restore_generator,
     save_episodes,
+    states_by_transform,
     unpack,
 )
+from tdmarl._utils.saved_settings import pack_value, unpack_value
 from tdmarl._utils.seeds import (
     derived_seed,
     generator_states,
@@ -65,21 +93,31 @@ from tdmarl._utils.seeds import (
     seed_everything,
     set_generator_states,
 )
-from tdmarl._utils.types import JSON, Count, JSONList, check_types, checked_type, expected
+from tdmarl._utils.typed import decoded, encoded, type_names
+from tdmarl._utils.types import JSON, Count, JSONList, Loose, check_types, checked_type, expected
 
 __all__ = [
     "ENV_IDS",
     "JSON",
+    "ORIGINS",
     "RESERVED",
     "Count",
     "Groups",
     "JSONList",
+    "Loose",
     "Moments",
+    "Origin",
     "Pending",
     "Reading",
     "Standardizer",
     "TorchDispatchMode",
+    "Watch",
     "absolute",
+    "apply_changes",
+    "arrays_copied",
+    "attribute_of",
+    "buffers_of",
+    "changes_of",
     "check_arguments",
     "check_fits",
     "check_group_name",
@@ -88,23 +126,37 @@ __all__ = [
     "checked_output",
     "checked_type",
     "choice_masks",
+    "close",
+    "closed_on_error",
+    "code_file",
     "compile_graph",
     "compiler_names",
     "construct",
     "copied",
+    "copied_files",
+    "decoded",
     "derived_seed",
     "described",
     "dispatch_modes",
+    "encoded",
     "env_ids",
     "env_state",
     "expected",
+    "forbids_some",
     "foreach_copy_",
     "foreach_lerp_",
     "foreach_mul",
+    "free_memory",
     "generator_states",
+    "group_map_of",
     "has_native_bf16",
+    "has_scheduler",
     "has_step_hooks",
+    "has_users_parts",
     "import_module",
+    "innermost",
+    "is_batch_norm",
+    "is_installed",
     "is_plugin",
     "label_of",
     "load_env_state",
@@ -114,10 +166,13 @@ __all__ = [
     "name_of",
     "note",
     "noted",
+    "on_cpu",
     "on_host",
     "or_random",
+    "own_copy",
     "own_randomness",
     "pack",
+    "pack_value",
     "plugin_name",
     "quiet_vmap",
     "random_actions",
@@ -128,19 +183,28 @@ __all__ = [
     "remember",
     "replacing",
     "restore_generator",
+    "run_top_level",
     "save_episodes",
     "schema_of",
     "seed_everything",
     "set_generator_states",
+    "sources_of",
+    "spec_without",
+    "states_by_transform",
     "storage_of",
     "takes",
     "to_device",
+    "transforms_of",
+    "tree_flatten",
     "tree_flatten_with_path",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "tree_unflatten",
     "tried",
+    "type_names",
     "unpack",
+    "unpack_value",
     "version_of",
     "without_dispatch_modes",
 ]

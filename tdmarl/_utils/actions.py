@@ -6,14 +6,16 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl.masks import groups_in
+from tdmarl._utils.envs import attribute_of
+from tdmarl.masks import acting, blank, groups_in
 
 
 def random_actions(env: EnvBase, tensordict: TensorDictBase | None = None) -> TensorDictBase:
     """TorchRL's `rand_action`, but uniform over the legal actions where a row names them."""
     tensordict = EnvBase.rand_action(env, tensordict)
     for group in groups_in(tensordict):
-        make_legal(tensordict.get(group))
+        if attribute_of(env, "gives_masks", True) or forbids_some(tensordict.get(group)):
+            make_legal(tensordict.get(group))
     return tensordict
 
 
@@ -32,3 +34,9 @@ def choice_masks(agents: TensorDictBase) -> dict[tuple[str, ...], Tensor]:
         if isinstance(action := agents.get(own, None), Tensor) and legal.ndim == action.ndim + 1:
             found[own] = legal
     return found
+
+
+def forbids_some(agents: TensorDictBase) -> bool:
+    """Whether an action mask forbids something to an agent that acts."""
+    masks, acts = agents.select(keys.ACTION_MASK, strict=False).values(True, True), acting(agents)
+    return any(bool(blank(~mask, acts).any()) for mask in masks)

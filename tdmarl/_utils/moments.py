@@ -78,8 +78,12 @@ class Standardizer(nn.ModuleDict):
 
     def merge_from_ranks(self, news: "Standardizer", device: Any) -> None:
         """Add what each rank has learnt."""
-        for other in ranks.gathered(news.cpu()):
-            self.merge(other.to(device))
+        # Copies on the CPU, as a tensor that is sent arrives on its sender's GPU.
+        own = {k: [x.cpu() for x in (m.count, m.mean, m.variance)] for k, m in news.by_key.items()}
+        for other in ranks.gathered(own):
+            for key, moments in other.items():
+                count, mean, variance = (x.to(device) for x in moments)
+                self.of(key, mean, 0).merge(count, mean, variance)
 
     def forward(
         self, entries: Mapping[Any, Tensor], batch_dims: int, clip: float = 10.0

@@ -2,20 +2,19 @@
 
 import copy
 import functools
-import importlib.util
+import importlib
 import inspect
 import pkgutil
 import sys
-import sysconfig
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor
 
+from tdmarl._utils.plugin_files import is_installed, load_file, send_by_value
 from tdmarl.errors import UsageError, check_choice, unknown
 
 # Classes that were given from Python. Running their file again would make other classes.
@@ -26,16 +25,18 @@ def is_plugin(name: str) -> bool:
     return bool(name.rpartition(":")[0])
 
 
-def load_plugin(name: str, role: str, base: type | None = None) -> Any:
+def load_plugin(
+    name: str, role: str, base: type | None = None, *, may_be_imported: bool = False
+) -> Any:
     """The callable that `name` stands for; with `base`, a subclass of it. `role` is for errors."""
     where, _, attribute = name.rpartition(":")
     if not where:
         raise UsageError(f"{role} {name!r} names no plug-in; write FILE.py:NAME or MODULE:NAME")
     if (found := _GIVEN.get(_revision(name))) is None:
-        is_file = where.endswith(".py")
-        module = (
-            _load_file(Path(where).expanduser(), role) if is_file else import_module(where, role)
-        )
+        if where.endswith(".py"):
+            module = load_file(Path(where).expanduser(), role, may_be_imported=may_be_imported)
+        else:
+            module = import_module(where, role)
         if not callable(found := _attribute(module, attribute)):
             choices = [
                 key for key, item in vars(module).items() if callable(item) and key[0] != "_"
@@ -58,11 +59,10 @@ def plugin_name(part: Any, role: str) -> str:
         )
     assert module is not None
     path = Path(file).resolve()
-    is_installed = path.is_relative_to(Path(sysconfig.get_path("purelib")).resolve())
     if module.__name__ != "__main__":
-        if is_installed or path.with_name("__init__.py").exists():
+        if is_installed(path) or path.with_name("__init__.py").exists():
             return f"{module.__name__}:{name}"
-        cloudpickle.register_pickle_by_value(module)
+        send_by_value(module, path, path.read_bytes())
     _GIVEN[_revision(f"{path}:{name}")] = part
     return f"{path}:{name}"
 
@@ -158,35 +158,3 @@ def import_module(name: str, role: str) -> ModuleType:
         raise UsageError(
             f"no module named {missing!r}; install it, or name your file as FILE.py:CALLABLE"
         ) from error
-
-
-def _load_file(path: Path, role: str) -> ModuleType:
-    if not path.is_file():
-        siblings = [str(sibling) for sibling in path.parent.glob("*.py")]
-        if siblings:
-            raise unknown(f"{role} file", str(path), siblings)
-        raise UsageError(f"{role} file {str(path)!r} doesn't exist; check the path")
-    try:
-        return _run_file(path.resolve(), path.stat().st_mtime_ns)
-    except SyntaxError as error:
-        raise UsageError(
-            f"{role} file {str(path)!r} isn't valid Python ({error}); mend it"
-        ) from error
-
-
-@functools.cache
-def _run_file(path: Path, modified: int) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_tdmarl_plugin_{abs(hash(path))}", path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # like a script, it may import the files beside it
-    known = set(sys.modules)
-    spec.loader.exec_module(module)
-    # Workers, on other machines too, get the code itself: of the file, and of those beside it.
-    for name in {spec.name, *(name for name in sys.modules.keys() - known if "." not in name)}:
-        file = Path(getattr(sys.modules[name], "__file__", None) or "")
-        if path.parent == (file.parent if file.name == "__init__.py" else file).parent:
-            cloudpickle.register_pickle_by_value(sys.modules[name])
-    return module

@@ -13,6 +13,8 @@ TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
 tree_flatten_with_path = _pytree.tree_flatten_with_path
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
@@ -30,6 +32,15 @@ def storage_of(tensor: Tensor) -> int:
 def version_of(tensor: Tensor) -> int:
     """Each write in place advances it."""
     return tensor._version
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict that holds them."""
+    return module._buffers
+
+
+def is_batch_norm(module: object) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
 
 
 def schema_of(operator: Any) -> Any:
@@ -71,3 +82,7 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a step runs any Python but the optimiser's own."""
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return bool(own or "step" in vars(optimizer))
+
+
+def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tdmarl._utils.envs import attribute_of
 from tdmarl._utils.types import Count, check_types
 from tdmarl.errors import UsageError, check_choice, check_range
 
@@ -17,9 +18,10 @@ class Reading:
         channels: Where an image's channels are. By default the two equal sides of a square image
             are its height and width; otherwise channels are last, unless the first dimension is
             the smallest.
-        position: Where in its observation an agent's position starts, for the graph channel. VMAS
-            and MPE envs tell; otherwise it is 0.
-        action_mask: Whether the env gives action masks. By default if one is seen at the start.
+        position: Where in its raw observation an agent's position starts, for the graph channel.
+            VMAS, MPE and the built-in tasks need none.
+        action_mask: Whether the env gives action masks. By default they are obeyed whenever they
+            come; false ignores them.
         team: Whether a Gymnasium env's Tuple or Dict spaces have an entry for each agent. By
             default if its n_agents says so, or if it gives a reward for each.
         drop: Entries of the observation to leave out, such as [mission]; a.b is nested.
@@ -71,5 +73,5 @@ class Reading:
 
 def reading_of(env: Any) -> Reading:
     """An env that doesn't come from `make_env` has the default one."""
-    found = getattr(env, "reading", None)
+    found = attribute_of(env, "reading")
     return found if isinstance(found, Reading) else Reading()

@@ -1,6 +1,7 @@
 """State as plain data, which `torch.load(weights_only=True)` accepts and any device can take."""
 
 import contextlib
+import re
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
@@ -11,11 +12,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torchrl.envs import TransformedEnv
+from torchrl.envs import Transform, TransformedEnv
 
 from tdmarl._utils.private_torch import tree_map_only
 
-_KIND = "tdmarl_kind"
+PACKED_KIND = "tdmarl_kind"
 
 
 def pack(value: Any, *, copy: bool = True) -> Any:
@@ -31,6 +32,11 @@ def unpack(value: Any, device: torch.device | None, *, copy: bool = True) -> Any
 def copied(value: Any) -> Any:
     """A copy in which each tensor stays on its device, so that nothing waits."""
     return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), value)
+
+
+def on_cpu(value: Any) -> Any:
+    """A copy in which each tensor is on the CPU."""
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), value)
 
 
 class _Copier:
@@ -58,17 +64,22 @@ class _Copier:
     def pack(self, value: Any) -> Any:
         if isinstance(value, TensorDictBase):
             entries = self.pack(dict(value.items()))
-            return {_KIND: "rows", "of": entries, "shape": list(value.shape), "names": value.names}
+            return {
+                PACKED_KIND: "rows",
+                "of": entries,
+                "shape": list(value.shape),
+                "names": value.names,
+            }
         if isinstance(value, np.ndarray | np.generic):
             array = np.asarray(value)
             data = torch.from_numpy(array.flatten().view(np.uint8))
             scalar = isinstance(value, np.generic)
             shape = None if scalar else list(array.shape)
-            return {_KIND: "array", "of": data, "shape": shape, "dtype": array.dtype.str}
+            return {PACKED_KIND: "array", "of": data, "shape": shape, "dtype": array.dtype.str}
         return self._within(value, self.pack)
 
     def unpack(self, value: Any) -> Any:
-        kind = value.get(_KIND) if isinstance(value, dict) else None
+        kind = value.get(PACKED_KIND) if isinstance(value, dict) else None
         if kind == "rows":
             names = value["names"] if any(value["names"]) else None
             return TensorDict(self.unpack(value["of"]), value["shape"], self._device, names=names)
@@ -96,30 +107,42 @@ def restore_generator(generator: torch.Generator, state: Tensor) -> None:
 
 
 def env_state(env: Any) -> dict[str, Any]:
-    """An env's `state_dict` as plain data. A lazy buffer that isn't there yet is empty."""
+    """An env's or a transform's `state_dict` as plain data. A lazy buffer is empty at first."""
     state = _state_dict(env).items()
     return pack({key: torch.empty(0) if is_lazy(value) else value for key, value in state})
 
 
 def load_env_state(env: Any, saved: Mapping[str, Any], *, episodes: bool) -> None:
     """Without `episodes`, what stock transforms keep for each env, such as frames, is left out."""
-    state = _state_dict(env)
-    for key, value in unpack(saved, env.device).items():
+    state, has_lazy = _state_dict(env), isinstance(env, TransformedEnv | Transform)
+    for key, value in unpack(saved, None if isinstance(env, Transform) else env.device).items():
         own = state.get(key)
         if isinstance(own, Tensor) and is_lazy(own):
             if not (episodes and value.numel()):
                 del state[key]
                 continue
             own.materialize(value.shape, value.device, value.dtype)
-        if not isinstance(own, Tensor) or own.shape[:1] == value.shape[:1]:
+        if has_lazy and isinstance(own, Tensor) and 0 in own.stride():  # a constant, broadcast
+            del state[key]
+        elif not isinstance(own, Tensor) or own.shape[:1] == value.shape[:1]:
             state[key] = value
     with _quiet():
-        env.load_state_dict(state, **{"strict": False} if isinstance(env, TransformedEnv) else {})
+        env.load_state_dict(state, **{"strict": False} if has_lazy else {})
+
+
+def states_by_transform(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The parts of a transformed env's `env_state`, for each of its transforms that has any."""
+    parts: dict[str, dict[str, Any]] = {}
+    for key, value in saved.items():
+        name = re.sub(r"^(transforms\.\d+\.)*", "", key)
+        parts.setdefault(key.removesuffix(name), {})[name] = value
+    return list(parts.values())
 
 
 def _state_dict(env: Any) -> dict[str, Any]:
+    has_lazy = isinstance(env, TransformedEnv | Transform)
     with _quiet():
-        return env.state_dict(**{"keep_vars": True} if isinstance(env, TransformedEnv) else {})
+        return env.state_dict(**{"keep_vars": True} if has_lazy else {})
 
 
 @contextlib.contextmanager

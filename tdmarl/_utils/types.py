@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import typing
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     Count = int
     JSON = dict[str, Any]
     JSONList = list[Any]
+    Loose = Any
 else:
 
     class Count(int):
@@ -25,6 +26,9 @@ else:
 
     class JSONList(list):
         """A list that is passed on likewise."""
+
+    class Loose:
+        """Any value, which the parser leaves for others to check."""
 
 
 def checked_type(name: str, value: Any, kind: Any) -> Any:
@@ -54,9 +58,9 @@ def checked_type(name: str, value: Any, kind: Any) -> Any:
     raise UsageError(f"{name} must be {expected(kinds[0])}, not {value!r}")
 
 
-def check_types(options: Any, prefix: str = "") -> None:
+def check_types(options: Any, prefix: str = "", *, but: Container[str] = ()) -> None:
     """`checked_type` for each field of a dataclass, frozen or not."""
-    for each in dataclasses.fields(options):
+    for each in (each for each in dataclasses.fields(options) if each.name not in but):
         vars(options)[each.name] = checked_type(
             prefix + each.name, vars(options)[each.name], each.type
         )

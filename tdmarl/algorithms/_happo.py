@@ -44,8 +44,7 @@ class HAPPO(MAPPO):
     def train_on(self, batch: TensorDictBase) -> None:
         turns = [(each, slot) for each in self.tied for slot in range(each.actor.slots)]
         log_factor = torch.zeros(batch.shape, device=batch.device)
-        stream = torch.Generator().manual_seed(self.trained_steps)  # the same on all ranks
-        for number in torch.randperm(len(turns), generator=stream, device="cpu").tolist():
+        for number in self.tied.shuffled(len(turns)):
             owner, slot = turns[number]
             factor = log_factor.clamp(max=_MOST_LOG_FACTOR).exp()
             with contextlib.ExitStack() as stack:

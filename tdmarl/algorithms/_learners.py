@@ -5,6 +5,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch.optim import Optimizer
 
+from tdmarl._utils import has_scheduler
 from tdmarl.algorithms._algorithm import Algorithm
 from tdmarl.algorithms._mappo import MAPPO
 from tdmarl.algorithms._off_policy import ExploringAlgorithm
@@ -17,10 +18,15 @@ class _Ready(Algorithm):
 
     def _adopt(self, loss: Any, optimizer: Optimizer, **options: Any) -> None:
         rate = float(optimizer.param_groups[0]["lr"])
-        self._configure(loss.group, {"lr": rate, "clip_separately": False, **options})
+        self._configure(loss.group, {"lr": rate, **options})
         vars(self).update(loss=loss, loss_module=loss, networks=loss, optimizer=optimizer)
         self.actor = loss.actor_network
         self._start()
+
+    def set_progress(self, progress: float) -> None:
+        if has_scheduler(self.optimizer):
+            self.lr_schedule = "constant"
+        super().set_progress(progress)
 
     def _terms(self, minibatch: TensorDictBase) -> TensorDictBase:
         return type(self).loss(self, minibatch)
@@ -39,7 +45,9 @@ class Learner(_Ready, MAPPO):
         sequence_length: with memory, the most steps that gradients flow back through.
         max_grad_norm: the norm to which gradients are clipped, if any.
         target_kl: skip a batch's remaining epochs once an epoch's mean KL exceeds this.
-        lr_schedule: `"constant"`, or `"linear"` or `"cosine"` decay to 0 over the run.
+        clip_separately: clip the gradients of the actor, and the rest, each by their own norm.
+        lr_schedule: `"constant"`, or `"linear"` or `"cosine"` decay to 0 over the run. An optimiser
+            that has one of torch's schedulers is left to that.
 
     Attributes:
         updates: optimiser steps so far.
@@ -63,14 +71,15 @@ class Learner(_Ready, MAPPO):
         loss: MAPPOLoss,
         optimizer: Optimizer,
         *,
-        epochs: int,
-        minibatch: int,
+        epochs: int = 8,
+        minibatch: int = 512,
         unit: str = "env_steps",
         remainder: str = "spread",
         sequence_length: int = 16,
         max_grad_norm: float | None = 1.0,
+        clip_separately: bool = True,
         target_kl: float | None = None,
-        lr_schedule: str = "constant",
+        lr_schedule: str = "linear",
     ) -> None:
         self._adopt(
             loss,
@@ -81,6 +90,7 @@ class Learner(_Ready, MAPPO):
             remainder=remainder,
             sequence_length=sequence_length,
             max_grad_norm=max_grad_norm,
+            clip_separately=clip_separately,
             target_kl=target_kl,
             lr_schedule=lr_schedule,
         )
@@ -93,7 +103,8 @@ class ReplayLearner(_Ready, ExploringAlgorithm):
         loss: the group's `QLoss`, `SACLoss` or `DDPGLoss`.
         optimizer: holds the loss's parameters.
         minibatch: the size of an update, in `unit`.
-        replay_ratio: valid agent steps trained on, for each one collected after the warm-up.
+        replay_ratio: valid agent steps trained on, for each one collected after the warm-up. It is
+            8 by default.
         updates_per_batch: a fixed count for each collected batch, in place of `replay_ratio`.
         unit: `"env_steps"`, or `"agent_steps"`: the valid ones of this group and those tied to it.
         sequence_length: with memory, the steps of a window that are trained on.
@@ -102,7 +113,7 @@ class ReplayLearner(_Ready, ExploringAlgorithm):
             loss's `tau`.
         exploration: for an actor that has one, its first and last value.
         exploration_share: the share of the run in which it goes from one to the other.
-        max_grad_norm, lr_schedule: as for `Learner`.
+        max_grad_norm, clip_separately, lr_schedule: as for `Learner`.
 
     Attributes:
         updates: optimiser steps so far.
@@ -128,7 +139,7 @@ class ReplayLearner(_Ready, ExploringAlgorithm):
         loss: TDLoss,
         optimizer: Optimizer,
         *,
-        minibatch: int,
+        minibatch: int = 256,
         replay_ratio: float | None = None,
         updates_per_batch: int | None = None,
         unit: str = "env_steps",
@@ -137,10 +148,13 @@ class ReplayLearner(_Ready, ExploringAlgorithm):
         target_every: int | None = None,
         exploration: tuple[float, float] = (1.0, 0.05),
         exploration_share: float = 0.2,
-        max_grad_norm: float | None = 10.0,
-        lr_schedule: str = "constant",
+        max_grad_norm: float | None = 1.0,
+        clip_separately: bool = True,
+        lr_schedule: str = "linear",
     ) -> None:
-        if (replay_ratio is None) == (updates_per_batch is None):
+        if replay_ratio is None and updates_per_batch is None:
+            replay_ratio = self.options()["replay_ratio"].default
+        elif replay_ratio is not None and updates_per_batch is not None:
             raise UsageError(
                 "replay_ratio and updates_per_batch both say how much to train; give one"
             )
@@ -156,6 +170,7 @@ class ReplayLearner(_Ready, ExploringAlgorithm):
             burn_in=burn_in,
             target_every=target_every,
             exploration_share=exploration_share,
+            clip_separately=clip_separately,
             max_grad_norm=max_grad_norm,
             lr_schedule=lr_schedule,
         )

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from tdmarl._utils import checked_type
-from tdmarl.errors import UsageError, check_range
+from tdmarl.errors import UsageError, check_bounds, check_range
 
 
 class Option:
@@ -36,6 +36,11 @@ class Option:
     def checked(self, value: Any) -> Any:
         value = checked_type(self.name, value, self.kind)
         is_list = isinstance(value, list | tuple)
+        if not self._owner.__module__.startswith("tdmarl."):  # our size limits go by our names
+            for number in value if is_list else [value]:
+                if isinstance(number, int | float):
+                    check_bounds(self.name, number, self.low, self.high)
+            return value
         if is_list:
             check_range(f"the number of {self.name} layers", len(value), 0)
         for number in value if is_list else [value]:

@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from tdmarl import _ranks as ranks
 from tdmarl._compile import Speed, lockstep
 from tdmarl.algorithms._gradients import Gradients, Metrics, parameters_of
 from tdmarl.comm_models import distributions
@@ -100,6 +102,10 @@ class TiedGroups:
                 [each.actor for each in memo["active"]], minibatch
             )
         return memo["distributions"][group]
+
+    def shuffled(self, count: int) -> list[int]:
+        """The numbers below `count`, in an order that follows the seed and that all ranks share."""
+        return ranks.gathered(torch.randperm(count, device="cpu").tolist())[0]
 
     def step(self, minibatch: TensorDictBase, agents: AgentCounts | None) -> Step:
         counts = (agents or AgentCounts.of(minibatch, self.groups)).over_ranks()

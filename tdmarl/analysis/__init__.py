@@ -16,6 +16,7 @@ from tdmarl.analysis._plots import plot_attention as plot_attention
 from tdmarl.analysis._plots import plot_crossplay as plot_crossplay
 from tdmarl.analysis._plots import plot_curves as plot_curves
 from tdmarl.analysis._report import report
+from tdmarl.analysis._settings import is_evaluated as is_evaluated
 from tdmarl.analysis._settings import labels as labels
 from tdmarl.analysis._settings import options_of as options_of
 from tdmarl.analysis._statistics import interquartile_mean as interquartile_mean

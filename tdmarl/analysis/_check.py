@@ -12,9 +12,10 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
+from tdmarl._utils import attribute_of, forbids_some
 from tdmarl.collectors import Collector, check_finite
 from tdmarl.comm_models import assumptions
-from tdmarl.config import Config, build_env, with_late_masks
+from tdmarl.config import Config, build_env, sharing_fault
 from tdmarl.envs import NoRosterError
 from tdmarl.errors import ContractError
 from tdmarl.masks import acting, flag, living, present
@@ -61,10 +62,6 @@ class Findings:
 
 def check(config: Config, steps: int) -> Findings:
     """Play `steps` steps of one copy of the config's env, and the first ones again."""
-    return with_late_masks(config, lambda own: _check(own, steps))[1]
-
-
-def _check(config: Config, steps: int) -> Findings:
     findings = Findings()
     with findings.noting("step"), contextlib.ExitStack() as stack:
         try:
@@ -76,10 +73,16 @@ def _check(config: Config, steps: int) -> Findings:
         stack.callback(env.close, raise_if_closed=False)
         findings.assumed = assumptions(env, env.group_map, positions=True)
         opening = _play(env, steps, findings)
-        again = stack.enter_context(contextlib.closing(build_env(config, config.seed, at_most=1)))
-        _compare(again, opening, findings, "a second env")
         env.set_seed(config.seed)
         _compare(env, opening, findings, "the same env, reset again,")
+        stack.close()  # some simulators can only be open once
+        with contextlib.closing(build_env(config, config.seed, at_most=1)) as again:
+            _compare(again, opening, findings, "a second env")
+        if fault := sharing_fault(config):
+            findings.faults["sharing"] = (
+                f"its copies in one process share a simulator: {fault}; train gives each a process "
+                "of its own, and with make_env, set workers to num_envs"
+            )
     return findings
 
 
@@ -88,6 +91,7 @@ def _play(env: EnvBase, steps: int, findings: Findings) -> list[TensorDictBase]:
     for group, names in env.group_map.items():
         observation, action = _spaces(env, group)
         masked = keys.ACTION_MASK in env.observation_spec[group]
+        masked = masked and attribute_of(env, "gives_masks", True)
         findings.groups[group] = Population(len(names), observation, action, masked)
     if keys.STATE in env.observation_spec:
         findings.state = _describe(env.observation_spec[keys.STATE], 1)
@@ -114,6 +118,7 @@ def _count(population: Population, row: TensorDictBase, group: str) -> None:
     population.acting.append(len(before) if acts is None else int(acts.sum()))
     needed = len(after) if there is None else int(there.sum())
     population.slots_needed = max(population.slots_needed, needed)
+    population.has_action_mask |= forbids_some(before)
     population.arrivals += int(flag(after, keys.IS_INIT).sum())
     if not row[keys.NEXT, keys.DONE][0]:
         population.exits += int((living(before) & ~living(after)).sum())

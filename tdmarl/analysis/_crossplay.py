@@ -16,7 +16,7 @@ from tdmarl.analysis._matches import lineups, names_of, play_seats, summary
 from tdmarl.config import is_run
 from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.league import elo_ratings
-from tdmarl.runs import RunFolder, load_run
+from tdmarl.runs import RunFolder, load_run, trusting
 
 KINDS = "auto", "competitive", "cooperative"
 _OPPOSED = -0.3
@@ -56,6 +56,7 @@ def crossplay(
     sample: bool = True,
     seed: int = 0,
     steps: int | None = None,
+    trust_code: bool = False,
     **options: Any,
 ) -> Crossplay:
     """Play all pairs, from every seat, on the env and with the `sides` of the first run.
@@ -66,6 +67,7 @@ def crossplay(
         kind: `"auto"` takes the game to be competitive if the sides' returns move apart.
         sample: draw actions. Otherwise an env without chance repeats one game from each seat.
         seed, steps: as for `evaluate`.
+        trust_code: as for `load_run`.
         **options: `device` and `env_kwargs`, as for `load_run`.
 
     Examples:
@@ -81,12 +83,12 @@ def crossplay(
     paths = list(dict.fromkeys(path for given in players for path in _listed(os.fspath(given))))
     if not (runs := list(filter(is_run, paths))):
         raise UsageError("cross-play takes its env from a run; give at least one run folder")
-    config = RunFolder.holding(runs[0]).read_config()
+    config = (first := RunFolder.holding(runs[0])).with_copies(first.read_config())
     how = {"sample": sample, "seed": seed, "steps": steps or config.eval.steps}
     envs = min(-(-episodes // 2), config.num_envs or 1)
-    env, policy = load_run(runs[0], num_envs=envs, seed=seed, **options)
+    env, policy = load_run(runs[0], num_envs=envs, seed=seed, trust_code=trust_code, **options)
     tables: dict[tuple[int, int], list[TensorDictBase]] = {}
-    with contextlib.closing(env):
+    with contextlib.closing(env), trusting(trust_code):
         for path in paths:  # so that one that doesn't fit is refused at once
             seats = lineups(env, config, policy, path, path)
         for i, j in itertools.product(range(len(paths)), repeat=2):

@@ -12,9 +12,9 @@ from torchrl.collectors import bootstrap_estimate
 from torchrl.envs import EnvBase, ExplorationType
 
 from tdmarl import keys
-from tdmarl._utils import own_randomness
+from tdmarl._utils import attribute_of, group_map_of, own_randomness
 from tdmarl.collectors import Collector, EpisodeTracker
-from tdmarl.comm_models import SuperAgent
+from tdmarl.comm_models import SuperAgent, executing
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import groups_in
 from tdmarl.transforms import frozen_statistics
@@ -49,8 +49,9 @@ def evaluate(
         `episodes`; the means `length` and `return` (summed over all agents); `return_std`; the
         mean `GROUP/return` (summed over the group's agents); the share of `success`, if the
         env reports it; `return_once`, if its `Reading` has `team_reward`; and the mean `info/NAME`
-        for each of its `info_metrics`. Returns are of the env's own rewards. Each of these but
-        `length` has a 95% bootstrap interval over the episodes, from `NAME_low` to `NAME_high`.
+        for each of its `info_metrics`, over the episodes that have it, if any does. Returns are of
+        the env's own rewards. Each of these but `length` has a 95% bootstrap interval over the
+        episodes, from `NAME_low` to `NAME_high`.
         With a `Lineup`, so have `learner_return` and the shares of `wins`, `draws` and `losses`.
         `distinct_episodes` counts those that differ in an action or in their return.
 
@@ -67,12 +68,13 @@ def evaluate(
         **with_interval("return", table["return"]),
         "return_std": table["return"].std(correction=0).item(),
     }
-    for group in env.group_map:
+    for group in group_map_of(env):
         result |= with_interval(f"{group}/return", table["group_return", group])
     for name in ("return_once", keys.SUCCESS, *OUTCOMES):
         result |= with_interval(name, table[name].double()) if name in table else {}
-    for name in getattr(env, "info_metrics", ()):
-        result |= with_interval(f"{keys.INFO}/{name}", table[keys.INFO, name])
+    for name in attribute_of(env, "info_metrics", ()):
+        given = table[keys.INFO, name][~table[keys.INFO, name].isnan()]
+        result |= with_interval(f"{keys.INFO}/{name}", given) if len(given) else {}
     return result
 
 
@@ -91,7 +93,7 @@ def play(
     check_range("steps", steps, 1)
     mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
     start = functools.partial(Collector, env, policy, frames_per_batch=1, exploration_type=mode)
-    with frozen_statistics(env), contextlib.ExitStack() as stack:
+    with frozen_statistics(env), executing(), contextlib.ExitStack() as stack:
         if isinstance(policy, nn.Module) and policy.training:  # for dropout and the like
             modes = {module: module.training for module in policy.modules()}
             stack.callback(lambda: [module.train(mode) for module, mode in modes.items()])
@@ -132,7 +134,7 @@ class _Tracker:
     """For batches of one step. An episode's `game` is a hash of its actions and its return."""
 
     def __init__(self, env: EnvBase) -> None:
-        self._track = EpisodeTracker(env.group_map).follow(env)
+        self._track = EpisodeTracker(group_map_of(env)).follow(env)
         self._games = [0] * env.batch_size.numel()
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:

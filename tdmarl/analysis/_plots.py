@@ -12,7 +12,8 @@ from torchrl.envs import EnvBase, ExplorationType
 from tdmarl import keys
 from tdmarl._utils import checked_output, own_randomness, replacing
 from tdmarl.analysis._crossplay import Crossplay
-from tdmarl.analysis._curves import curves
+from tdmarl.analysis._curves import curves, usual_return
+from tdmarl.analysis._settings import runs_in
 from tdmarl.collectors import Budget, Collector
 from tdmarl.comm_models import Attention, SuperAgent
 from tdmarl.errors import UsageError, check_range
@@ -35,8 +36,10 @@ def _figure(out: str | Path) -> Iterator[Any]:
             figure.savefig(draft)
 
 
-def plot_curves(runs: Sequence[str | Path], out: str | Path, *, x: str, y: str) -> None:
+def plot_curves(runs: Sequence[str | Path], out: str | Path, *, x: str, y: str | None) -> None:
     from matplotlib.ticker import EngFormatter
+
+    y = y or usual_return([run.read_config() for run in runs_in(runs)])
 
     with _figure(out) as figure:
         axes, lines, labels = figure.subplots(), [], []

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tdmarl.analysis._curves import on_grid, series
-from tdmarl.analysis._settings import labels, options_of, runs_in
+from tdmarl.analysis._curves import on_grid, series, usual_return
+from tdmarl.analysis._settings import is_evaluated, labels, options_of, runs_in
 from tdmarl.analysis._statistics import Estimate, interquartile_mean, probability_of_improvement
 from tdmarl.config import Config
 from tdmarl.errors import UsageError, chosen
@@ -22,7 +23,7 @@ _PARTS, _POINTS = 10, 200
 
 @dataclass(frozen=True)
 class Run:
-    """`curve` is `[2, points]`: env steps, and the metric."""
+    """`curve` is `[3, points]`: env steps, the metric, and the episodes behind each value."""
 
     task: str
     setting: str
@@ -34,12 +35,18 @@ class Run:
 
 @dataclass(frozen=True)
 class Score:
+    """The figures of one setting on one task, which are `None` if no run has finished.
+
+    `runs` counts the finished runs, and `failed` the others.
+    """
+
     task: str
     setting: str
     runs: int
-    final: Estimate
-    best: Estimate
+    final: Estimate | None
+    best: Estimate | None
     published: str | None = None
+    failed: int = 0
 
 
 @dataclass(frozen=True)
@@ -66,19 +73,21 @@ def report(
 ) -> Report:
     """Each setting's scores on each task and over all of them, and which setting beats which.
 
-    `docs/experiments.md` has the method. Runs that haven't finished are left out, with a warning.
+    `docs/experiments.md` has the method. Runs that have failed or haven't finished are counted
+    beside the others, and are in no figure.
 
     Args:
         paths: runs, folders of seeds, or sweeps.
-        metric: by default the runs' `best_metric`; or `eval_return` if all have it, else `return`.
+        metric: by default the one that the runs' `best` folders follow. If they differ in that, it
+            is the learner's return: in evaluation if all have one, and else in training.
         mode: `"max"`, or `"min"` if lower is better. By default as the runs have it for the metric.
         published: other people's figures, to show beside the scores: by task, and then by setting
             or by `algo`.
 
     Returns:
-        `scores`, each with its `task`, `setting`, `runs`, `final` and `best`; and `comparisons`,
-        each with its `setting`, the one that it `beats`, and the `probability` of that. Each figure
-        has its `value`, `low` and `high`.
+        `scores`, each with its `task`, `setting`, `runs`, `failed`, `final` and `best`; and
+        `comparisons`, each with its `setting`, the one that it `beats`, and the `probability` of
+        that. Each figure has its `value`, `low` and `high`.
 
     Examples:
         >>> import tempfile
@@ -89,24 +98,31 @@ def report(
         >>> score.setting, score.final.value
         ('algo=mappo', 2.0)
     """
-    folders = _finished(runs_in(paths))
+    folders = runs_in(paths)
     configs = [folder.read_config() for folder in folders]
+    if not (finished := list(filter(has_finished, folders))):
+        raise UsageError(f"no run has finished, not {folders[0].path} either; resume it")
     metric = metric or _usual_metric(configs)
     modes = {c.best_mode for c in configs if c.best_metric in (metric, None)}
     mode = chosen("mode", mode or ("min" if modes == {"min"} else "max"), ("max", "min"))
     sign, runs = 1 if mode == "max" else -1, list[Run]()
-    keys = labels(list(map(options_of, folders)))
+    keys = labels([options_of(folder, metric) for folder in folders])
+    failed = Counter(key for x, key in zip(folders, keys, strict=True) if x not in finished)
     for folder, config, key in zip(folders, configs, keys, strict=True):
+        if folder not in finished:
+            continue
         if any((run.task, run.setting, run.seed) == (*key, config.seed) for run in runs):
             warnings.warn(
                 f"{folder.path} repeats another run's seed, and is left out", stacklevel=1
             )
             continue
         curve = series(folder, "env_steps", metric)
-        points = curve[1] if metric.rpartition("/")[2].startswith("eval_") else _by_part(*curve)
+        points = curve[1] if is_evaluated(metric) else _by_part(*curve)
         runs.append(Run(*key, config.seed, points[-1], sign * max(sign * points), curve))
     algos = {key: config.algo for key, config in zip(keys, configs, strict=True)}
-    scores = [_with_published(x, algos, published or {}) for x in _scores(runs)]
+    scores = [
+        _with_published(x, algos, published or {}) for x in _with_failed(_scores(runs), failed)
+    ]
     return Report(metric, mode, scores, _comparisons(runs, sign), runs)
 
 
@@ -117,32 +133,35 @@ def _with_published(score: Score, algos: Mapping[Any, str], published: Mapping[s
     return score if figure is None else replace(score, published=str(figure))
 
 
-def _finished(folders: list[RunFolder]) -> list[RunFolder]:
-    kept = []
-    for folder in folders:
-        folder.read_config()  # which refuses a folder that is no run
-        last = [{}, *(line for line, _ in folder.lines())][-1]
-        if "stop_reason" in last and not was_paused(last):
-            kept.append(folder)
-    if not kept:
-        raise UsageError(f"no run has finished, not {folders[0].path} either; resume it")
-    if left := [folder.path for folder in folders if folder not in kept]:
-        warnings.warn(
-            f"{len(left)} unfinished run(s) are left out, such as {left[0]}", stacklevel=1
-        )
-    return kept
+def _with_failed(scores: list[Score], failed: Mapping[tuple[str, str], int]) -> list[Score]:
+    """A setting none of whose runs has finished gets a row too, among those of its task."""
+    found = {(score.task, score.setting): score for score in scores}
+    for (task, setting), count in failed.items():
+        for key in [(task, setting), *[(ALL_TASKS, setting)] * ((ALL_TASKS, setting) in found)]:
+            score = found.get(key, Score(*key, 0, None, None))
+            found[key] = replace(score, failed=score.failed + count)
+    tasks = [task for task, _ in found]
+    return sorted(found.values(), key=lambda x: (x.task == ALL_TASKS, tasks.index(x.task)))
+
+
+def has_finished(folder: RunFolder) -> bool:
+    last = [{}, *(line for line, _ in folder.lines())][-1]
+    has_diverged = any(name.endswith("/grad_norm") and x is None for name, x in last.items())
+    return "stop_reason" in last and not was_paused(last) and not has_diverged
 
 
 def _usual_metric(configs: Sequence[Config]) -> str:
-    named = {config.best_metric for config in configs}
-    usual = "eval_return" if all(config.eval.every for config in configs) else "return"
-    return (named.pop() if len(named) == 1 else None) or usual
+    if len(named := {config.score_metric for config in configs}) == 1:
+        return named.pop()
+    are_evaluated = all(config.eval.every and not config.self_play.pool for config in configs)
+    return "eval_" * are_evaluated + usual_return(configs)
 
 
-def _by_part(steps: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _by_part(steps: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The means over each tenth of a run, as single iterations are noisy."""
     parts = np.ceil(steps * _PARTS / steps[-1])
-    return np.array([values[parts == part].mean() for part in np.unique(parts)])
+    each = (parts == part for part in np.unique(parts))
+    return np.array([np.average(values[own], weights=weights[own]) for own in each])
 
 
 def _by_setting(runs: Sequence[Run]) -> dict[str, dict[str, np.ndarray]]:
@@ -192,7 +211,7 @@ def for_marl_eval(report: Report) -> dict[str, Any]:
         steps = [other.curve[0] for other in report.runs if other.task == run.task]
         last = min(x[-1] for x in steps)
         grid = np.linspace(min(last, max(x[0] for x in steps)), last, count)
-        points = zip(grid, on_grid(run.curve[0], run.curve[1], grid), strict=True)
+        points = zip(grid, on_grid(run.curve, grid), strict=True)
         own = {
             f"step_{number}": {"step_count": round(x), report.metric: [y]}
             for number, (x, y) in enumerate(points, 1)

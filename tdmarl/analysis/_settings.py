@@ -13,7 +13,7 @@ Options = dict[str, Any]
 
 _NO_DIFFERENCE = (
     *("seed", "eval", "best_metric", "best_mode", "checkpoint_seconds", "logger", "progress"),
-    *("ray_address", "worker_timeout", "worker_restarts"),
+    *("ray_address", "worker_timeout", "worker_restarts", "process_per_env", "defaults_version"),
 )
 
 
@@ -22,10 +22,23 @@ def runs_in(paths: Iterable[str | Path]) -> list[RunFolder]:
     return list({run.path.resolve(): run for p in paths for run in RunFolder(p).seeds()}.values())
 
 
-def options_of(run: RunFolder, without: Collection[str] = ()) -> Options:
-    """Those that bear on its results, with each of the env's own as `env_kwargs.NAME`."""
+def is_evaluated(metric: str) -> bool:
+    return metric.rpartition("/")[2].startswith("eval_")
+
+
+def options_of(run: RunFolder, metric: str, without: Collection[str] = ()) -> Options:
+    """Those that bear on its values of `metric`. Those of its task start with `env_kwargs.`."""
     options = flat_options(dump_config(run.read_config()))
     options |= {f"env_kwargs.{name}": x for name, x in options.pop("env_kwargs").items()}
+    if is_evaluated(metric):
+        how = {f"eval.{name}": x for name, x in options["eval.env_kwargs"].items()}
+        names = ["eval.steps", "eval.sample", *["eval.against"] * metric.endswith("eval_score")]
+        how |= {name: options[name] for name in names if options[name]}
+        options |= {f"env_kwargs.{name}": x for name, x in how.items()}
+    options["per_group"] = {
+        group: {name: x for name, x in own.items() if name not in ("saved_as", "defaults_version")}
+        for group, own in options["per_group"].items()
+    }
     left_out = {*_NO_DIFFERENCE, *without}
     return {name: x for name, x in options.items() if name.partition(".")[0] not in left_out}
 

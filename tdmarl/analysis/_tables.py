@@ -25,8 +25,10 @@ _LATEX = {
 }
 
 
-def _cell(estimate: Estimate) -> str:
+def _cell(estimate: Estimate | None) -> str:
     """With about four digits."""
+    if estimate is None:
+        return "none"
     size = max(abs(x) for x in estimate if x is not None)
     digits = 3 - math.floor(math.log10(size)) if size else 0
     value, low, high = (f"{x or 0:.{max(0, digits - (size < 1))}f}" for x in estimate)
@@ -46,6 +48,9 @@ def _tables(report: Report, name: Callable[[str], str]) -> list[list[list[str]]]
         [text(x.task), text(x.setting), str(x.runs), _cell(x.final), _cell(x.best)]
         for x in report.scores
     ]
+    if any(x.failed for x in report.scores):
+        counts = ["failed or unfinished", *(str(x.failed) for x in report.scores)]
+        scores = [[*row[:3], count, *row[3:]] for row, count in zip(scores, counts, strict=True)]
     if any(x.published for x in report.scores):
         figures = ["published", *(text(x.published or "") for x in report.scores)]
         scores = [[*row, figure] for row, figure in zip(scores, figures, strict=True)]
@@ -81,7 +86,11 @@ def _csv(report: Report) -> str:
     writer.writerow(["statistic", "metric", "task", "setting", "beats", "runs", *Estimate._fields])
     for x in report.scores:
         names = [text(name) for name in (report.metric, x.task, x.setting, "")]
-        writer.writerows([["final", *names, x.runs, *x.final], ["best", *names, x.runs, *x.best]])
+        if x.final and x.best:
+            writer.writerow(["final", *names, x.runs, *x.final])
+            writer.writerow(["best", *names, x.runs, *x.best])
+        if x.failed:
+            writer.writerow(["failed", *names, x.failed, "", "", ""])
         if x.published:
             writer.writerow(["published", *names, "", text(x.published), "", ""])
     for y in report.comparisons:

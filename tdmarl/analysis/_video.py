@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdmarl import keys
 from tdmarl._utils import checked_output, own_randomness, replacing
-from tdmarl.comm_models import SuperAgent
+from tdmarl.comm_models import SuperAgent, executing
 from tdmarl.errors import UsageError
 from tdmarl.runs import load_run
 from tdmarl.transforms import frozen_statistics
@@ -45,7 +45,7 @@ def write_video(run: str | Path, file: Path, *, sample: bool, seed: int, **optio
             raise UsageError(f"a video needs an env that takes render_mode ({error})") from error
     mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
     with contextlib.closing(env), own_randomness(seed), frozen_statistics(env):  # noqa: SIM117
-        with torch.no_grad(), set_exploration_type(mode):
+        with torch.no_grad(), set_exploration_type(mode), executing():
             frames = list(itertools.islice(_frames(env, policy), _MAX_FRAMES + 1))
     rate = _SLOW_RATE if len(frames) <= _SHORT else _RATE
     with replacing(file) as draft:

@@ -83,7 +83,7 @@ def run(arguments: list[str]) -> int:
     if "success" in result:
         print(f"success {_interval(result, 'success', _FORMS['success'])}")
     for name in (f"info/{name}" for name in getattr(env, "info_metrics", ())):
-        print(f"{name} {_interval(result, name)}")
+        print(f"{name} {_interval(result, name) if name in result else 'is in no episode'}")
     if "wins" in result:
         print(f"against the fixed players: {_outcomes(result)}")
     if result["distinct_episodes"] == 1 < result["episodes"]:
@@ -94,7 +94,7 @@ def run(arguments: list[str]) -> int:
         figures = (
             f"{name} {_interval(result, prefixed('sampled', name), _FORMS.get(name, '.3f'))}"
             for name in names
-            if name in result
+            if prefixed("sampled", name) in result
         )
         print(f"That is with the likeliest actions. With sampled ones: {', '.join(figures)}")
     for name, own in result.get("against", {}).items():
@@ -115,7 +115,7 @@ def _how(options: Any) -> dict[str, Any]:
 
 
 def _played(path: str | Path, options: Any) -> tuple[Any, dict[str, Any]]:
-    config = RunFolder.holding(path).read_config()
+    config = (run := RunFolder.holding(path)).with_copies(run.read_config(), quiet=True)
     steps = config.eval.steps if options.steps is None else options.steps
     how: dict[str, Any] = {"sample": options.sample, "seed": options.seed, "steps": steps}
     with contextlib.redirect_stdout(sys.stderr):  # whatever the env prints isn't the result
@@ -135,7 +135,7 @@ def _many(runs: list[RunFolder], options: Any) -> int:
     rows = [
         {"run": str(run.path), "task": task, "setting": setting} | _played(run.path, options)[1]
         for run, (task, setting) in zip(
-            trained, labels(list(map(options_of, trained))), strict=True
+            trained, labels([options_of(run, "eval_return") for run in trained]), strict=True
         )
     ]
     if options.json:
@@ -143,13 +143,16 @@ def _many(runs: list[RunFolder], options: Any) -> int:
         return 0
     for key in dict.fromkeys((row["task"], row["setting"]) for row in rows):
         own: list[Any] = [row for row in rows if (row["task"], row["setting"]) == key]
-        mean = interquartile_mean([[row["return"] for row in own]])
+        metric = "learner_return" if all("learner_return" in row for row in own) else "return"
+        mean = interquartile_mean([[row[metric] for row in own]])
         ends = "" if mean.low is None else f" [{mean.low:.3f}, {mean.high:.3f}]"
-        print(f"{', '.join(key)}: return {mean.value:.3f}{ends}, the interquartile mean over runs")
+        print(
+            f"{', '.join(key)}: {metric} {mean.value:.3f}{ends}, the interquartile mean over runs"
+        )
         for row in own:
-            line = f"  {Path(row['run']).name}: {_interval(row, 'return')}"
+            line = f"  {Path(row['run']).name}: {_interval(row, metric)}"
             if "sampled_return" in row:
-                line += f"; with sampled actions {_interval(row, 'sampled_return')}"
+                line += f"; with sampled actions {_interval(row, prefixed('sampled', metric))}"
             print(line)
             for name, outcomes in row.get("against", {}).items():
                 print(f"    against {name}: {_outcomes(outcomes)}")

@@ -60,6 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("usage: tdmarl COMMAND [options]    (tdmarl COMMAND --help lists them)\n")
         for name in _COMMANDS:
             print(f"  {name:<9} {_summary(name)}")
+        print("\nEach takes --trust_code true, to run the code that someone else's run names.")
         return 0
     if command == "--version":
         print(f"tdmarl {tdmarl.__version__}")
@@ -67,7 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _one_line_warnings(), _explaining_memory():
             name = chosen("command", command, _COMMANDS)
-            return importlib.import_module(f"tdmarl.cli._{name}").run(arguments)
+            with importlib.import_module("tdmarl.cli._trust").as_asked(arguments):
+                return importlib.import_module(f"tdmarl.cli._{name}").run(arguments)
     except (UsageError, RankError) as error:
         print("tdmarl: error:", *str(error).splitlines(), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

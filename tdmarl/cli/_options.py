@@ -1,18 +1,27 @@
 """The command line of a run, which train, plan and sweep share."""
 
 import argparse
+import itertools
+import os
 from typing import Any
 
 from tdmarl.config import DECLARED, Config, Parser, add_options, to_config
 from tdmarl.envs import SOURCES
 from tdmarl.errors import UsageError
+from tdmarl.runs import TO_TRAIN, RunFolder, check_trust
 
 
 def parse_options(parser: Parser, arguments: list[str]) -> dict[str, Any]:
     """Those of a run, and those that `parser` has already."""
     parser.add_argument("env", nargs="?", default=argparse.SUPPRESS, help=SOURCES)
     parser.add_argument("--config", action="config", help="A YAML or JSON file of options.")
-    options = add_options(parser).parse_args(arguments).as_dict()
+    for flag, value in itertools.pairwise(x for word in arguments for x in word.split("=", 1)):
+        if flag == "--config" and os.path.isfile(file := os.path.expanduser(value)):
+            run = RunFolder(os.path.dirname(file))
+            if run.is_run() and os.path.basename(file) == run.config.name:
+                check_trust(run, TO_TRAIN)
+    for_help = not {"-h", "--help"}.isdisjoint(arguments)
+    options = add_options(parser, for_help=for_help).parse_args(arguments).as_dict()
     options.pop("config")
     given = parser.parse_args(arguments, defaults=False)
     # An algorithm of the user's may have defaults of its own.

@@ -13,7 +13,9 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("runs", nargs="+", metavar="DIR", help="Runs, folders of seeds, or sweeps.")
     parser.add_argument("--out", required=True, help="A .png, .svg or .pdf file.")
     parser.add_argument("--x", default="env_steps", help=f"One of {', '.join(_AXES)}.")
-    parser.add_argument("--y", default="return", help="A metric, such as eval_return.")
+    parser.add_argument(
+        "--y", help="A metric, such as eval_return. By default the learner's return in training."
+    )
     parser.add_argument(
         "--attention", type=bool, default=False, help="Draw one run's attention instead."
     )

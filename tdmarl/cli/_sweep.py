@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from tdmarl._utils import JSON, Count, JSONList
+from tdmarl._utils import Count, Loose
 from tdmarl.analysis import FORMATS, plot_curves, report
 from tdmarl.cli._options import parse_options
 from tdmarl.config import Parser
@@ -17,7 +17,8 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--out", help="A new folder; or a sweep's, to train what it lacks.")
     parser.add_argument(
         "--grid",
-        type=JSON | JSONList,
+        type=Loose,
+        metavar="JSON",
         default={},
         help='By option its values, such as {"lr": [0.001, 0.003], "batch.size": [512, 4096]}; or '
         "a list of such grids.",
@@ -54,13 +55,13 @@ def run(arguments: list[str]) -> int:
         said += "; the same command goes on with the rest"
     print(said, file=sys.stderr)
     if finished and is_whole:
-        _summarise(finished, Path(out).expanduser())
+        _summarise([each.folder for each in outcomes], finished, Path(out).expanduser())
     return 130 if not is_whole else 1 if failed else 0
 
 
-def _summarise(finished: list[Path], out: Path) -> None:
+def _summarise(runs: list[Path], finished: list[Path], out: Path) -> None:
     try:
-        found = report(finished)
+        found = report(runs)
         sys.stdout.write(FORMATS["markdown"](found))
         plot_curves(finished, out / "curves.png", x="env_steps", y=found.metric)
     except UsageError as error:  # such as runs in which no episode ended

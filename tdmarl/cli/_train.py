@@ -10,7 +10,7 @@ from tdmarl.cli._options import parse_run
 from tdmarl.config import Config, Parser, dump_config
 from tdmarl.errors import UsageError
 from tdmarl.runs import RunFolder
-from tdmarl.trainers import create_seeds, resume, train, train_seeds, was_paused
+from tdmarl.trainers import create_seeds, is_restarted, resume, train, train_seeds, was_paused
 
 
 def _parse(arguments: list[str]) -> tuple[Config, list[Any]]:
@@ -48,7 +48,8 @@ def _train(arguments: list[str]) -> int:
         return _report(train(config, out), out)
     if vectorize and ranks.size() > 1:
         raise UsageError("vectorised seeds train in one process; leave out --vectorize or torchrun")
-    ranks.by_first(lambda: create_seeds(config, out, seeds, vectorize=bool(vectorize)))
+    if not (seeds and is_restarted(RunFolder(Path(out, f"seed_{seeds[0]}")))):
+        ranks.by_first(lambda: create_seeds(config, out, seeds, vectorize=bool(vectorize)))
     return _resume(out, [])
 
 

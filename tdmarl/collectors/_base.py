@@ -14,11 +14,21 @@ from torchrl.envs import EnvBase
 
 from tdmarl import _ranks as ranks
 from tdmarl import keys
-from tdmarl._utils import ENV_IDS, env_state, load_env_state, note, pack, to_device, unpack
+from tdmarl._utils import (
+    ENV_IDS,
+    env_state,
+    load_env_state,
+    note,
+    pack,
+    to_device,
+    transforms_of,
+    unpack,
+)
 from tdmarl.collectors._budget import Budget, Quota, quotas
+from tdmarl.collectors._changes import Changes
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import groups_in
-from tdmarl.transforms import shared_by_ranks
+from tdmarl.transforms import serve_raw, shared_by_ranks
 
 ALL = slice(None)
 
@@ -38,14 +48,11 @@ def one_budget(frames_per_batch: int | None, budget: Budget | None) -> Budget:
     return budget or Budget(size=frames_per_batch)
 
 
-def env_parameters(env: EnvBase) -> dict[str, Any]:
-    """What `TeamEnv.set_parameters` has changed."""
-    return dict(getattr(env, "changed_parameters", {}))
-
-
-def set_env_parameters(env: Any, values: Mapping[str, Any]) -> None:
-    if values:
-        env.set_parameters(**values)
+def tell_curricula(env: EnvBase, env_steps: int, envs: int) -> None:
+    """Where `env` is one share of a run, tell its transforms the steps and the envs of all."""
+    for transform in transforms_of(env):
+        if hasattr(type(transform), "follow_run"):
+            transform.follow_run(env_steps, envs)
 
 
 class BudgetCollector(BaseCollector):
@@ -58,6 +65,7 @@ class BudgetCollector(BaseCollector):
     ) -> None:
         super().__init__()
         check_range("total_frames", total_frames, -1)
+        serve_raw(env, policy)
         self.env, self.budget, self.total_frames, self.num_envs = env, budget, total_frames, envs
         spec, parts = (
             env.observation_spec,
@@ -73,6 +81,7 @@ class BudgetCollector(BaseCollector):
         self.requested_frames_per_batch = self.frames_per_batch
         self.waiting: list[str] = []
         self.restarted = self.failed = False
+        self._changes = Changes(env, policy)
         self._frames, self._next_id = 0, envs
         self._ids = np.arange(envs)
         self._episodes = torch.zeros(envs, dtype=torch.long, device=env.device)
@@ -83,6 +92,19 @@ class BudgetCollector(BaseCollector):
     @abc.abstractmethod
     def _play(self, steps: int | None) -> Round:
         """Add this many steps of all envs to the batch; or with `None`, the budget's episodes."""
+
+    def follow_changes(self) -> None:
+        """From now on, `state_dict` has the attributes of the env and the policy that are set."""
+        self._changes.follow()
+
+    def note_changes(self) -> None:
+        self._changes.note()
+
+    def changes(self) -> dict[str, Any]:
+        return self._changes.state()
+
+    def apply_changes(self, changes: Mapping[str, Any]) -> None:
+        self._changes.apply(changes)
 
     def _steps_for(self, frames: int) -> int:
         return -(-int(frames) // self.all_envs)
@@ -97,6 +119,9 @@ class BudgetCollector(BaseCollector):
             if self.pre_collect_hook is not None:
                 self.pre_collect_hook()
             before = self._frames, [quota.state_dict() for quota in self.quotas]
+            self._changes.note()
+            if self.all_envs > self.num_envs:
+                tell_curricula(self.env, self._frames, self.all_envs)
             try:
                 with shared_by_ranks(self.env.modules(), self.env.device):
                     batch, self.failed = self._collect(), False
@@ -105,6 +130,8 @@ class BudgetCollector(BaseCollector):
                 for quota, state in zip(self.quotas, before[1], strict=True):
                     quota.load_state_dict(state)
                 raise
+            finally:
+                self._changes.after_batch()
             if self.post_collect_hook is not None:
                 self.post_collect_hook(batch)
             yield batch
@@ -164,7 +191,7 @@ class BudgetCollector(BaseCollector):
             "labels": pack((torch.from_numpy(self._ids), self._episodes, self._next_id)),
             "quotas": [quota.state_dict() for quota in self.quotas],
             "env": env_state(self.env),
-            "env_parameters": pack(env_parameters(self.env)),
+            **self._changes.state(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -175,7 +202,7 @@ class BudgetCollector(BaseCollector):
         for quota, state in zip(self.quotas, state_dict["quotas"], strict=True):
             quota.load_state_dict(state)
         load_env_state(self.env, state_dict["env"], episodes=True)
-        set_env_parameters(self.env, unpack(state_dict.get("env_parameters", {}), self.env.device))
+        self._changes.apply(state_dict)
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True) -> None:
         if close_env and not self.env.is_closed:

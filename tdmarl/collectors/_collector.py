@@ -39,7 +39,7 @@ from tdmarl.collectors._base import BudgetCollector, Round, one_budget
 from tdmarl.collectors._budget import Budget
 from tdmarl.collectors._finite import all_finite
 from tdmarl.collectors._storage import Storage
-from tdmarl.data import count, fixed_slots, mark_idle, note_full, unmask_fixed
+from tdmarl.data import count, fixed_slots, mark_idle, note_full, unmask_fixed, with_entries_of
 from tdmarl.errors import UsageError
 
 Entries = Mapping[Any, Tensor]
@@ -312,8 +312,11 @@ class Collector(BudgetCollector):
         under_way: Any = state_dict.get("under_way")
         self.restarted = not (under_way and load_episodes(self.env, under_way[0]))
         self._current = None if self.restarted else unpack(under_way[1], self.env.device)
-        if self.restarted:
+        if self._current is None:
             self._break_off()
+        else:  # an earlier format's row may lack some entries
+            self._current = with_entries_of(self._current, self.env.observation_spec.zero())
+        self._changes.forget_own()
 
 
 def _parts(**parts: Mapping[Any, Tensor]) -> dict[Any, Tensor]:

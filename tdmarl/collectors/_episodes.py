@@ -11,11 +11,9 @@ from torch import Tensor
 
 from tdmarl import _ranks as ranks
 from tdmarl import keys
-from tdmarl._utils import Pending, env_ids, pack, reading_of, recall, remember
+from tdmarl._utils import Pending, attribute_of, env_ids, pack, reading_of, recall, remember
 from tdmarl.data import fixed_slots
 from tdmarl.masks import blank, env_rewards, flag, groups_in, living, present
-
-_GIVEN = "has_info"
 
 
 class EpisodeTracker:
@@ -25,7 +23,7 @@ class EpisodeTracker:
     steps, its `return` (the env's own rewards, summed over all agents), each group's share in
     `("group_return", group)`, and its `success` if the env reports one. `groups` are all by
     default. For each of `info_metrics`, `("info", name)` is the mean of that info over the agents
-    that have it at the last step, and 0 if none has. With `team_reward`, `return_once` sums each
+    that have it at the last step, and NaN if none has. With `team_reward`, `return_once` sums each
     step's mean reward of the living agents.
 
     Where a `Lineup` has marked slots as fixed, `learner_return` is the sum over the others. One of
@@ -53,7 +51,7 @@ class EpisodeTracker:
 
     def follow(self, env: Any) -> Self:
         """Take `info_metrics` and `team_reward` from what `make_env` was given."""
-        self.info_metrics = list(getattr(env, "info_metrics", ()))
+        self.info_metrics = list(attribute_of(env, "info_metrics", ()) if env is not None else ())
         self.team_reward = reading_of(env).team_reward
         return self
 
@@ -68,27 +66,33 @@ class EpisodeTracker:
         done, columns = self._columns(batch)
         step, env = done.T.nonzero(as_tuple=True)
         episodes = TensorDict({key: x[env, step] for key, x in columns.items()}, env.shape)
-        self._check_infos(episodes.get(_GIVEN, None), len(env))
-        return episodes.exclude(_GIVEN).set("env", env)
+        if self.info_metrics and not self._checked:
+            infos = ((keys.INFO, name) for name in self.info_metrics)
+            self._check_infos({key: float(episodes[key].nanmean()) for key in infos}, len(env))
+        return episodes.set("env", env)
 
     def means(self, batch: TensorDictBase) -> Callable[[], tuple[int, dict[Any, float]]]:
         """Takes in a batch as a call does, but without a wait for the device.
 
-        The result gives the number of the episodes that end in it, and the mean of each entry.
+        The result gives the number of the episodes that end in it, and the mean of each entry. An
+        info's mean is over the episodes that have it, which `("info", "NAME_episodes")` counts.
         """
         done, columns = self._columns(batch)
+        for name in self.info_metrics:
+            is_given = ~columns[keys.INFO, name].isnan()
+            columns[keys.INFO, name] = blank(columns[keys.INFO, name], is_given)
+            columns[keys.INFO, f"{name}_episodes"] = is_given
         table = torch.stack([x.double() for x in (done, *columns.values())], -1)
         sums = Pending(ranks.summed(blank(table, done).sum((0, 1))))
 
         def result() -> tuple[int, dict[Any, float]]:
             count, *totals = sums.get().tolist()
-            means = {
-                key: x / count if count else math.nan
-                for key, x in zip(columns, totals, strict=True)
-            }
-            self._check_infos(
-                {key[1]: means.pop(key) for key in columns if key[0] == _GIVEN}, count
-            )
+            total = dict(zip(columns, totals, strict=True))
+            means = {key: x / (count or math.nan) for key, x in total.items()}
+            for name in self.info_metrics:
+                means[keys.INFO, f"{name}_episodes"] = given = total[keys.INFO, f"{name}_episodes"]
+                means[keys.INFO, name] = total[keys.INFO, name] / (given or math.nan)
+            self._check_infos(means, count)
             return int(count), means
 
         return result
@@ -122,11 +126,7 @@ class EpisodeTracker:
         if keys.SUCCESS in following:
             columns[keys.SUCCESS] = flag(following, keys.SUCCESS)
         for name in self.info_metrics:
-            means = self._info(following, name)
-            columns[keys.INFO, name], columns[_GIVEN, name] = (
-                blank(means, ~means.isnan()),
-                ~means.isnan(),
-            )
+            columns[keys.INFO, name] = self._info(following, name)
         return done, columns | {
             ("group_return", g): x for g, x in zip(self._groups, returns, strict=True)
         }
@@ -144,15 +144,14 @@ class EpisodeTracker:
                 parts.append(values if there is None else values.where(there, torch.nan))
         return torch.cat(parts, -1).nanmean(-1)
 
-    def _check_infos(self, given: Any, episodes: float) -> None:
-        """`given` says by name whether, or how often, they had the info."""
+    def _check_infos(self, means: Mapping[Any, float], episodes: float) -> None:
         if self._checked or not episodes:
             return
         self._checked = True
         for name in self.info_metrics:
-            if not torch.as_tensor(given[name]).any():
+            if math.isnan(means[keys.INFO, name]):
                 warnings.warn(
-                    f"no episode so far has ended with the info {name!r}, which counts as 0; "
+                    f"no episode so far has ended with the info {name!r}, so it has no mean yet; "
                     "check its name in info_metrics",
                     stacklevel=1,
                 )

@@ -43,7 +43,7 @@ class Workers:
     worker_restarts: Count = 3
 
     def __post_init__(self) -> None:
-        check_types(self)
+        check_types(self, but=vars(self).keys() - WORKER_OPTIONS)  # a `Config` has more
         for name in ("workers", "max_lag", "worker_restarts"):
             check_range(name, getattr(self, name), 0)
         check_range("worker_timeout", self.worker_timeout, 0.001)

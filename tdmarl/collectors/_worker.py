@@ -8,8 +8,9 @@ from tensordict import TensorDictBase
 from torchrl.checkpoint import GlobalRNGState
 from torchrl.envs import EnvBase
 
-from tdmarl._utils import derived_seed, env_state, seed_everything, unpack
-from tdmarl.collectors._base import Round, set_env_parameters
+from tdmarl import keys
+from tdmarl._utils import derived_seed, env_state, seed_everything
+from tdmarl.collectors._base import Round, tell_curricula
 from tdmarl.collectors._budget import Budget
 from tdmarl.collectors._collector import Collector
 from tdmarl.transforms import normalizers
@@ -22,10 +23,13 @@ class Fragment(NamedTuple):
     counts: Round
     statistics: list[Any]
     env_state: dict[str, Any]
+    attributes: dict[str, Any]
 
 
 def layout(env: EnvBase) -> set[tuple[str, tuple[int, ...]]]:
-    return {(str(key), tuple(x.shape[1:])) for key, x in env.observation_spec.items(True, True)}
+    """Without the raw entries, which an env only gets with a policy that needs them."""
+    entries = env.observation_spec.items(True, True)
+    return {(str(key), tuple(x.shape[1:])) for key, x in entries if key[1:2] != (keys.RAW,)}
 
 
 class Worker:
@@ -54,8 +58,9 @@ class Worker:
 
     def _start(self, weights: bytes | None) -> Collector:
         if weights is not None:
-            policy, statistics, parameters = pickle.loads(weights)
-            set_env_parameters(self._env, unpack(parameters, None))
+            policy, statistics, changes, run = pickle.loads(weights)
+            self._collector._changes.apply(changes, only_new=True)
+            tell_curricula(self._env, *run)
             if policy:
                 self._collector.policy.load_state_dict(policy)  # type: ignore[attr-defined]
             for normalizer, state in zip(normalizers(self._env), statistics, strict=True):
@@ -67,7 +72,9 @@ class Worker:
 
     def _fragment(self, counts: Round) -> Fragment:
         news = [normalizer.unreported for normalizer in normalizers(self._env)]
-        return Fragment(self._collector._rows(0).clone(), counts, news, env_state(self._env))
+        (changes := self._collector._changes).after_batch()
+        rows = self._collector._rows(0).clone()
+        return Fragment(rows, counts, news, env_state(self._env), changes.own_state())
 
     def set_seed(self, seed: int) -> None:
         seed_everything(derived_seed(seed, "policy"))

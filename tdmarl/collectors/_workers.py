@@ -3,11 +3,11 @@
 import copy
 import dataclasses
 import itertools
-import pickle
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
 import torch
 from tensordict import TensorDictBase
 from torch import nn
@@ -16,8 +16,8 @@ from torchrl.envs import EnvBase, ExplorationType
 from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._compile import Speed
-from tdmarl._utils import derived_seed, load_env_state, or_random, pack
-from tdmarl.collectors._base import ALL, BudgetCollector, Round, env_parameters, one_budget
+from tdmarl._utils import derived_seed, load_env_state, on_cpu, or_random, pack
+from tdmarl.collectors._base import ALL, BudgetCollector, Round, one_budget
 from tdmarl.collectors._budget import Budget
 from tdmarl.collectors._pool import WorkerPool, Workers
 from tdmarl.collectors._worker import Fragment, Worker, layout
@@ -32,9 +32,10 @@ class WorkerCollector(BudgetCollector):
     """A `Collector` whose envs are shared among workers, each with a CPU copy of the policy.
 
     A batch has the size that its budget says, however many workers there are. The policy's weights
-    go out by themselves. Rows have `("collector", "policy_version")`: how many batches had been
-    yielded when their weights were read. Without `sync`, they also have `("collector",
-    "policy_lag")`, the batches yielded since, which makes `MAPPOLoss` use V-trace.
+    go out by themselves, and so do the attributes of `policy` and `env` that are set between
+    batches. Rows have `("collector", "policy_version")`: how many batches had been yielded when
+    their weights were read. Without `sync`, they also have `("collector", "policy_lag")`, the
+    batches yielded since, which makes `MAPPOLoss` use V-trace.
 
     Child processes import the main script, so put its work under `if __name__ == "__main__"`.
 
@@ -101,6 +102,7 @@ class WorkerCollector(BudgetCollector):
             sizes, layouts = zip(*self._pool.start(), strict=True)
             _check_layouts(layout(env), layouts)
             super().__init__(env, sum(sizes), budget, total_frames, policy)
+            self.follow_changes()
             ends = itertools.accumulate(sizes, initial=0)
             self._slices = list(itertools.starmap(slice, itertools.pairwise(ends)))
             self._budgets = self._budgets_for(sizes)
@@ -135,7 +137,8 @@ class WorkerCollector(BudgetCollector):
     def _read_weights(self) -> None:
         weights = self.policy.state_dict() if isinstance(self.policy, nn.Module) else {}
         statistics = [normalizer.get_extra_state() for normalizer in normalizers(self.env)]
-        self._weights = pickle.dumps(pack((weights, statistics, env_parameters(self.env))))
+        changes, run = on_cpu(self._changes.state(packed=False)), (self._frames, self.all_envs)
+        self._weights = cloudpickle.dumps((*pack((weights, statistics)), changes, run))
 
     def _ask(self, number: int, method: str, *arguments: Any) -> None:
         weights = None if self._has.get(number) == self.version else self._weights
@@ -242,6 +245,8 @@ class WorkerCollector(BudgetCollector):
             load_env_state(self.env, fragment.env_state, episodes=False)
             for normalizer, state in zip(normalizers(self.env), own, strict=True):
                 normalizer.set_extra_state(state)
+        if fragment.attributes:
+            self._changes.apply(fragment.attributes)
         return fragment.rows.to(self._episodes.device)
 
     def _stamp(self, batch: TensorDictBase, envs: slice, version: int) -> TensorDictBase:

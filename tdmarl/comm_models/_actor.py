@@ -1,6 +1,7 @@
 """The policy of one group."""
 
 import copy
+import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,15 +16,36 @@ from tdmarl import keys
 from tdmarl.comm_models._actions import ActionParts
 from tdmarl.comm_models._attention import Graph
 from tdmarl.comm_models._channel import CREDITS, Channel, ModuleChannel
-from tdmarl.comm_models._features import Encoder, group_spec, observation_features, position_start
+from tdmarl.comm_models._channels import DIAL
+from tdmarl.comm_models._features import (
+    Encoder,
+    EncoderFeatures,
+    group_spec,
+    observation_features,
+    position_of,
+)
 from tdmarl.comm_models._heads import ContinuousHead, initial_outputs, make_head
 from tdmarl.comm_models._link import Link
 from tdmarl.comm_models._memory import Memory
 from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
+from tdmarl.comm_models._modes import learn_norms, with_running_statistics, without_dropout
 from tdmarl.comm_models._pass import Pass
 from tdmarl.errors import UsageError, check_choice, check_range
-from tdmarl.masks import blank, present
-from tdmarl.transforms import with_index
+from tdmarl.masks import acting, blank, present
+from tdmarl.transforms import Lens, serve_raw, with_index
+
+
+class _EnvHandle:
+    """An env, for as long as it exists. A copy of this has none."""
+
+    def __init__(self, env: EnvBase | None = None) -> None:
+        self._env = None if env is None else weakref.ref(env)
+
+    def get(self) -> EnvBase | None:
+        return None if self._env is None else self._env()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _EnvHandle, ()
 
 
 class Actor(TensorDictModuleBase):
@@ -47,7 +69,9 @@ class Actor(TensorDictModuleBase):
             `update_normalization`. The statistics are part of the `state_dict`.
         encoder: a module from observations `[n, ...]` to vectors `[n, any width]`, before the
             hidden layers; or a function that builds one from an agent's observation spec. By
-            default images pass through a CNN, and indices become one-hot.
+            default images pass through a CNN, and indices become one-hot. Dropout is off in it and
+            in the channels, so that an action is as likely in training as it was in play. Batch
+            norm uses running statistics, which `update_normalization` learns.
         agent_index: tell each agent its slot, one-hot. This fixes the team's size.
         memory: `"none"`, `"gru"` or `"lstm"`.
         channel: for messages within the group. See `listen_to`, also for `rounds`, `delay` and
@@ -58,7 +82,9 @@ class Actor(TensorDictModuleBase):
             probability: it is the agent's message on `channel`, squashed into the entry's bounds.
 
     Attributes:
-        sample_key: the entry that the distribution of `get_dist` scores.
+        sample_key: the entry that the distribution of `get_dist` scores. It also takes the rows'
+            own `action`.
+        lens: for a saved policy, the transforms that it was trained under.
 
     Examples:
         >>> from tdmarl import make_env
@@ -71,6 +97,10 @@ class Actor(TensorDictModuleBase):
 
     ignores_empty_slots = True
     is_central = False  # it needs more of the others than their messages
+    is_stochastic = True
+    is_target = False  # it is an off-policy loss's copy of an actor that learns
+    has_met_masks = False  # in training, an action mask has forbidden something
+    lens: Lens | None = None
 
     def __init__(
         self,
@@ -88,7 +118,7 @@ class Actor(TensorDictModuleBase):
         memory: str = "none",
         channel: nn.Module | None = None,
         rounds: int = 1,
-        delay: bool = False,
+        delay: bool | None = None,
         message_loss: float = 0.0,
         record: bool = False,
         message_action: str | None = None,
@@ -99,7 +129,9 @@ class Actor(TensorDictModuleBase):
         self.group, self.slots, self.agent_index = group, spec.shape[-1], agent_index
         self.record, self.message_action = record or message_action is not None, message_action
         self.features = observation_features(env, group, encoder, normalize=normalize_observation)
-        self.position_start = position_start(env) or 0
+        self._position, self._env = position_of(env, group), _EnvHandle(env)
+        if self.is_stochastic and isinstance(self.features, EncoderFeatures):
+            without_dropout(self.features.module)
         self.voice: Any = None
         if message_action is not None:
             entries = list(actions.keys()) if isinstance(actions, Composite) else []
@@ -155,9 +187,9 @@ class Actor(TensorDictModuleBase):
         channel: nn.Module,
         *,
         differentiable: bool | Collection[str] = True,
-        credit: str | Mapping[str, str] = "listener",
+        credit: str | Mapping[str, str] = "auto",
         rounds: int = 1,
-        delay: bool = False,
+        delay: bool | None = None,
         message_loss: float = 0.0,
     ) -> None:
         """Hear `sender`'s group. The link's parameters become this actor's, so call this first.
@@ -168,14 +200,19 @@ class Actor(TensorDictModuleBase):
                 `[rows, N]` to what each hears, `[rows, N, any]`.
             differentiable: this group's loss trains the sender too. Otherwise the sender's
                 features are like observations. For several senders, it may list their groups.
-            credit: `"sender"`: instead, the messages learn from their sender's advantage, through
-                this group's log-probabilities. The sender's `MAPPOLoss` does that. For several
-                senders, it may be a dict by group.
+            credit: `"listener"`: this group's loss trains the messages. `"auto"`: the same, but a
+                sender is detached once its rewards prove opposed to this group's. `"sender"`:
+                the messages learn from their sender's advantage, through this group's
+                log-probabilities; the sender's `MAPPOLoss` does that. For several senders, it may
+                be a dict by group.
             rounds: of exchange in each step, each with a copy of the channel.
-            delay: messages arrive at the next step, where they feed the memory.
+            delay: messages arrive at the next step, where they feed the memory. By default only
+                for `DIAL` with memory and one round.
             message_loss: the probability that an agent's message reaches nobody, at execution too.
         """
         check_range("rounds", rounds, 1)
+        if delay is None:
+            delay = type(channel) is DIAL and self.memory is not None and rounds == 1
         if delay and rounds > 1:
             raise UsageError("delayed messages have one round a step; set rounds to 1")
         senders = [sender] if isinstance(sender, Actor) else list(sender)
@@ -192,25 +229,32 @@ class Actor(TensorDictModuleBase):
             raise UsageError(f"group {self.group!r} hears {group!r} already; link them once")
         if isinstance(channel, Channel) and vars(channel).get("_linked"):
             raise UsageError("the channel is in use on another link; give each link a new one")
-        if isinstance(channel, Graph) and channel.follows_env and channel.dimensions:
-            channel.start = self.position_start
+        if isinstance(channel, Graph):
+            channel.locate(self._position)
+        if (env := self._env.get()) is not None:
+            serve_raw(env, channel)
+        steady = without_dropout if self.is_stochastic else with_running_statistics
+        steady(channel)
         width, device = self.net.width, next(self.net.parameters()).device
         copies = [channel, *(copy.deepcopy(channel) for _ in range(1, rounds * len(senders)))]
         for number, part in enumerate(copies):
             round, each = number // len(senders), senders[number % len(senders)]
             built = part if isinstance(part, Channel) else ModuleChannel(part)
-            built.credit = credits.get(each.group, "listener")
+            given = credits.get(each.group, "auto")
+            built.credit = "listener" if given == "auto" else given
             built.build(sum(x.slots for x in senders), each.net.width, width, self in senders)
             vars(built)["_linked"] = True
+            steady(built)
             link = Link(
                 built,
                 each.group,
                 self.group,
-                width,
+                (each.net.width, width),
                 round=-1 if delay else round,
                 differentiable=each.group in trained,
                 loss=message_loss,
                 joins=each is not senders[0],
+                may_be_rivals=given == "auto",
             )
             self.links.append(link)
             if str(link.round) not in self.mixers:
@@ -223,6 +267,24 @@ class Actor(TensorDictModuleBase):
     @property
     def is_frozen(self) -> bool:
         return not next(self.net.parameters()).requires_grad
+
+    @property
+    def is_learning(self) -> bool:
+        return self.is_target or not self.is_frozen
+
+    @property
+    def needs_raw(self) -> bool:
+        return self.lens is not None and self.lens.needs_raw
+
+    @property
+    def runs_eagerly(self) -> bool:
+        """Transforms are Python that a graph can't follow."""
+        return self.lens is not None and not self.lens.is_empty
+
+    @property
+    def entries(self) -> set[str]:
+        """Those of its group that its channels read."""
+        return {key[0] for link in self.links for key in link.channel.entries}
 
     def stop_exploring(self) -> None:
         """Turn off any noise that is added to what it has learnt."""
@@ -244,7 +306,8 @@ class Actor(TensorDictModuleBase):
     def update_normalization(self, batch: TensorDictBase) -> None:
         """Call this after training on `batch`, so that training sees what acting saw."""
         if not self.is_frozen:
-            self.features.update(batch.get(self.group), present(batch.get(self.group)))
+            self.features.update(batch.get(self.group), there := present(batch.get(self.group)))
+            learn_norms(self.links, lambda: self.hidden_features(batch.reshape(-1)), there)
 
     def observe(self, agents: TensorDictBase) -> Tensor:
         features = self.features(agents, there := present(agents))
@@ -296,15 +359,23 @@ class Actor(TensorDictModuleBase):
 
 
 def act(actors: Sequence[Actor], tensordict: TensorDictBase) -> TensorDictBase:
-    explore = exploration_type() in (None, ExplorationType.RANDOM)
-    outputs = Pass(actors, tensordict, writes=True, explore=explore).outputs()
-    for actor in actors:
-        actor.choose(outputs[actor.group], tensordict.get(actor.group), explore)
+    explore = is_exploring()
+    Pass(actors, tensordict, writes=True, explore=explore).act(explore)
     return tensordict
+
+
+def is_exploring() -> bool:
+    return exploration_type() in (None, ExplorationType.RANDOM)
 
 
 def distributions(actors: Iterable[Actor], tensordict: TensorDictBase) -> dict[str, Distribution]:
     """By group, each actor's `get_dist`, from one pass."""
     by_group = {actor.group: actor for actor in actors}
-    outputs = Pass(by_group.values(), tensordict, writes=False).outputs()
-    return {g: by_group[g].distribution(x, tensordict.get(g)) for g, x in outputs.items()}
+    team, found = Pass(list(by_group.values()), tensordict, writes=False), {}
+    for group, outputs in team.outputs().items():
+        agents = team.agents(group)
+        found[group] = dist = by_group[group].distribution(outputs, agents)
+        action, sample = agents.get(keys.ACTION, None), agents.get(keys.RAW_ACTION, None)
+        if action is not None and sample is not None:
+            dist.stored = action, sample, acting(agents)  # type: ignore[attr-defined]
+    return found

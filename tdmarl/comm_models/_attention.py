@@ -23,7 +23,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor, heads: in
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(-1, (heads, -1)).transpose(-2, -3)
+    # Contiguous, since CUDA's kernels refuse a slice of a packet whose length isn't aligned.
+    return x.contiguous().unflatten(-1, (heads, -1)).transpose(-2, -3)
 
 
 class Attention(Channel):
@@ -94,11 +95,13 @@ class Graph(Attention):
         heads: of attention.
         aggregate: `"attention"`, or `"mean"` for a graph convolution.
         radius: hear the agents within this distance.
-        neighbours: hear the nearest so many, and any that tie with the last of them.
-        position: the entry of a group that holds positions; `"a.b"` is nested.
+        neighbours: hear the nearest so many, and any that tie with the last of them. Without
+            `radius` and `adjacency`, it is 3.
+        position: the entry of a group that holds positions; `"a.b"` is nested. The observation is
+            read as the env gave it, before any transform.
         dimensions: how many of its numbers are the position.
-        start: the index of the first of those. By default 0; in the observation, where the env or
-            its `Reading` says.
+        start: the index of the first of those. By default the env or its `Reading` says where the
+            positions are; and in an entry that you name, they start at 0.
         adjacency: instead of positions, the entry that says whom each agent hears, `[*B, N, M]`.
         self_edge: an agent may hear itself. It then counts among its `neighbours`.
 
@@ -131,25 +134,45 @@ class Graph(Attention):
         check_range("neighbours", neighbours, 1)
         check_range("dimensions", dimensions, 1)
         check_range("start", start, 0)
-        if (adjacency is None) == (radius is None and neighbours is None):
-            raise UsageError("a graph channel needs radius or neighbours, or else adjacency")
+        if radius is None and neighbours is None:
+            neighbours = 3 if adjacency is None else None
+        elif adjacency is not None:
+            raise UsageError("a graph channel takes radius or neighbours, or else adjacency")
         self.aggregate, self.radius, self.neighbours = aggregate, radius, neighbours
         self.entry, self.dimensions = adjacency or position, 0 if adjacency else dimensions
         self.entries, self.any_size = [tuple(self.entry.split("."))], not adjacency
         self.start, self.follows_env = start or 0, start is None and self.entry == keys.OBSERVATION
+
+    @property
+    def needs_raw(self) -> bool:
+        return self.entries[0][0] == keys.OBSERVATION
+
+    def locate(self, position: tuple[str, int] | None) -> None:
+        """Take the entry and the index of the env's positions, unless the user has given them."""
+        if not (self.follows_env and self.dimensions):
+            return
+        if position is None:
+            raise UsageError(
+                "the graph channel needs positions, and the env doesn't say where they are; give "
+                "the index at which they start in an observation, as reading.position or as the "
+                "channel's start"
+            )
+        (self.entry, self.start), self.entries = position, [position[:1]]
 
     def build(self, senders: int, sender_width: int, receiver_width: int, same_group: bool) -> None:
         build = Channel.build if self.aggregate == "mean" else Attention.build
         build(self, senders, sender_width, receiver_width, same_group)
         self.packet_size += self.dimensions
 
+    def _holds_places(self, entry: object, agents: TensorDictBase) -> bool:
+        is_vector = isinstance(entry, Tensor) and entry.ndim == agents.ndim + 1
+        return is_vector and entry.shape[-1] >= self.start + self.dimensions  # type: ignore[attr-defined]
+
     def place(self, agents: TensorDictBase) -> Tensor:
-        entry = agents.get(self.entries[0], None)
-        if (
-            not isinstance(entry, Tensor)
-            or entry.ndim != agents.ndim + 1
-            or entry.shape[-1] < self.start + self.dimensions
-        ):
+        entry = agents.get((keys.RAW, *self.entries[0]), None)
+        if not self._holds_places(entry, agents):  # there is no transform, or one adds the entry
+            entry = agents.get(self.entries[0], None)
+        if not self._holds_places(entry, agents):
             names = [".".join(k) if isinstance(k, tuple) else k for k in agents.keys(True, True)]
             raise UsageError(
                 f"the graph channel needs a vector for each agent in {self.entry!r}, with a "

@@ -15,7 +15,7 @@ from tdmarl._utils import described, tried
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import blank
 
-CREDITS = "listener", "sender"
+CREDITS = "auto", "listener", "sender"
 
 
 class Inbox(NamedTuple):

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tdmarl.comm_models._channel import CREDITS, Channel, Inbox
+from tdmarl.comm_models._channel import Channel, Inbox
 from tdmarl.errors import UsageError, check_choice, check_range
 
 
@@ -96,7 +96,7 @@ class IC3Net(CommNet):
 
     def __init__(self, size: int = 64, gate_credit: str | None = None) -> None:
         super().__init__(size)
-        check_choice("gate_credit", gate_credit or "sender", CREDITS)
+        check_choice("gate_credit", gate_credit or "sender", ("listener", "sender"))
         self.gate_credit = gate_credit
 
     def build(self, senders: int, sender_width: int, receiver_width: int, same_group: bool) -> None:

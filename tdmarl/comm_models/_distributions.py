@@ -18,7 +18,32 @@ _LOG_2 = math.log(2)
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
-class Choices(Distribution):
+class OfSamples(Distribution):
+    """A distribution of samples, which may differ from the actions that are made of them.
+
+    Attributes:
+        stored: some rows' actions, their samples, and who acts. `log_prob` then takes those actions
+            too, as stock losses give it.
+    """
+
+    stored: tuple[Any, Tensor, Tensor | None] | None = None
+
+    def _sample_for(self, value: Any) -> Tensor:
+        if self.stored is None:
+            return value
+        action, sample, acts = self.stored
+        if value is action or not isinstance(value, Tensor):
+            return sample
+        if not (isinstance(action, Tensor) and action.is_floating_point()):
+            return value
+        return (
+            sample.where(blank(value == action, acts), value)
+            if value.ndim == action.ndim
+            else value
+        )
+
+
+class Choices(OfSamples):
     """Independent categorical choices, from logits `[*batch, *event, options]`.
 
     Unlike torch's `Categorical`, it never reads a tensor back to check it.
@@ -42,14 +67,14 @@ class Choices(Distribution):
         return self.logits.argmax(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        chosen = self._log_probs.gather(0, value.long().unsqueeze(0))
+        chosen = self._log_probs.gather(0, self._sample_for(value).long().unsqueeze(0))
         return _sum_event(chosen.squeeze(0), self.event_shape)
 
     def entropy(self) -> Tensor:
         return -_sum_event((self._log_probs.exp() * self._log_probs).sum(0), self.event_shape)
 
 
-class SquashedNormal(Distribution):
+class SquashedNormal(OfSamples):
     """A Gaussian whose samples are squashed into bounds where `half_range` isn't 0.
 
     Samples are the values *before* squashing, and `log_prob` takes those: an action at its bound
@@ -83,6 +108,9 @@ class SquashedNormal(Distribution):
         return blank(self.loc, self._used)
 
     def log_prob(self, value: Tensor) -> Tensor:
+        return self._density(self._sample_for(value))
+
+    def _density(self, value: Tensor) -> Tensor:
         gaussian = -0.5 * ((value - self.loc) / self.scale).square() - self._log_norm
         slope = 2 * (_LOG_2 - value - F.softplus(-2 * value)) + self._log_half_range
         density = blank(gaussian - slope.where(self._squashed, 0), self._used)
@@ -90,10 +118,10 @@ class SquashedNormal(Distribution):
 
     def entropy(self) -> Tensor:
         """An estimate from one sample, as there is no closed form."""
-        return -self.log_prob(self.rsample())
+        return -self._density(self.rsample())
 
 
-class Joint(Distribution):
+class Joint(OfSamples):
     """Independent parts. A sample is theirs, flattened and joined as floats."""
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
@@ -118,7 +146,7 @@ class Joint(Distribution):
         return self._join([part.mode for part in self.parts])
 
     def log_prob(self, value: Tensor) -> Tensor:
-        pairs = zip(self.parts, value.split(self._sizes, -1), strict=True)
+        pairs = zip(self.parts, self._sample_for(value).split(self._sizes, -1), strict=True)
         terms = [p.log_prob(x.reshape(self.batch_shape + p.event_shape)) for p, x in pairs]
         return torch.stack(terms).sum(0)
 

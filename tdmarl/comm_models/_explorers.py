@@ -14,6 +14,7 @@ from tdmarl.errors import UsageError
 
 class _Explorer(Actor):
     exploration: Tensor
+    is_stochastic = False
 
     def __init__(self, env: EnvBase, group: str, exploration: float, **options: Any) -> None:
         options.setdefault("activation", "relu")
@@ -40,7 +41,7 @@ class QActor(_Explorer):
         dueling: learn each agent's state value apart from its actions' advantages.
         exploration: the probability of a random legal action, while TorchRL's exploration type
             allows it. It is kept as a buffer of that name, for schedules to fill.
-        **options: as for `Actor`; the activation is relu by default.
+        layer_norm, **options: as for `Actor`; the activation is relu by default.
 
     Examples:
         >>> from tdmarl import make_env
@@ -56,10 +57,11 @@ class QActor(_Explorer):
         *,
         dueling: bool = True,
         exploration: float = 0.1,
+        layer_norm: bool = True,
         **options: Any,
     ) -> None:
         self.dueling = dueling
-        super().__init__(env, group, exploration, **options)
+        super().__init__(env, group, exploration, layer_norm=layer_norm, **options)
 
     def _output_width(self) -> int:
         if self.parts.floats:

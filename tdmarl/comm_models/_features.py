@@ -13,9 +13,10 @@ from torchrl.envs import EnvBase
 
 from tdmarl import _ranks as ranks
 from tdmarl import keys
-from tdmarl._utils import Reading, Standardizer, described, reading_of, tried
+from tdmarl._utils import Reading, Standardizer, attribute_of, described, reading_of, tried
 from tdmarl.comm_models._cnn import CNN, channels_of, is_image
 from tdmarl.comm_models._entities import Entities
+from tdmarl.comm_models._modes import learn_norms, with_running_statistics
 from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.masks import blank
 
@@ -135,6 +136,7 @@ class EncoderFeatures(_Normalizing):
         own = spec[keys.OBSERVATION][(0,) * spec.ndim]
         module = encoder if isinstance(encoder, nn.Module) else encoder(own.clone())
         self.module, self.moments = module.to(spec.device), Standardizer()
+        with_running_statistics(self.module)
         leaves = Composite({keys.OBSERVATION: spec[keys.OBSERVATION]}).items(True, True)
         for path, leaf in sorted(leaves, key=lambda pair: str(pair[0])) if normalize else ():
             if leaf.dtype.is_floating_point:
@@ -146,6 +148,10 @@ class EncoderFeatures(_Normalizing):
                 "observations; return [rows, any width]"
             )
         self.width = encoded.shape[-1]
+
+    def update(self, data: TensorDictBase, present: Tensor | None) -> None:
+        super().update(data, present)
+        learn_norms(self.module, lambda: self(data, present), present)
 
     def forward(self, data: TensorDictBase, present: Tensor | None) -> Tensor:
         seen = data.select(keys.OBSERVATION).copy()
@@ -178,17 +184,19 @@ def observation_features(
     return EncoderFeatures(spec, own, normalize=normalize)
 
 
-def position_start(env: EnvBase) -> int | None:
-    """Where in an observation the position starts, if the user or the env says."""
-    reading = reading_of(env)
-    if reading.position is not None or reading.version == 1:
-        return reading.position or 0
-    return getattr(env, "position_start", None)
+def position_of(env: EnvBase, group: str) -> tuple[str, int] | None:
+    """The entry that holds a group's positions, and their first index, if anyone has said."""
+    if (start := reading_of(env).position) is not None:
+        return keys.OBSERVATION, start
+    if keys.POSITION in group_spec(env, group):
+        return keys.POSITION, 0
+    start = attribute_of(env, "position_start")
+    return None if start is None else (keys.OBSERVATION, start)
 
 
 def assumptions(env: EnvBase, groups: Iterable[str], *, positions: bool) -> list[str]:
     """How `env` is read, in words. `groups` are those that have the default encoder."""
-    lines, reading = list(getattr(env, "assumed", ())), reading_of(env)
+    lines, reading = list(attribute_of(env, "assumed", ())), reading_of(env)
     with torch.random.fork_rng(devices=[]):
         for group in groups:
             own = Features(group_spec(env, group), keys.OBSERVATION, reading).assumed
@@ -196,12 +204,13 @@ def assumptions(env: EnvBase, groups: Iterable[str], *, positions: bool) -> list
         if keys.STATE in env.observation_spec:
             lines += Features(env.observation_spec, keys.STATE, reading).assumed
     if positions:
-        start = position_start(env)
-        guess = ", which is a guess" * (start is None)
-        lines.append(
-            f"for the graph channel, a position starts at entry {start or 0} of the "
-            f"observation{guess} (reading.position)"
-        )
+        entry, start = position_of(env, group_names(env)[0]) or (None, None)
+        where = {
+            None: "no positions are known",
+            keys.POSITION: "the env gives the positions",
+            keys.OBSERVATION: f"a position starts at entry {start} of the observation",
+        }
+        lines.append(f"for the graph channel, {where[entry]} (reading.position)")
     return lines
 
 

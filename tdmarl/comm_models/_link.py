@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tdmarl import keys
 from tdmarl._utils import described
 from tdmarl.comm_models._channel import Channel, Inbox
+from tdmarl.comm_models._rivals import Rivalry
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import blank, flag, present
 
@@ -30,6 +31,8 @@ class Link(nn.Module):
         joins: its senders are heard as one group with those of the link before it. The first of
             such links does the hearing for all.
         by_sender: the messages learn from the senders' reward, and not from the listeners' loss.
+        may_be_rivals: `watch_rivals` is to find out whether the two groups' rewards are opposed.
+        are_rivals: they are, so the listeners' loss doesn't reach the senders.
     """
 
     def __init__(
@@ -37,21 +40,34 @@ class Link(nn.Module):
         channel: Channel,
         sender: str,
         receiver: str,
-        width: int,
+        widths: tuple[int, int],
         *,
         round: int,
         differentiable: bool,
         loss: float,
         joins: bool = False,
+        may_be_rivals: bool = False,
     ) -> None:
         super().__init__()
         check_range("message_loss", loss, 0, 1)
         self.channel, self.sender, self.receiver = channel, sender, receiver
         self.round, self.differentiable, self.loss = round, differentiable, loss
         self.joins, self.by_sender = joins, differentiable and channel.credit == "sender"
-        self.merge = nn.Linear(channel.width, width, bias=False)
+        self.may_be_rivals = may_be_rivals and differentiable and sender != receiver
+        self.are_rivals, self.rivalry, self.sender_width = False, Rivalry(), widths[0]
+        self.merge = nn.Linear(channel.width, widths[1], bias=False)
         self._suffix = f"_round_{round + 1}" if round > 0 else ""
         self.to_name, self.from_name = receiver + self._suffix, sender + self._suffix
+
+    @property
+    def trains_sender(self) -> bool:
+        return self.differentiable and not self.are_rivals
+
+    @property
+    def protocol(self) -> tuple[Any, ...]:
+        """Equal for the links of different policies whose messages fit each other."""
+        kind = type(getattr(self.channel, "module", self.channel)).__name__
+        return self.sender, self.receiver, self.round, kind, self.channel.packet_size
 
     def key(self, what: str) -> tuple[str, ...]:
         """Where the senders keep what training must repeat."""
@@ -92,7 +108,7 @@ class Link(nn.Module):
         return messages, everyone if end.mask is None else end.mask
 
     def _spoken(self, features: Tensor, end: End) -> Tensor:
-        return blank(features if self.differentiable else features.detach(), end.mask)
+        return blank(features if self.trains_sender else features.detach(), end.mask)
 
     def log_prob(self, features: Tensor, end: End) -> Tensor:
         """`[*B, M]`: of the channel's random choice."""
@@ -138,3 +154,22 @@ def _allowed(agents: TensorDictBase, key: str) -> Tensor | None:
     if key not in agents:
         return there
     return flag(agents, key) if there is None else there & flag(agents, key)
+
+
+def mail_name(link: Link) -> tuple[str, ...]:
+    """The name of its packets under way, among the senders' states."""
+    return "mail", link.to_name
+
+
+def as_packets(messages: Tensor, sent: Tensor) -> Tensor:
+    return torch.cat([messages, sent.unsqueeze(-1)], -1)
+
+
+def merged(messages: Tensor, sent: Tensor, packets: Tensor | None) -> tuple[Tensor, Tensor]:
+    """With the `packets` of other policies in the slots that sent nothing."""
+    if packets is None:
+        return messages, sent
+    is_foreign = (packets[..., -1] > 0) & ~sent
+    return packets[..., :-1].to(messages.dtype).where(
+        is_foreign[..., None], messages
+    ), sent | is_foreign

@@ -13,6 +13,7 @@ from tdmarl.comm_models._channel import Inbox
 from tdmarl.comm_models._link import Link
 from tdmarl.errors import UsageError
 from tdmarl.masks import acting
+from tdmarl.transforms import Sight
 
 Received = Mapping[str, Mapping[int, Tensor]]  # by the sender's group and slot
 Sent = dict[str, Tensor]  # by the receivers' group
@@ -23,6 +24,8 @@ class State(NamedTuple):
     agents: TensorDictBase
     hidden: Tensor
     round: int
+    sight: Sight | None = None
+    past: Tensor | None = None  # what a saved policy's transforms keep from step to step
 
 
 class LocalAgent:
@@ -59,6 +62,7 @@ class LocalAgent:
         self.rounds = max((link.round for link in links), default=-1) + 1
         # Layers that differ by slot get a copy of this agent in each, and its own is picked.
         by_slot = actor.agent_index or actor.net.slots or actor.head.differs_by_slot
+        by_slot = by_slot or actor.runs_eagerly
         self._copies: int = actor.slots if by_slot else 1
         self._pick = slot if by_slot else 0
 
@@ -74,12 +78,16 @@ class LocalAgent:
             received: the last step's messages on delayed links.
         """
         actor, agents = self._actor, TensorDict(dict(seen), []).expand(self._copies).copy()
+        sight = None
+        if actor.lens is not None and actor.lens.applies_to(agents):
+            sight = actor.lens.see_alone(agents, state and state.past, actor.entries)
+            agents = sight.agents[0]
         hidden = self._hear(-1, actor.net.hidden(actor.observe(agents)), agents, received or {})
         memory = None if state is None else state.memory
         if actor.memory is not None:
             memory = hidden.new_zeros(len(hidden), actor.memory.size) if memory is None else memory
             hidden, memory = actor.memory(hidden, memory, acting(agents))
-        state = State(memory, agents, hidden, 0)
+        state = State(memory, agents, hidden, 0, sight)
         return self._speak(state, -1) | self._speak(state, 0), state
 
     @torch.no_grad()
@@ -95,7 +103,11 @@ class LocalAgent:
             raise UsageError(f"a step has {self.rounds} rounds; relay after each but the last")
         hidden = self._hear(state.round, state.hidden, state.agents, received)
         self._actor.choose(self._actor.net.output(hidden), state.agents, explore=False)
-        return state.agents.get(keys.ACTION)[self._pick], state
+        if (lens := self._actor.lens) is None or state.sight is None:
+            return state.agents.get(keys.ACTION)[self._pick], state
+        chosen = state.agents.unsqueeze(0)
+        past = lens.act(state.sight._replace(agents=chosen), taken := chosen.empty())
+        return taken.get(keys.ACTION)[0, self._pick], state._replace(past=past)
 
     def _speak(self, state: State, round: int) -> Sent:
         said = {}

@@ -77,17 +77,30 @@ class Timeline:
         there = present(agents)
         return self.split(goes_on if there is None else goes_on & there)
 
-    def start(self, group: str, name: tuple[str, ...], size: int, like: Tensor) -> Tensor:
-        """The state that the first step starts from; zeros if the rows hold none."""
+    @property
+    def is_one_new_step(self) -> bool:
+        return self._writes
+
+    def first(self, value: Any) -> Any:
+        """Of a tensor or a TensorDict."""
+        return value if self._dim is None else value[(slice(None),) * self._dim + (0,)]
+
+    def carried(self, group: str, name: tuple[str, ...]) -> Any:
+        """The state that each step starts from, or `None` if the rows hold none."""
         agents = self._data.get(group)
         state = agents.get((keys.MEMORY, *name), None)
         if self._writes and keys.NEXT not in self._data:  # a stored row has its own already
-            state = agents.get((keys.NEXT_MEMORY, *name), state)
+            return agents.get((keys.NEXT_MEMORY, *name), state)
+        return state
+
+    def start(self, group: str, name: tuple[str, ...], size: int, like: Tensor) -> Tensor:
+        """The state that the first step starts from; zeros if the rows hold none."""
+        agents, state = self._data.get(group), self.carried(group, name)
         if state is None:
             state = like.new_zeros((*agents.shape, size), dtype=torch.float32)
         if self._writes:
             agents.set((keys.MEMORY, *name), state)
-        return state if self._dim is None else state.select(self._dim, 0)
+        return self.first(state)
 
     def finish(self, group: str, name: tuple[str, ...], states: Sequence[Tensor]) -> None:
         if self._writes or self._traces:

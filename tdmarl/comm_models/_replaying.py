@@ -11,6 +11,7 @@ from tdmarl import keys
 from tdmarl.comm_models._actor import Actor
 from tdmarl.comm_models._pass import Pass
 from tdmarl.masks import groups_in
+from tdmarl.transforms import MEMORY
 
 
 def with_senders(actors: Iterable[Any]) -> list[Any]:
@@ -29,9 +30,10 @@ def outputs(actors: Sequence[Actor], rows: TensorDictBase) -> dict[str, Tensor]:
 
 def _states_after(modules: Sequence[Any], window: TensorDictBase) -> dict[str, TensorDictBase]:
     """By group, the states that each step ends with."""
-    if not any(each.recurrent for each in with_senders(modules)):
+    if not any(x.recurrent or getattr(x, "runs_eagerly", False) for x in with_senders(modules)):
         return {}
-    rows = window.exclude(keys.NEXT).copy()
+    stale = [(group, keys.NEXT_MEMORY) for group in groups_in(window)]
+    rows = window.exclude(keys.NEXT, *stale).copy()
     Pass([x for x in modules if isinstance(x, Actor)], rows, writes=False, traces=True).outputs()
     for critic in (x for x in modules if x.recurrent and not isinstance(x, Actor)):
         critic.remember(rows, replayed=True)
@@ -75,7 +77,7 @@ def burn_in(actors: Sequence[Any], window: TensorDictBase, steps: int) -> Tensor
         return window
     rest = window[:, steps:].copy()
     for group, state in _states_after(actors, window[:, :steps]).items():
-        for key, value in state.items(True, True):
+        for key, value in state.exclude(MEMORY).items(True, True):  # no weights made that one
             start = value[:, -1:].expand(*rest.shape, *value.shape[2:])
             rest.get(group).set((keys.MEMORY, key), start)
     return rest

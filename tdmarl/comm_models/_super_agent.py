@@ -67,7 +67,7 @@ class SuperAgent(TensorDictModuleBase):
     @property
     def is_stochastic(self) -> bool:
         """Whether some group has learnt a distribution over actions, and not only added noise."""
-        return not all(hasattr(actor, "exploration") for actor in self.actors.values())
+        return any(actor.is_stochastic for actor in self.actors.values())
 
     def get_dists(self, tensordict: TensorDictBase) -> dict[str, Distribution]:
         """Each actor's `get_dist` by group, from one pass. `MAPPOLoss` takes one as `dist`."""

@@ -1,20 +1,22 @@
 """The options of a run, reading them, and building the parts that they describe."""
 
+from tdmarl.config._algorithm_options import AMOUNTS as AMOUNTS
 from tdmarl.config._algorithm_options import DECLARED as DECLARED
 from tdmarl.config._build import build_algorithms as build_algorithms
 from tdmarl.config._build import build_env as build_env
 from tdmarl.config._build import build_eval_env as build_eval_env
-from tdmarl.config._build import entry_factory as entry_factory
 from tdmarl.config._build import env_count as env_count
 from tdmarl.config._build import replay_capacity as replay_capacity
-from tdmarl.config._build import with_late_masks as with_late_masks
 from tdmarl.config._build import worker_env as worker_env
 from tdmarl.config._config import Config
+from tdmarl.config._entries import entry_factory as entry_factory
 from tdmarl.config._grid import Grid as Grid
 from tdmarl.config._grid import config_with as config_with
 from tdmarl.config._grid import settings_of as settings_of
 from tdmarl.config._group_config import GroupConfig as GroupConfig
 from tdmarl.config._group_config import is_run as is_run
+from tdmarl.config._guests import guest_lens as guest_lens
+from tdmarl.config._guests import source_transforms as source_transforms
 from tdmarl.config._ignored import warn_of_ignored as warn_of_ignored
 from tdmarl.config._parser import Parser as Parser
 from tdmarl.config._parser import add_options as add_options
@@ -25,6 +27,11 @@ from tdmarl.config._parser import read_config as read_config
 from tdmarl.config._parser import to_config as to_config
 from tdmarl.config._policy import build_policy as build_policy
 from tdmarl.config._policy import heard_by as heard_by
+from tdmarl.config._references import Reference as Reference
+from tdmarl.config._references import references as references
+from tdmarl.config._references import renamed as renamed
 from tdmarl.config._sections import EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
+from tdmarl.config._sharing import isolated as isolated
+from tdmarl.config._sharing import sharing_fault as sharing_fault
 
 __all__ = ["Config", "EvalConfig", "ReplayConfig", "SelfPlayConfig", "StopConfig"]

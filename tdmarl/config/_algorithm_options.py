@@ -1,12 +1,14 @@
 """The algorithms' options as flat options of a run. They are declared in `tdmarl.algorithms`."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
-from tdmarl._utils import Count, is_plugin, load_plugin
+from tdmarl._utils import Count, checked_type, is_plugin, load_plugin
 from tdmarl.algorithms import BUILT_IN, Algorithm, Option
+from tdmarl.errors import UsageError
 
 AMOUNTS = ("epochs", "replay_ratio", "updates_per_batch")  # three ways to say how much to train
 RUN_WIDE = ("unit", "credit_after_exit", "team")  # a `Config` has these as options of its own
@@ -44,6 +46,18 @@ def flat_type(name: str) -> Any:
     kind = first_declared(name).kind
     kind = {int: Count, int | None: Count | None, list[int]: list[Count]}.get(kind, kind)
     return kind | None if name in OPEN else kind
+
+
+def checked_option(algo: str, name: str, value: Any) -> Any:
+    """A user's algorithm may give the name another meaning, and checks the value when built."""
+    if is_plugin(algo):
+        with contextlib.suppress(UsageError):
+            return checked_type(name, value, flat_type(name))
+        return value
+    value = checked_type(name, value, flat_type(name))
+    if value is not None:
+        DECLARED[name].get(algo, first_declared(name)).checked(value)
+    return value
 
 
 def _field(name: str) -> Any:

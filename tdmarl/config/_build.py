@@ -1,35 +1,39 @@
 """From a config to the env and the algorithms that it describes."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torchrl.envs import EnvBase, Transform
 
 from tdmarl import _ranks as ranks
-from tdmarl._utils import check_arguments, construct, load_plugin, takes
+from tdmarl._utils import (
+    check_arguments,
+    closed_on_error,
+    decoded,
+    innermost,
+    transforms_of,
+)
 from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm
 from tdmarl.comm_models import SuperAgent
 from tdmarl.config._algorithm_options import algorithm_class
 from tdmarl.config._config import Config
+from tdmarl.config._entries import entry_factory
+from tdmarl.config._formats import defaults_of
 from tdmarl.config._policy import algorithm_options, encoders
 from tdmarl.data import Replay
 from tdmarl.envs import (
     EnvOptions,
-    LateMaskWarning,
     checked_device,
     env_from,
     is_vectorised,
     resolve,
 )
 from tdmarl.errors import UsageError, check_choice
-
-_T = TypeVar("_T")
+from tdmarl.transforms import Regroup
 
 
 def env_count(config: Config) -> int:
@@ -55,19 +59,18 @@ def build_eval_env(
     config: Config, seed: int, at_most: int | None, env_kwargs: Mapping[str, Any] | None = None
 ) -> EnvBase:
     """With the evaluation's env options, and then `env_kwargs`."""
-    options = {**config.env_kwargs, **config.eval.env_kwargs, **(env_kwargs or {})}
+    options = _merged(_merged(config.env_kwargs, config.eval.env_kwargs), env_kwargs or {})
     return build_env(dataclasses.replace(config, env_kwargs=options), seed, at_most)
 
 
-def with_late_masks(config: Config, play: Callable[[Config], _T]) -> tuple[Config, _T]:
-    """Call `play`; and again, with masks, if its env turns out to give them after a step."""
-    with contextlib.suppress(LateMaskWarning), warnings.catch_warnings():
-        warnings.simplefilter("error", LateMaskWarning)
-        return config, play(config)
-    reading = dataclasses.replace(config.reading, action_mask=True)
-    with contextlib.suppress(UsageError):  # a source that calls make_env has its own reading
-        return (masked := dataclasses.replace(config, reading=reading)), play(masked)
-    return config, play(config)
+def _merged(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A dict among the changes keeps the entries that it doesn't name, unless it has a new type."""
+
+    def merged(old: Any, new: Any) -> Any:
+        are_dicts = type(old) is type(new) is dict and "!type" not in (*old, *new)
+        return _merged(old, new) if are_dicts else new
+
+    return {**options, **{name: merged(options.get(name), x) for name, x in changes.items()}}
 
 
 def worker_env(config: Config) -> Callable[..., EnvBase]:
@@ -79,13 +82,15 @@ def worker_env(config: Config) -> Callable[..., EnvBase]:
 
 def _env_builder(config: Config) -> Callable[..., EnvBase]:
     """It holds the code of the plug-ins, and takes the rest of `EnvOptions`."""
-    env_kwargs = dict(config.env_kwargs)
+    source = resolve(config.env) if ".py:" in config.env else config.env
+    env_kwargs = decoded(dict(config.env_kwargs))
     return functools.partial(
         _env,
-        resolve(config.env) if ".py:" in config.env else config.env,
+        source,
         env_kwargs,
         [entry_factory(entry, "transform", Transform) for entry in config.transforms],
         [name for name, own in config.per_group.items() if not own.get("policy")],
+        process_per_env=bool(config.process_per_env),
         max_agents=config.max_agents,
         groups=config.groups,
         reading=config.reading,
@@ -100,28 +105,21 @@ def _env(
     env_kwargs: Mapping[str, Any],
     transforms: Sequence[Callable[[], Transform]],
     named_groups: Sequence[str],
+    *,
+    process_per_env: bool,
     **options: Any,
 ) -> EnvBase:
+    options["workers"] = options["num_envs"] * process_per_env
     env = env_from(source, env_kwargs, EnvOptions(**options))
-    for transform in transforms:
-        env = env.append_transform(transform())
-    for group in named_groups:
-        check_choice("group", group, list(env.group_map))
+    with closed_on_error(env):
+        own = transforms_of(env)
+        is_regrouped = options["groups"] is not None and own and isinstance(own[-1], Regroup)
+        innermost(env).source_transforms = len(own) - bool(is_regrouped)
+        for transform in transforms:
+            env = env.append_transform(transform())
+        for group in named_groups:
+            check_choice("group", group, list(env.group_map))
     return env
-
-
-def entry_factory(entry: Mapping[str, Any], role: str, base: type) -> Callable[[], Any]:
-    """Builds an entry of `transforms` or `hooks`. Its class and keywords are checked at once."""
-    kind, arguments = load_plugin(entry["class_path"], role, base), dict(entry["init_args"])
-    for name, value in arguments.items():  # JSON has no tuples, and TorchRL's nested keys are such
-        if isinstance(value, list) and "keys" in name.split("_"):
-            arguments[name] = [tuple(key) if isinstance(key, list) else key for key in value]
-        elif isinstance(value, list) and "key" in name.split("_"):
-            arguments[name] = tuple(value)
-    if takes(kind, "reduce_batch_dims"):  # VecNorm's statistics must serve any number of envs
-        arguments.setdefault("reduce_batch_dims", True)
-    check_arguments(kind, "init_args", arguments)
-    return functools.partial(construct, kind, "init_args", arguments)
 
 
 def _needs_state(config: Config) -> bool:
@@ -156,7 +154,8 @@ def build_algorithms(
             parts |= {"replay": replay, "warmup": config.replay.warmup}
         given = algorithm_options(config, own)
         check_arguments(kind, "algo_kwargs", parts | given, 2)
-        algorithms.append(kind(env, group, **parts, **copy.deepcopy(given)))  # type: ignore[arg-type]
+        with defaults_of(own.defaults_version):
+            algorithms.append(kind(env, group, **parts, **copy.deepcopy(given)))  # type: ignore[arg-type]
     return algorithms
 
 

@@ -45,6 +45,8 @@ class Config(Workers, GroupConfig):
         env_kwargs: The env's own options, as JSON.
         num_envs: Envs in all, which workers and ranks share. By default 256 for VMAS and tasks,
             and else 16.
+        process_per_env: Give each PettingZoo or Gymnasium env a process of its own. By default
+            that is done if a trial finds that the copies in one process share a simulator.
         groups: The agents of each group, as JSON. By default they follow names and spaces.
         max_agents: The slots of each group, or as JSON by group, for agents that come and go.
         transforms: TorchRL transforms for the env, as a JSON list of entries such as
@@ -87,6 +89,7 @@ class Config(Workers, GroupConfig):
     env: str
     env_kwargs: JSON = field(default_factory=dict)
     num_envs: Count | None = None
+    process_per_env: bool | None = None
     groups: JSON | None = None
     max_agents: Count | dict[str, Count] | None = None
     reading: Reading = field(default_factory=Reading)
@@ -159,6 +162,16 @@ class Config(Workers, GroupConfig):
     @property
     def has_fixed_players(self) -> bool:
         return any(own.get("policy") for own in (vars(self), *self.per_group.values()))
+
+    @property
+    def score_metric(self) -> str:
+        """The metric that says how good the learner is: `best_metric`, or its default."""
+        is_evaluated = self.eval.every is not None
+        if self.best_metric or (is_evaluated and self.eval.against):
+            return self.best_metric or "eval_score"
+        if self.self_play.pool:
+            return "rating"
+        return "eval_" * is_evaluated + "learner_" * self.has_fixed_players + "return"
 
     def changed(self, changes: Mapping[str, Any]) -> "Config":
         """A copy with other values for some options."""

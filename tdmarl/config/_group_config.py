@@ -15,7 +15,7 @@ from tdmarl.config._algorithm_options import (
     DECLARED,
     OPEN,
     AlgorithmOptions,
-    first_declared,
+    checked_option,
     own_defaults,
 )
 from tdmarl.errors import UsageError, check_range, chosen
@@ -53,13 +53,17 @@ class GroupConfig(AlgorithmOptions):
         detach: The groups that it hears without training them.
         hears_as_one: Groups that it hears as if they were one, such as the parts of a split team.
         comm_credit: Whose reward trains the messages that it hears: the listener's or the sender's.
-            Or as JSON by sending group.
+            With auto it is the listener's, but a group with opposed rewards is heard without being
+            trained. Or as JSON by sending group.
         frozen: Keep the policy's weights as they are. Gradients still pass through to senders.
         init_from: Start from the weights of this run folder or checkpoint.
         policy: Don't learn, and be played by this: random, a run folder, or FILE.py:NAME, a
             function from the group's TensorDict to its actions. In per_group, one agent can be too.
         saved_group: The group of that run to take. By default the one with this name or these
             agents, or its only one.
+        saved_as: The transforms of that run, and how it read its env. A run fills this in.
+        defaults_version: The run format with which the run began; a run fills this in. If your own
+            algorithm builds parts of tdmarl, they get the default arguments of that format.
     """
 
     algo: str = "mappo"
@@ -75,11 +79,13 @@ class GroupConfig(AlgorithmOptions):
     hears: list[str] | None = None
     detach: list[str] = field(default_factory=list)
     hears_as_one: list[str] = field(default_factory=list)
-    comm_credit: Literal["listener", "sender"] | dict[str, str] = "listener"
+    comm_credit: Literal["auto", "listener", "sender"] | dict[str, str] = "auto"
     frozen: bool = False
     init_from: str | None = None
     policy: str | None = None
     saved_group: str | None = None
+    saved_as: JSON | None = None
+    defaults_version: Count = 3
 
     def __post_init__(self) -> None:
         own: Any = vars(self)  # it is frozen
@@ -88,10 +94,8 @@ class GroupConfig(AlgorithmOptions):
             if checked_type(name, own[name], str).endswith(".py"):
                 raise UsageError(f"{name} {own[name]!r} names only a file; write FILE.py:NAME")
         own.update(own_defaults(self.algo, own.pop("_left_out", ())))
-        check_types(self)
-        for name in DECLARED:
-            if own[name] is not None:
-                first_declared(name).checked(own[name])
+        check_types(self, but=DECLARED)
+        own.update({name: checked_option(self.algo, name, own[name]) for name in DECLARED})
         if isinstance(self.comm_credit, Mapping):
             pairs = self.comm_credit.items()
             own["comm_credit"] = {g: chosen("comm_credit", x, CREDITS) for g, x in pairs}

@@ -27,7 +27,7 @@ _OF_A_FIXED_GROUP = "policy", "saved_group", "hears", "hears_as_one", "detach", 
 def warn_of_ignored(config: Config, groups: Collection[str]) -> None:
     """Once for each option that was changed from its default, and that nothing reads."""
     defaults, options = vars(GroupConfig()), {g: config.for_group(g) for g in groups}
-    for name in GROUP_OPTIONS:
+    for name in (name for name in GROUP_OPTIONS if name not in ("saved_as", "defaults_version")):
         own = [group for group in groups if name in config.per_group.get(group, {})]
         reasons = {group: _why_ignored(name, options[group], config) for group in groups}
         heirs = [reasons[group] for group in groups if group not in own]

@@ -18,12 +18,13 @@ import yaml
 from jsonargparse import ArgumentParser, set_dumper, set_loader
 from jsonargparse.typing import register_type
 
-from tdmarl._utils import JSON, Count, JSONList, Reading, expected
+from tdmarl._utils import JSON, Count, JSONList, Loose, Reading, expected, is_plugin
 from tdmarl.algorithms import BUILT_IN
 from tdmarl.collectors import Budget
 from tdmarl.config import _yaml
 from tdmarl.config._algorithm_options import DECLARED, OPEN, first_declared, flat_default, flat_type
 from tdmarl.config._config import Config
+from tdmarl.config._formats import BEFORE_THE_OPTION, migrate
 from tdmarl.config._group_config import GROUP_OPTIONS, GroupConfig
 from tdmarl.config._sections import EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
 from tdmarl.errors import UsageError, check_choice, check_range, chosen, unknown
@@ -52,6 +53,15 @@ def _entries(value: Any) -> list[Any]:
     raise ValueError(value)
 
 
+def _anything(value: Any) -> Any:
+    with contextlib.suppress(yaml.YAMLError):
+        return _yaml.load(value) if isinstance(value, str) and value.strip() else value
+    return value
+
+
+register_type(
+    Loose, lambda value: value, _anything, type_check=lambda value, _: type(value) is not str
+)
 register_type(JSONList, list, _entries, type_check=lambda value, _: type(value) is list)
 register_type(Count, int, _count, type_check=lambda value, _: type(value) is int)
 register_type(JSON, dict, _mapping, type_check=lambda value, _: type(value) is dict)
@@ -92,7 +102,9 @@ def _tidied(name: str, text: str) -> str:
         if typing.get_origin(kind) is Literal and not re.fullmatch(
             r"|null|~|{.*", text.strip(), re.S
         ):
-            return chosen(name, text, typing.get_args(kind))
+            # The options of an algorithm are checked later, as a user's may have other choices.
+            with contextlib.suppress(*[UsageError] * (name in DECLARED)):
+                return chosen(name, text, typing.get_args(kind))
     return text
 
 
@@ -142,6 +154,7 @@ class Parser(ArgumentParser):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs |= {"allow_abbrev": False, "exit_on_error": False, "parser_mode": "tdmarl"}
+        kwargs["epilog"] = "With --trust_code true, the code that someone else's run names is run."
         super().__init__(*args, **kwargs)
         self._open_files: list[Path] = []
 
@@ -203,8 +216,11 @@ class Parser(ArgumentParser):
         return UsageError(f"{name} must be {expected(kind)}, not {value!r}")
 
 
-def add_options(parser: Parser, options: type = Config) -> Parser:
-    """Add every option but `env`, which is positional on the command line."""
+def add_options(parser: Parser, options: type = Config, *, for_help: bool = False) -> Parser:
+    """Add every option but `env`, which is positional on the command line.
+
+    Except for the help, an algorithm's options take any value, as a user's may have other types.
+    """
     parser.add_class_arguments(options, skip={"env", *DECLARED})
     groups: dict[str, Any] = {}
     for name, by_algo in sorted(DECLARED.items(), key=lambda pair: -len(pair[1])):
@@ -212,9 +228,8 @@ def add_options(parser: Parser, options: type = Config) -> Parser:
         if title not in groups:
             groups[title] = parser.add_argument_group(f"Options of {title}")
         default = copy.copy(flat_default(name))
-        groups[title].add_argument(
-            f"--{name}", type=flat_type(name), default=default, help=_help(name)
-        )
+        kind = flat_type(name) if for_help else flat_type(name) | Loose
+        groups[title].add_argument(f"--{name}", type=kind, default=default, help=_help(name))
     return parser
 
 
@@ -227,9 +242,11 @@ def _help(name: str) -> str:
     return first_declared(name).help + (defaults and f" By default {defaults}.")
 
 
-def _refuse_empty(options: Mapping[str, Any], prefix: str = "") -> None:
+def _refuse_empty(options: Mapping[str, Any], prefix: str = "", algo: str | None = None) -> None:
     """The parser lets an empty value through, whatever the option's type."""
     for name, value in options.items():
+        if name in DECLARED and is_plugin(options.get("algo") or algo or ""):
+            continue
         if value is None and type(None) not in typing.get_args(TYPES[prefix + name]):
             raise UsageError(f"{prefix}{name} has no value; give it one, or leave it out")
         if name in SECTIONS:
@@ -247,7 +264,7 @@ def to_config(options: Mapping[str, Any]) -> Config:
             )
         for name in given:
             check_choice(f"option for group {group!r}:", name, GROUP_OPTIONS)
-        _refuse_empty(given)
+        _refuse_empty(given, algo=options["algo"])
         given = {name: _tidied(name, x) if isinstance(x, str) else x for name, x in given.items()}
         per_group[group] = _group_parser().parse_object(given, defaults=False).as_dict()
     sections = {name: section(**options[name]) for name, section in SECTIONS.items()}
@@ -259,23 +276,12 @@ def _group_parser() -> Parser:
     return add_options(Parser(), GroupConfig)
 
 
-# A run stores every option. One that it lacks is younger than the run, which keeps these ways.
-_BEFORE_THE_OPTION = {
-    "standardize_reward": False,
-    "clip_separately": False,
-    "cut_traces": False,
-    "layer_norm": False,
-    "td_lambda": 1.0,
-    "replay.beta_end": None,
-}
-
-
 @functools.cache
 def _run_parser(format_version: int) -> Parser:
     """Format 1 has no reading, and keeps the rules that it was trained with."""
     parser = add_options(Parser())
     parser.add_argument("--env", type=str, required=True)
-    parser.set_defaults(_BEFORE_THE_OPTION)
+    parser.set_defaults(BEFORE_THE_OPTION)
     if format_version == 1:
         parser.loader = _yaml.PlainLoader
         parser.set_defaults({"reading.version": 1})
@@ -290,14 +296,7 @@ def _run_options(text: str, format_version: int) -> dict[str, Any]:
 def read_config(path: Path, format_version: int) -> Config:
     """Of a run."""
     options = copy.deepcopy(_run_options(text := _text_of(path), format_version))
-    if not re.search("(?m)^standardize_reward:", text):  # Q critics then ignored critic_memory
-        for group, own in {None: options, **options["per_group"]}.items():
-            has_memory = own.get("critic_memory", options["critic_memory"]) != "none"
-            if has_memory and own.get("algo", options["algo"]) in ("masac", "maddpg"):
-                heirs = () if group else options["per_group"].values()
-                for heir in heirs:
-                    heir.setdefault("critic_memory", options["critic_memory"])
-                own["critic_memory"] = "none"
+    migrate(options, text, format_version)
     return to_config(options)
 
 
@@ -321,6 +320,8 @@ def edited_options(text: str, config: Config) -> dict[str, Any]:
         return re.sub(r"'[^']*[/\\]([^'/\\]*\.py:)", r"'\1", pprint.pformat(value, width=10**9))
 
     then, now = flat_options(text), flat_options(dump_config(config))
+    if "defaults_version" not in then:
+        migrate(then, text, 2)
     return {
         name: x for name, x in then.items() if x != now[name] and essence(x) != essence(now[name])
     }

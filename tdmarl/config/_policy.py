@@ -1,5 +1,6 @@
 """From a config to its policy: actors, their links, and whoever else plays."""
 
+import copy
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 from torch import nn
 from torchrl.envs import EnvBase
 
-from tdmarl._utils import construct, described, load_plugin
-from tdmarl.comm_models import Actor, Graph, SuperAgent
+from tdmarl._utils import construct, decoded, described, load_plugin, takes
+from tdmarl.comm_models import Actor, Graph, SuperAgent, position_of
 from tdmarl.config._algorithm_options import DECLARED, algorithm_class
 from tdmarl.config._config import Config
+from tdmarl.config._formats import defaults_of
 from tdmarl.config._group_config import CHANNELS, GroupConfig, is_run
+from tdmarl.config._guests import as_seen_by, guest_lens
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.league import Lineup, RandomPolicy, ScriptedPolicy, Substitute
 
@@ -30,19 +33,38 @@ def build_policy(env: EnvBase, config: Config) -> SuperAgent:
         credited = () if isinstance(given.comm_credit, str) else given.comm_credit
         for name in (*(given.hears or ()), *given.detach, *given.hears_as_one, *credited):
             check_choice("group", name, options)
-        _link(actor, actors, given, () if group in fixed else fixed)
+        _link(env, actor, actors, given, () if group in fixed else fixed)
         actor.requires_grad_(not given.frozen and group not in fixed)
     substitutes = [
         Substitute(env, [group], _player(env, config, group, options))
         for group in options
         if group not in actors
     ]
-    for (group, _), agents in agents_with_policies(env.group_map, config).items():
-        own = options | {group: config.for_group(agents[0])}
-        substitutes.append(Substitute(env, agents, _player(env, config, group, own)))
+    substitutes += _for_single_agents(env, config, actors, options)
     if not substitutes and not fixed:
         return SuperAgent(actors.values())
     return Lineup(env, actors.values(), substitutes, fixed)
+
+
+def _for_single_agents(
+    env: EnvBase, config: Config, actors: Mapping[str, Actor], options: Mapping[str, GroupConfig]
+) -> list[Substitute]:
+    """One hears another group through its teammate from the same run, if that plays there."""
+    players = [
+        (agents, own, _player(env, config, group, {**options, group: own}))
+        for (group, _), agents in agents_with_policies(env.group_map, config).items()
+        for own in [config.for_group(agents[0])]
+    ]
+    guests = [(own, player) for _, own, player in players if isinstance(player, Actor)]
+    for own, guest in guests:
+        # Copies, so that a guest isn't among the listeners that train an actor's messages.
+        hosts = {group: copy.copy(actor) for group, actor in actors.items()}
+        for host in hosts.values():
+            host.listeners = {}
+        team = {x.group: x for theirs, x in guests if theirs.policy == own.policy}
+        heard = (hosts | team if own.saved_as else {}) | {guest.group: guest}
+        _link(env, guest, heard, own, heard.keys() - {guest.group})
+    return [Substitute(env, agents, player) for agents, _, player in players]
 
 
 def agents_with_policies(
@@ -61,9 +83,14 @@ def agents_with_policies(
 def _actor(env: EnvBase, config: Config, group: str, options: Mapping[str, GroupConfig]) -> Actor:
     kind, given = algorithm_class(options[group].algo), algorithm_options(config, options[group])
     declared = {name: value for name, value in given.items() if name in kind.options()}
-    actor = kind.actor_for(env, group, encoders=encoders(options), **declared)
+    lens, saved_as = None, options[group].saved_as
+    if saved_as is not None and is_run(options[group].policy):
+        env = as_seen_by(lens := guest_lens(env, group, saved_as), env, saved_as)
+    with defaults_of(options[group].defaults_version):
+        actor = kind.actor_for(env, group, encoders=encoders(options), **declared)
     if not isinstance(actor, Actor):
         raise UsageError(f"{kind.__name__}.build_actor gave {described(actor)}; return an Actor")
+    actor.lens = lens
     return actor
 
 
@@ -75,8 +102,7 @@ def _player(
     if not is_run(name):
         script = load_plugin(str(name), "policy")
         return ScriptedPolicy(env, group, script() if isinstance(script, type) else script)
-    _link(actor := _actor(env, config, group, options), {group: actor}, options[group], ())
-    return actor
+    return _actor(env, config, group, options)
 
 
 def algorithm_options(config: Config, own: GroupConfig) -> dict[str, Any]:
@@ -85,8 +111,10 @@ def algorithm_options(config: Config, own: GroupConfig) -> dict[str, Any]:
         "credit_after_exit": config.credit_after_exit,
         "team": config.team,
     }
-    declared = algorithm_class(own.algo).options()
-    return {name: value for name, value in given.items() if name in declared} | own.algo_kwargs
+    declared = algorithm_class(own.algo).options()  # first, as its file may define the types
+    return {name: value for name, value in given.items() if name in declared} | decoded(
+        own.algo_kwargs
+    )
 
 
 def encoders(options: Mapping[str, GroupConfig]) -> dict[str, Any]:
@@ -95,7 +123,7 @@ def encoders(options: Mapping[str, GroupConfig]) -> dict[str, Any]:
             construct,
             load_plugin(own.encoder, "encoder", nn.Module),
             "encoder_kwargs",
-            own.encoder_kwargs,
+            decoded(own.encoder_kwargs),
         )
         for group, own in options.items()
         if own.encoder is not None
@@ -112,25 +140,28 @@ def heard_by(group: str, slots: Mapping[str, int], options: GroupConfig) -> list
     return [] if options.comm == "none" else each
 
 
-def _link(actor: Actor, actors: Mapping[str, Actor], options: GroupConfig, fixed: Any) -> None:
-    delay = options.comm == "dial" and actor.memory is not None
+def _link(
+    env: EnvBase, actor: Actor, actors: Mapping[str, Actor], options: GroupConfig, fixed: Any
+) -> None:
+    # Where no position was known, runs of earlier formats took it to start at 0.
+    is_guessed = options.defaults_version < 3 and position_of(env, actor.group) is None
     for senders in heard_by(actor.group, {g: x.slots for g, x in actors.items()}, options):
         actor.listen_to(
             [actors[group] for group in senders],
-            _channel(options),
+            _channel(options, is_guessed=is_guessed),
             differentiable=[g for g in senders if g not in (*options.detach, *fixed)],
             credit=options.comm_credit,
             rounds=options.rounds,
-            delay=delay if options.comm_delay is None else options.comm_delay,
+            delay=options.comm_delay,
             message_loss=options.message_loss,
         )
 
 
-def _channel(options: GroupConfig) -> nn.Module:
+def _channel(options: GroupConfig, *, is_guessed: bool) -> nn.Module:
     kind = CHANNELS.get(options.comm) or load_plugin(options.comm, "comm", nn.Module)
-    given = dict(options.comm_kwargs)
-    if kind is Graph and given.keys().isdisjoint(("radius", "neighbours", "adjacency")):
-        given["neighbours"] = 3
+    given = decoded(dict(options.comm_kwargs))
+    if is_guessed and isinstance(kind, type) and issubclass(kind, Graph) and takes(kind, "start"):
+        given["start"] = given.get("start") or 0
     if options.message_size is not None:
         given["size"] = options.message_size
     return construct(kind, "comm_kwargs", given)

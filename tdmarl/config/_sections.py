@@ -16,7 +16,8 @@ class StopConfig:
         agent_steps: Stop after this many valid agent steps, summed over groups.
         episodes: Stop after this many episodes.
         seconds: Stop after this much wall-clock time.
-        target_return: Stop when the mean return over the window is at least this.
+        target_return: Stop when the mean return over the window is at least this. With opponents,
+            this and cutoff look at the learner's return.
         cutoff: Stop when the mean absolute change between successive returns in the window is at
             most this. A policy that is bad and stays the same satisfies it too.
         window: How many of the latest episodes target_return and cutoff look at.

@@ -3,13 +3,13 @@
 import dataclasses
 import json
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import yaml
 
+from tdmarl._utils import encoded
 from tdmarl.errors import UsageError
 
 _DEEPEST, _MOST_VALUES = 100, 10**6
@@ -81,30 +81,27 @@ def dump(options: Mapping[str, Any]) -> str:
 
 
 def _plain(value: Any, path: tuple[str, ...]) -> Any:
-    """Only what goes to a user's code keeps its tuples."""
-    name, is_theirs = ".".join(path), any(key.endswith(("_kwargs", "init_args")) for key in path)
+    """What goes to a user's code keeps its types."""
+    name = ".".join(path)
     if len(path) > _DEEPEST:
         raise UsageError(f"{path[0]} nests over {_DEEPEST} levels deep; make it flatter")
-    plain: Any
+    if any(key.endswith(("_kwargs", "init_args")) for key in path[:-1]):
+        try:
+            return encoded(value, name)
+        except RecursionError as error:
+            raise UsageError(
+                f"{path[0]} nests over {_DEEPEST} levels deep; make it flatter"
+            ) from error
     if isinstance(value, Mapping):
-        plain = {_plain(key, path): _plain(x, (*path, str(key))) for key, x in value.items()}
-    elif isinstance(value, list | tuple):
-        items = [_plain(x, (*path, str(i))) for i, x in enumerate(value)]
-        plain = tuple(items) if is_theirs and isinstance(value, tuple) else items
-    elif isinstance(value, np.generic):
+        return {_plain(key, ()): _plain(x, (*path, str(key))) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(x, (*path, str(i))) for i, x in enumerate(value)]
+    if isinstance(value, np.generic):
         return _plain(value.item(), path)
-    elif isinstance(value, _SCALARS):  # of an enum, its value
-        plain = value if type(value) in _SCALARS else json.loads(json.dumps(value))
-    elif dataclasses.is_dataclass(value):
-        plain = _plain(vars(value), path)
-    else:
-        raise UsageError(
-            f"the config can't be saved, as {name} is a {type(value).__name__}; use plain values"
-        )
-    if is_theirs and type(plain) is not type(value):
-        warnings.warn(
-            f"{name} is a {type(value).__name__}, and a loaded run gets a {type(plain).__name__} "
-            "in its place; give that, and convert it in your own code",
-            stacklevel=1,
-        )
-    return plain
+    if isinstance(value, _SCALARS):  # of an enum, its value
+        return value if type(value) in _SCALARS else json.loads(json.dumps(value))
+    if dataclasses.is_dataclass(value):
+        return _plain(vars(value), path)
+    raise UsageError(
+        f"the config can't be saved, as {name} is a {type(value).__name__}; use plain values"
+    )

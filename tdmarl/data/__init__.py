@@ -11,6 +11,7 @@ from tdmarl.data._counts import unmask_fixed as unmask_fixed
 from tdmarl.data._joining import cut_off as cut_off
 from tdmarl.data._joining import join as join
 from tdmarl.data._joining import padded as padded
+from tdmarl.data._joining import with_entries_of as with_entries_of
 from tdmarl.data._minibatches import Minibatch as Minibatch
 from tdmarl.data._minibatches import MinibatchSampler as MinibatchSampler
 from tdmarl.data._minibatches import even_length as even_length
@@ -18,6 +19,7 @@ from tdmarl.data._minibatches import lean_rows as lean_rows
 from tdmarl.data._minibatches import minibatches
 from tdmarl.data._minibatches import take as take
 from tdmarl.data._replay import Replay
+from tdmarl.data._resharing import reshared as reshared
 from tdmarl.data._split import even_sizes as even_sizes
 from tdmarl.data._split import minibatch_count as minibatch_count
 

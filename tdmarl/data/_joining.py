@@ -16,7 +16,7 @@ def join(batches: Sequence[TensorDictBase]) -> TensorDictBase:
     if len(batches) == 1:
         return batches[0].copy()
     by_envs: dict[tuple[int, ...], list[TensorDictBase]] = {}
-    for batch in batches:
+    for batch in (with_entries_of(batch, batches[-1]) for batch in batches):
         ids = env_ids(batch)
         by_envs.setdefault(() if ids is None else tuple(on_host(ids).tolist()), []).append(batch)
     parts = [torch.cat(same, -1) for same in by_envs.values()]
@@ -24,6 +24,25 @@ def join(batches: Sequence[TensorDictBase]) -> TensorDictBase:
         longest = max(part.shape[1] for part in parts)
         parts = [padded(cut_off(part), longest) for part in parts]
     return parts[0] if len(parts) == 1 else torch.cat(parts, 0)
+
+
+def with_entries_of(rows: TensorDictBase, like: TensorDictBase) -> TensorDictBase:
+    """`rows`, or a copy with the entries of `like` that they lack, as an older format's rows do.
+
+    A missing action mask allows everything, a missing raw entry is the usual one, and the rest
+    are zeros.
+    """
+    if not (missing := set(like.keys(True, True)) - set(rows.keys(True, True))):
+        return rows
+    filled = rows.copy()
+    for key in sorted(missing, key=str):
+        path, example = (key,) if isinstance(key, str) else key, like.get(key)
+        shape = *rows.shape, *example.shape[like.ndim :]
+        usual = rows.get(tuple(name for name in path if name != keys.RAW), None)
+        if usual is None or usual.shape != shape:
+            usual = example.new_full(shape, keys.ACTION_MASK in path, device=rows.device)
+        filled.set(key, usual.to(example.dtype))
+    return filled
 
 
 def padded(batch: TensorDictBase, steps: int) -> TensorDictBase:

@@ -41,7 +41,8 @@ def minibatches(
         remainder: what is left over is `"spread"` evenly, or makes one small minibatch (`"keep"`),
             or is skipped with a warning (`"drop"`), or is an error (`"refuse"`).
         sequence_length: for memory. Cuts an `[envs, time]` batch into sequences of at most this
-            many steps, and gives `[sequences, time]`.
+            many steps, and gives `[sequences, time]`. It is 16 by default if such a batch holds
+            a policy's memory or delayed messages.
 
     Examples:
         >>> import torch
@@ -52,7 +53,12 @@ def minibatches(
         [3, 3, 3, 1]
     """
     check_range("epochs", epochs, 1)
-    sampler = MinibatchSampler(batch, groups, sequence_length)
+    remembers = any(keys.MEMORY in batch.get(group) for group in groups_in(batch))
+    if sequence_length is None and remembers and batch.ndim == 2:
+        sequence_length = 16
+    # To count agents, the host would have to wait for the device.
+    counted = () if groups is None and unit == "env_steps" else groups
+    sampler = MinibatchSampler(batch, counted, sequence_length)
     drawn = [sampler.epoch(size, unit, remainder) for _ in range(epochs)]
     if dropped := sampler.env_steps - sum(minibatch.env_steps for minibatch in drawn[0]):
         warnings.warn(f"an epoch drops {dropped} of {sampler.env_steps} env steps", stacklevel=2)

@@ -26,6 +26,7 @@ from tdmarl._utils import (
     unpack,
 )
 from tdmarl.data._counts import AgentCounts, tally, with_gaps
+from tdmarl.data._joining import with_entries_of
 from tdmarl.data._minibatches import take
 from tdmarl.data._priorities import SumTree
 from tdmarl.data._ring import Ring
@@ -46,7 +47,8 @@ class Replay:
         alpha: 0 draws uniformly. Otherwise a row's probability goes with its priority to this
             power.
         beta: from 0 to 1, how far importance weights make up for that.
-        beta_end: if given, `beta` moves to this as the attribute `progress` goes from 0 to 1.
+        beta_end: `beta` moves to this as the attribute `progress` goes from 0 to 1. With `None`,
+            it stays as it is.
         device: where the rows are kept; by default, where they come from. Samples go back there.
         directory: keep the rows in memory-mapped files in this folder instead.
 
@@ -66,7 +68,7 @@ class Replay:
         *,
         alpha: float = 0.0,
         beta: float = 0.4,
-        beta_end: float | None = None,
+        beta_end: float | None = 1.0,
         device: torch.device | str | None = None,
         directory: str | Path | None = None,
     ) -> None:
@@ -91,12 +93,14 @@ class Replay:
     def _start(self, envs: int, groups: list[str], device: torch.device) -> None:
         self._envs, self._groups, self._complete, self._device = envs, groups, groups, device
         self.capacity = -(-self.capacity // envs) * envs
+        self.buffer, self._ring = self._new_buffer(), Ring(self.capacity, 1 + 2 * len(groups))
+
+    def _new_buffer(self, folder: str = "") -> ReplayBuffer:
         if self._directory is None:
-            storage = LazyTensorStorage(self.capacity, device=self._where or device)
+            storage = LazyTensorStorage(self.capacity, device=self._where or self._device)
         else:
-            storage = LazyMemmapStorage(self.capacity, scratch_dir=self._directory)
-        self.buffer = ReplayBuffer(storage=storage)
-        self._ring = Ring(self.capacity, 1 + 2 * len(groups))
+            storage = LazyMemmapStorage(self.capacity, scratch_dir=Path(self._directory, folder))
+        return ReplayBuffer(storage=storage)
 
     def extend(self, batch: TensorDictBase) -> None:
         """Add an `[envs, time]` batch. It follows the last one, or as its `env_ids` say."""
@@ -111,6 +115,8 @@ class Replay:
         steps = max(1, self.capacity // len(batch))
         rows = stored_part(batch)[:, -steps:].transpose(0, 1).reshape(-1)
         counts = tally(batch, self._groups)[:, -steps:].transpose(1, 0, 2).reshape(len(rows), -1)
+        if len(self) and (filled := with_entries_of(self._rows, rows)) is not self._rows:
+            self._replace_rows(filled.clone())
         self._write(rows.detach())
         places = self._ring.add(
             list(range(len(batch))) if ids is None else on_host(ids).tolist(), counts
@@ -136,6 +142,14 @@ class Replay:
         )
         self._rows = self.buffer.storage[:]
         self._lean_rows = self._rows.exclude(*_needless(self._complete))
+
+    def _replace_rows(self, rows: TensorDictBase) -> None:
+        """A storage can't gain entries, so this fills a new one."""
+        assert self.buffer is not None
+        writer = self.buffer.writer.state_dict()
+        self.buffer = self._new_buffer("more")
+        self._write(rows)
+        self.buffer.writer.load_state_dict(writer)
 
     @property
     def written(self) -> int:
@@ -184,9 +198,10 @@ class Replay:
             for low, high in (start, turn), (turn, end):
                 parts = (x[low - first : high - first] for x in columns)
                 pieces += [(low % self.capacity, *parts)] if low < high else []
+        newest = rows  # of the last segment
         _, rows, counts, before = zip(*sorted(pieces, key=lambda piece: piece[0]), strict=True)
         for piece in rows:
-            self._write(piece)
+            self._write(with_entries_of(piece, newest))
         self._ring.load_parts(ring, np.concatenate(counts), np.concatenate(before))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], device: Any = "cpu") -> None:
@@ -302,6 +317,8 @@ class Replay:
             raise UsageError(f"the replay has no {unit} of {list(names)}; collect more first")
         starts = self._starts(size, names, columns, length)
         ahead = n_steps - 1 + max((self._longest_wait.get(g, 0) for g in names), default=0)
+        # A target needs the messages that substitutes sent at the step after its last.
+        ahead += any(keys.OVERHEARD in self._rows.get(group) for group in self._groups)
         index, exists = self._ring.window(starts, -burn, length + ahead)
         real = exists & (self._ring.counts[index, 0] > 0)
         trained = real.copy()

@@ -6,7 +6,6 @@ from tdmarl.envs._base import Group, TeamEnv
 from tdmarl.envs._base import Rollout as Rollout
 from tdmarl.envs._host.adapter import SerialAdapter as SerialAdapter
 from tdmarl.envs._host.layout import NoRosterError as NoRosterError
-from tdmarl.envs._host.masks import LateMaskWarning as LateMaskWarning
 from tdmarl.envs._make import env_from as env_from
 from tdmarl.envs._make import is_vectorised as is_vectorised
 from tdmarl.envs._make import make_env
@@ -15,6 +14,6 @@ from tdmarl.envs._options import EnvOptions as EnvOptions
 from tdmarl.envs._options import checked_device as checked_device
 from tdmarl.envs._sources import SOURCES as SOURCES
 from tdmarl.envs._sources import resolve as resolve
-from tdmarl.envs._transformed import transforms_of as transforms_of
+from tdmarl.envs._transformed import with_transform as with_transform
 
 __all__ = ["Group", "Reading", "TeamEnv", "make_env"]

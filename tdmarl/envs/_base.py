@@ -1,7 +1,6 @@
 """What the adapters share: specs in the common layout, and resets of some envs of a batch."""
 
 import abc
-import warnings
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -15,9 +14,11 @@ from torchrl.envs import EnvBase
 
 from tdmarl import keys
 from tdmarl._compile import fall_back
+from tdmarl._utils import own_copy
+from tdmarl.envs._isolation import copying
 from tdmarl.envs._spaces import leaves
-from tdmarl.envs._transformed import ending_lives
-from tdmarl.errors import unknown
+from tdmarl.envs._transformed import with_transform
+from tdmarl.errors import UsageError, unknown
 
 Entries = dict[tuple[str, ...], torch.Tensor]  # one row per env, by full key
 
@@ -34,6 +35,7 @@ class Group:
         info: the shapes of the chosen info entries, by their path.
         flags: more entries like `alive`.
         optional_info: the paths of `info` that are NaN, not 0, where the env gives none.
+        position: how many numbers the entry `position` has; 0 if there is no such entry.
 
     Examples:
         >>> Group(["a_0", "a_1"], spaces.Box(0, 1, (4,)), spaces.Discrete(3)).agents
@@ -47,6 +49,7 @@ class Group:
     info: dict[tuple[str, ...], tuple[int, ...]] = field(default_factory=dict)
     flags: tuple[str, ...] = ()
     optional_info: Collection[tuple[str, ...]] = ()
+    position: int = 0
 
     def __post_init__(self) -> None:
         owner = f"of agent {self.agents[0]!r}"
@@ -105,6 +108,7 @@ class TeamEnv(EnvBase):
         position_start: where in its observation an agent's position starts, if that is known.
         assumed: what was assumed in reading the env, in words.
         changed_parameters: all that `set_parameters` has been given.
+        seeds: the seeds that it has been given so far. Random transforms follow the latest.
 
     Examples:
         >>> from tdmarl import make_env
@@ -118,6 +122,13 @@ class TeamEnv(EnvBase):
     assumed: Sequence[str] = ()
     is_always_full = False
     position_start: int | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Built-in adapters copy what they exchange with their envs. This does it for others."""
+        super().__init_subclass__(**kwargs)
+        for name in () if cls.__module__.startswith("tdmarl.") else ("_step", "_restart"):
+            if name in vars(cls):
+                setattr(cls, name, copying(vars(cls)[name]))
 
     def __init__(
         self,
@@ -133,6 +144,7 @@ class TeamEnv(EnvBase):
         self.layouts = groups
         self.is_closed = False
         self.changed_parameters: dict[str, Any] = {}
+        self.seeds: list[int] = []
 
         def flag(*shape: int) -> Categorical:
             return Categorical(2, shape, dtype=torch.bool)
@@ -153,6 +165,8 @@ class TeamEnv(EnvBase):
                 entries[(keys.ACTION_MASK, *path)] = Binary(shape=slots + shape, dtype=torch.bool)
             for path, shape in group.info.items():
                 entries[(keys.INFO, *path)] = Unbounded((*slots, *shape))
+            if group.position:
+                entries[keys.POSITION] = Unbounded((*slots, group.position))
             observation[name] = entries
             action[name] = Composite(shape=slots)
             for leaf in group.action:
@@ -181,13 +195,17 @@ class TeamEnv(EnvBase):
         """
         for name, value in values.items():
             self._set_parameter(name, value)
-            self.changed_parameters[name] = value
+            self.changed_parameters |= own_copy({name: value})
 
     def _set_parameter(self, name: str, value: Any) -> None:
         set_attribute([self], name, value)
 
     def append_transform(self, transform: Any) -> EnvBase:
-        return ending_lives(super().append_transform(transform))
+        return with_transform(self, transform)
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        self.seeds += [] if seed is None else [seed]
+        return super().set_seed(seed, static_seed)
 
     @property
     def rollout_obstacle(self) -> str | None:
@@ -208,6 +226,7 @@ class TeamEnv(EnvBase):
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         if kwargs.get("seed") is not None:
+            self.seeds.append(kwargs["seed"])
             self._set_seed(kwargs["seed"])
         if kwargs.get("options") is not None:
             self._use_reset_options(kwargs["options"])
@@ -218,7 +237,8 @@ class TeamEnv(EnvBase):
 
     def _use_reset_options(self, options: Mapping[str, Any]) -> None:
         """For the `_restart` that follows."""
-        warnings.warn("this env's reset takes no options; use set_parameters", stacklevel=1)
+        if options:
+            raise UsageError("this env's reset takes no options; use set_parameters")
 
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Reset the envs that are done. Unlike TorchRL's version, this reads the device once."""
@@ -241,9 +261,9 @@ class TeamEnv(EnvBase):
 
 
 def set_attribute(owners: Sequence[Any], name: str, value: Any) -> None:
-    """In all of `owners` that have it."""
+    """Each of `owners` that has the attribute gets a copy of `value`."""
     if not (found := [owner for owner in owners if hasattr(owner, name)]):
         names = {key for owner in owners for key in vars(owner) if key[0] != "_"}
         raise unknown("env parameter", name, sorted(names))
     for owner in found:
-        setattr(owner, name, value)
+        setattr(owner, name, own_copy({name: value})[name])

@@ -6,14 +6,25 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs import EnvBase
 
 from tdmarl import keys
 from tdmarl._compile import fall_back
-from tdmarl._utils import Groups, Reading, name_of, reading_of, takes
+from tdmarl._utils import (
+    Groups,
+    Reading,
+    closed_on_error,
+    innermost,
+    name_of,
+    own_copy,
+    reading_of,
+    takes,
+)
 from tdmarl.envs import _host, _sources
+from tdmarl.envs._base import TeamEnv
+from tdmarl.envs._isolation import isolate
 from tdmarl.envs._options import EnvOptions, InfoKeys, checked_device
-from tdmarl.envs._transformed import ending_lives
+from tdmarl.envs._transformed import adopted
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.transforms import Regroup
 
@@ -52,7 +63,8 @@ def make_env(
         groups: `{group: [agent, ...]}`; unequal spaces are padded. By default, agents whose names
             differ only in a final number, and whose spaces are equal, form a group.
         workers: step PettingZoo or Gymnasium envs in this many processes. The data is the same.
-            Those import the main script, so put its work under `if __name__ == "__main__"`.
+            Those import the main script, so put its work under `if __name__ == "__main__"`. If the
+            copies in one process would share a simulator, set this to `num_envs`.
         compile: run the step of a VMAS scenario or a task as one compiled graph. If that can't be
             done, a warning says why, and `env.compile_fallback` holds the reason.
         info_keys: entries of the agents' infos to keep under `(group, "info")`, as floats;
@@ -91,7 +103,15 @@ def make_env(
 
 def env_from(source: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> EnvBase:
     env = _adapt(_factory(source), env_kwargs, options)
-    _innermost(env).reading = dataclasses.replace(reading_of(env), **_given(options.reading))
+    with closed_on_error(env):
+        return _completed(env, options)
+
+
+def _completed(env: EnvBase, options: EnvOptions) -> EnvBase:
+    base = innermost(env)
+    base.reading = dataclasses.replace(reading_of(env), **_given(options.reading))
+    if isinstance(base, TeamEnv) and options.seed is not None:
+        base.seeds.append(options.seed)
     if options.info_metrics:
         _report_infos(env, options.info_metrics)
     if options.compile and hasattr(env, "compile_step"):
@@ -115,11 +135,7 @@ def _report_infos(env: Any, names: Sequence[str]) -> None:
         check_choice("info metric", name, sizes)
         if sizes[name] != 1:
             raise UsageError(f"the info {name!r} has {sizes[name]} numbers; give a metric of one")
-    _innermost(env).info_metrics = list(names)
-
-
-def _innermost(env: Any) -> Any:
-    return _innermost(env.base_env) if isinstance(env, TransformedEnv) else env
+    innermost(env).info_metrics = list(names)
 
 
 def _given(reading: Reading) -> dict[str, Any]:
@@ -140,14 +156,15 @@ def _adapt(factory: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> 
         return from_scenario(factory, env_kwargs, options)
     offered = ("num_envs", "seed", "device") if takes(factory, "num_envs") else ()
     given = {name: getattr(options, name) for name in offered if takes(factory, name)}
-    first = _sources.call(factory, {**env_kwargs, **given})
+    first = _sources.call(factory, own_copy(env_kwargs) | given)
     if isinstance(first, EnvBase):
-        return _as_it_is(first, options, seeded="seed" in given)
+        with closed_on_error(first):
+            return _as_it_is(first, options, seeded="seed" in given)
     if isinstance(first, _vmas_class("environment", "Environment")):
         from tdmarl.envs._vmas import from_env
 
         return from_env(first, options)
-    return _host.adapt(first, lambda: factory(**env_kwargs, **given), options)
+    return _host.adapt(first, lambda: factory(**own_copy(env_kwargs), **given), options)
 
 
 def _as_it_is(env: EnvBase, options: EnvOptions, *, seeded: bool) -> EnvBase:
@@ -163,7 +180,9 @@ def _as_it_is(env: EnvBase, options: EnvOptions, *, seeded: bool) -> EnvBase:
         raise UsageError("a task or TorchRL env fixes its own entries; leave info_keys out")
     if options.seed is not None and not seeded:
         env.set_seed(options.seed)
-    return ending_lives(env)
+    if not isinstance(base := innermost(env), TeamEnv):
+        isolate(base)
+    return adopted(env)
 
 
 def _factory(source: Any) -> Any:

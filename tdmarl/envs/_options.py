@@ -54,8 +54,8 @@ class EnvOptions:
 
     @property
     def optional_info(self) -> list[tuple[str, ...]]:
-        """The entries that only metrics ask for. Some agents may not have them."""
-        return [tuple(name.split(".")) for name in self.info_metrics if name not in self.info_keys]
+        """The entries that metrics ask for. Some agents may not have them."""
+        return [tuple(name.split(".")) for name in self.info_metrics]
 
     def check_batch(self, num_envs: int, device: torch.device | None = None) -> None:
         """Check the size and device of a batch that the source built by itself."""
@@ -87,6 +87,8 @@ class EnvOptions:
 
 def checked_device(device: torch.device | str | None) -> torch.device:
     try:
+        if torch.device(device or "cpu").type == "mps":
+            raise RuntimeError("it has no float64, which the statistics of returns need")
         return torch.empty(0, device=device or "cpu").device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]

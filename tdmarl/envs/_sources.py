@@ -102,11 +102,15 @@ def _gymnasium_factory(source: str) -> Callable[..., Any]:
     if module:
         import_module(module, "env")  # which registers its envs
     check_choice("env", source, _gymnasium_names(module + colon))
+    spec = gymnasium.spec(name)  # a worker gets it too, and may not have seen it registered
 
     def make(**options: Any) -> Any:
         try:
+            if module:
+                import_module(module, "env")
+            gymnasium.registry.setdefault(name, spec)
             # The checker takes a team's list of rewards for a fault.
-            return gymnasium.make(module + colon + name, **{"disable_env_checker": True, **options})
+            return gymnasium.make(name, **{"disable_env_checker": True, **options})
         except gymnasium.error.DependencyNotInstalled as error:
             raise UsageError(f"{source} can't be imported: {error}") from error
 

@@ -1,22 +1,39 @@
-"""Keeping the agents' flags true to the episode's under stock transforms."""
+"""What an env must still do under transforms that know nothing of agents."""
 
 import functools
 
 from tensordict import TensorDictBase
-from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
+from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from tdmarl import keys
+from tdmarl._utils import innermost, random_actions, transforms_of
 from tdmarl.masks import blank, groups_in, life_ends, living
-from tdmarl.transforms import GroupTransform
+from tdmarl.transforms import GroupTransform, changes_actions, keep_raw, wants_raw
 
 
-def ending_lives(env: EnvBase) -> EnvBase:
+def with_transform(env: EnvBase, transform: Transform) -> EnvBase:
+    """`env.append_transform(transform)`, for any env that `make_env` gives."""
+    is_wrapped = isinstance(env, TransformedEnv)
+    return adopted((TransformedEnv if is_wrapped else EnvBase).append_transform(env, transform))
+
+
+def adopted(env: EnvBase) -> EnvBase:
     """`env`, in which a transform that ends an episode, such as `StepCounter`, ends its lives too.
 
     It stays a plain `TransformedEnv`, since TorchRL only merges nested ones of exactly that class.
     """
-    if type(env) is TransformedEnv:
-        vars(env)["_step"] = functools.partial(_step, env)
+    if type(env) is not TransformedEnv:
+        return env
+    vars(env)["_step"] = functools.partial(_step, env)
+    vars(env)["append_transform"] = functools.partial(with_transform, env)
+    base = innermost(env)
+    if not getattr(base, "gives_masks", True):
+        vars(env)["rand_action"] = functools.partial(random_actions, env)
+        if any(map(changes_actions, transforms_of(env))):
+            base.drop_masks()  # they would be those of other actions
+            env.empty_cache()
+    if wants_raw(base):
+        keep_raw(env)
     return env
 
 
@@ -32,11 +49,3 @@ def _step(env: TransformedEnv, tensordict: TensorDictBase) -> TensorDictBase:
             agents.update(dict(zip((keys.TERMINATED, keys.TRUNCATED), ends, strict=True)))
             agents.set(keys.MASK, agents.get(keys.MASK) & living(agents))
     return following
-
-
-def transforms_of(env: EnvBase) -> list[Transform]:
-    """In the order in which they act on what the env gives."""
-    if not isinstance(env, TransformedEnv):
-        return []
-    parts = env.transform if isinstance(env.transform, Compose) else [env.transform]
-    return [*transforms_of(env.base_env), *parts]

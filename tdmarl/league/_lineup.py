@@ -9,16 +9,19 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl.comm_models import Actor, SuperAgent
+from tdmarl.comm_models import Actor, Pass, SuperAgent, is_exploring
 from tdmarl.errors import UsageError
+from tdmarl.league._exchange import Party, exchange
 from tdmarl.league._sides import agents_named, slots_of
+from tdmarl.masks import groups_in
 
 _MEMORY = "substitute_memory"
+_ACTIONS = keys.ACTION, (keys.RAW, keys.ACTION), (keys.RAW, keys.FIXED)
 
 
-def chosen_where(mask: Tensor, values: Any, otherwise: Any) -> Any:
+def chosen_where(mask: Tensor | None, values: Any, otherwise: Any) -> Any:
     """`torch.where` for tensors or TensorDicts. `mask` covers the leading dimensions."""
-    if otherwise is None:
+    if mask is None or otherwise is None:
         return values
     if isinstance(values, TensorDictBase):
         return values.apply(lambda x, y: chosen_where(mask, x, y), otherwise)
@@ -64,15 +67,16 @@ class Substitute(nn.Module):
         """`[*B, N]` for each group in which it plays."""
         return {g: mask.expand(row.get(g).shape) for g, mask in self._slots().items()}
 
-    def forward(self, row: TensorDictBase) -> TensorDictBase:
-        return self.policy(row)
+    def players(self, row: TensorDictBase) -> list[tuple[nn.Module, Tensor | None]]:
+        """The policies that play now, each with the envs in which it does; `None` is all."""
+        return [(self.policy, None)]
 
 
 class Lineup(SuperAgent):
     """A `SuperAgent` that doesn't train on all slots. It marks the others as `(group, "fixed")`.
 
     A collector clears their `mask`, so they are in no loss and no budget. A substitute's agents
-    and the rest don't hear each other.
+    and the rest hear each other over channels of the same kind and size.
 
     Args:
         env: a tdmarl env. Only its groups and device are used.
@@ -122,32 +126,90 @@ class Lineup(SuperAgent):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         taken = [each.slots(tensordict) for each in self.substitutes]
+        replaced = {}
         for group, marked in self._marked().items():
-            agents = tensordict.get(group)
-            replaced = marked.new_zeros(agents.shape)
-            for slots in taken:
-                replaced = replaced | slots.get(group, False)
-            agents.set(keys.FIXED, marked | (replaced & self._marks_substitutes))
+            agents, later = tensordict.get(group), marked.new_zeros(tensordict.get(group).shape)
+            for slots in (slots for slots in reversed(taken) if group in slots):
+                slots[group], later = slots[group] & ~later, slots[group] | later
+            replaced[group] = later
+            agents.set(keys.FIXED, marked | (later & self._marks_substitutes))
             if group in self._heard:
-                agents.set(keys.SILENT, replaced)
-        super().forward(tensordict)
-        for number, slots in enumerate(taken):
-            played = self.substitutes[number](_view(tensordict, slots, str(number)))
-            for group, mask in slots.items():
-                agents, theirs = tensordict.get(group), played.get(group)
-                own = agents.get(keys.ACTION, None)
-                agents.set(keys.ACTION, chosen_where(mask, theirs.get(keys.ACTION), own))
-                if keys.NEXT_MEMORY in theirs:
-                    agents.set((_MEMORY, str(number)), theirs.get(keys.NEXT_MEMORY))
+                agents.set(keys.SILENT, later)
+
+        explore, parties, played = is_exploring(), [], []
+        for number, (substitute, slots) in enumerate(zip(self.substitutes, taken, strict=True)):
+            for policy, envs in substitute.players(tensordict):
+                plays = {g: x if envs is None else x & envs[..., None] for g, x in slots.items()}
+                team = self._team_of(policy)
+                silent = {
+                    g: x | (team[g] is not self.actors.get(g))
+                    for g, x in replaced.items()
+                    if g in team
+                }
+                view = _view(tensordict, silent | {g: ~x for g, x in plays.items()}, str(number))
+                if team:
+                    own = Pass(team.values(), view, writes=True, explore=explore)
+                    parties.append(Party(own, plays))
+                played.append((str(number), envs, plays, view if team else policy(view)))
+
+        main = Pass(self.actors.values(), tensordict, writes=True, explore=explore)
+        if parties:
+            exchange([Party(main, {g: ~x for g, x in replaced.items()}), *parties])
+        for team_pass in (main, *(party.team for party in parties)):
+            team_pass.act(explore)
+        for name, envs, plays, view in played:
+            _take_over(tensordict, view, plays, envs, name)
         return tensordict
 
+    def _team_of(self, policy: nn.Module) -> dict[str, Actor]:
+        """The actors that must run for a substitute that talks; none for one that doesn't.
 
-def _view(row: TensorDictBase, slots: Mapping[str, Tensor], name: str) -> TensorDictBase:
-    """The row with a substitute's own memory, in which only its agents speak."""
+        Besides its own, they are those whose links carry messages to it and from it.
+        """
+        own = _actors_of(policy)
+        if not any(actor.links for actor in own.values()):
+            return {}
+        heard = {g: x for actor in own.values() for g, x in actor.senders.items() if g not in own}
+        guests = [getattr(each, "policy", None) for each in self.substitutes]
+        teammates = {g: x for g, x in heard.items() if x in guests}
+        is_heard = any(
+            not own.keys().isdisjoint(x.senders) for g, x in self.actors.items() if g not in own
+        )
+        return (self.actors if heard or is_heard else {}) | teammates | own
+
+
+def _actors_of(policy: nn.Module) -> dict[str, Actor]:
+    if isinstance(policy, Actor):
+        return {policy.group: policy}
+    return policy.actors if type(policy) is SuperAgent else {}
+
+
+def _view(row: TensorDictBase, silent: Mapping[str, Tensor], name: str) -> TensorDictBase:
+    """The row with a substitute's own memory, in which the slots of others send nothing."""
     view = row.copy()
-    for group, mask in slots.items():
-        agents = view.get(group).exclude(keys.MEMORY, keys.NEXT_MEMORY).set(keys.SILENT, ~mask)
+    for group in groups_in(row):
+        agents = view.get(group).exclude(keys.MEMORY, keys.NEXT_MEMORY)
+        if group in silent:
+            agents.set(keys.SILENT, silent[group])
         if (memory := agents.get((_MEMORY, name), None)) is not None:
-            agents.set(keys.NEXT_MEMORY, memory.copy())
+            agents.set(keys.MEMORY, memory.copy())
         view.set(group, agents)
     return view
+
+
+def _take_over(
+    row: TensorDictBase,
+    view: TensorDictBase,
+    plays: Mapping[str, Tensor],
+    envs: Tensor | None,
+    name: str,
+) -> None:
+    """Copy a substitute's actions for its slots, and its memory for its envs, into `row`."""
+    for group in groups_in(row):
+        agents, theirs = row.get(group), view.get(group)
+        for key in _ACTIONS if group in plays else ():
+            if (value := theirs.get(key, None)) is not None:
+                agents.set(key, chosen_where(plays[group], value, agents.get(key, None)))
+        if (memory := theirs.get(keys.NEXT_MEMORY, None)) is not None:
+            before = None if envs is None else agents.get((_MEMORY, name), None)
+            agents.set((_MEMORY, name), chosen_where(envs, memory, before))

@@ -13,15 +13,16 @@ from torchrl.envs import EnvBase
 from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._compile import is_tracing
-from tdmarl._utils import reads_are_free
+from tdmarl._utils import ENV_IDS, apply_changes, changes_of, reads_are_free
 from tdmarl.collectors import EpisodeTracker
 from tdmarl.comm_models import SuperAgent
 from tdmarl.errors import UsageError, check_choice, check_range
-from tdmarl.league._lineup import Slots, chosen_where
+from tdmarl.league._lineup import Slots
 from tdmarl.league._ratings import expected_score
 from tdmarl.league._sides import sides_of, slots_of
 from tdmarl.masks import blank, flag, present
 
+_SERIAL = "collector", "opponent_serial"
 _MEMORY_OF_SCORES = 0.9  # for each batch
 _RATING_STEP, _RATING_GAMES = 400, 200  # many games move a rating about half of the way
 
@@ -31,7 +32,8 @@ class OpponentPool(nn.Module):
 
     At the start of an episode, each env draws the learner's side, its seat, and then a member. It
     writes them to `("collector", "seat")` and `("collector", "opponent")`. A member holds the
-    actors of all groups. Call `record` on each batch, and `add` from time to time.
+    actors of all groups. Call `record` on each batch, and `add` from time to time. A member that
+    is dropped still plays its episodes to their end.
 
     Args:
         env: a tdmarl env. Only its groups and device are used.
@@ -57,7 +59,7 @@ class OpponentPool(nn.Module):
         >>> pool = OpponentPool(env, SuperAgent([actor]), size=4)
         >>> for batch in Collector(env, Lineup(env, [actor], [pool]), frames_per_batch=40):
         ...     pool.record(batch)
-        ...     pool.add(40)
+        ...     _ = pool.add(40)
         ...     break
         >>> pool.steps
         [0, 40]
@@ -90,6 +92,12 @@ class OpponentPool(nn.Module):
         learner = SuperAgent(policy.actors.values())
         self.members: Any = nn.ModuleList(copy.deepcopy(learner) for _ in range(size))
         self.members.requires_grad_(False)
+        self.retired = copy.deepcopy(learner).requires_grad_(False)  # the member last dropped
+        # Each member gets the next serial number. Rows carry that of their opponent.
+        self.serials: Tensor
+        self.register_buffer("serials", torch.zeros(size, dtype=torch.long, device=env.device))
+        self._retired_serial, self._retired_rating = -1, 0.0
+        self._in_play: dict[int, list[int]] = {}  # serial numbers, by a batch's first env
         self._learner, self._tracker = (learner,), EpisodeTracker()  # the learner is no part of it
         self.thresholds: Tensor
         self.register_buffer("thresholds", torch.ones(len(seats), size, device=env.device))
@@ -102,6 +110,7 @@ class OpponentPool(nn.Module):
         draws = torch.rand(*row.shape, 2, device=self.thresholds.device)
         seat = (draws[..., 0] * len(self.thresholds)).long()
         opponent = (draws[..., 1:] >= self.thresholds[seat]).sum(-1)
+        serial = self.serials[opponent]
         if (before := row.get(keys.SEAT, None)) is not None:
             going_on = [
                 blank(~flag(x, keys.IS_INIT), present(x)) for x in map(row.get, self._groups)
@@ -109,26 +118,23 @@ class OpponentPool(nn.Module):
             goes_on = torch.cat(going_on, -1).any(-1)
             seat = before.where(goes_on, seat)
             opponent = row.get(keys.OPPONENT).where(goes_on, opponent)
-        row.set(keys.SEAT, seat).set(keys.OPPONENT, opponent)
+            serial = row.get(_SERIAL, self.serials[opponent]).where(goes_on, serial)
+        row.set(keys.SEAT, seat).set(keys.OPPONENT, opponent).set(_SERIAL, serial)
         return self._others(seat)
 
-    def forward(self, row: TensorDictBase) -> TensorDictBase:
-        """A graph has fixed shapes, so there every member plays in every env."""
-        opponent, results = row.get(keys.OPPONENT), dict[Any, Any]()
+    def players(self, row: TensorDictBase) -> list[tuple[nn.Module, Tensor]]:
+        """The members with their envs. A graph has fixed shapes, so there all of them play."""
+        opponent, policies = row.get(keys.OPPONENT), [*self.members, self.retired]
+        playing = opponent.where(self.serials[opponent] == row.get(_SERIAL), len(self.members))
         may_skip = reads_are_free(opponent.device) and not is_tracing()
-        for number in opponent.unique().tolist() if may_skip else range(len(self.members)):
-            played = self.members[number](row.copy())
-            for key in (
-                (g, name) for g in self._groups for name in (keys.ACTION, keys.NEXT_MEMORY)
-            ):
-                if (value := played.get(key, None)) is not None:
-                    results[key] = chosen_where(opponent == number, value, results.get(key))
-        for key, value in results.items():
-            row.set(key, value)
-        return row
+        numbers = playing.unique().tolist() if may_skip else range(len(policies))
+        return [(policies[number], playing == number) for number in numbers]
 
-    def add(self, env_steps: int) -> None:
-        """Make the learner's present weights a member."""
+    def add(self, env_steps: int) -> bool:
+        """Make the learner's present weights a member. Returns whether there was room.
+
+        There is none while both the member to drop and the one dropped before are in a game.
+        """
         if (place := len(self.steps)) == len(self.members):
             times = [*sorted(self.steps), env_steps]
             gaps = {
@@ -136,25 +142,48 @@ class OpponentPool(nn.Module):
                 for before, x, after in zip(times, times[1:], times[2:], strict=False)
             }
             place = self.steps.index(min(gaps, key=gaps.__getitem__, default=times[0]))
+            if not self._retire(place):
+                return False
+        self.serials[place] = self.serials.max() + 1
         self.steps[place : place + 1], self.ratings[place : place + 1] = [env_steps], [self.rating]
         self.members[place].load_state_dict(self._learner[0].state_dict())
+        apply_changes(self.members[place], changes_of(self._learner[0], packed=False))
         for actor in self.members[place].actors.values():
             actor.stop_exploring()
         self._record[..., place] = 0
         self._set_chances()
+        return True
+
+    def _retire(self, place: int) -> bool:
+        in_play, serial = set[int]().union(*self._in_play.values()), int(self.serials[place])
+        if self._retired_serial in in_play:
+            return serial not in in_play
+        self.retired.load_state_dict(self.members[place].state_dict())
+        apply_changes(self.retired, changes_of(self.members[place], packed=False))
+        self._retired_serial, self._retired_rating = serial, self.ratings[place]
+        return True
 
     def record(self, batch: TensorDictBase) -> None:
         """Learn the rating and the members' chances from the episodes that end in a batch."""
         episodes = self._tracker(batch)
         ends = flag(batch.get(keys.NEXT), keys.DONE).T
-        seat, opponent = (
-            batch.get(key).T[ends].cpu().numpy() for key in (keys.SEAT, keys.OPPONENT)
+        is_member = self.serials[batch.get(keys.OPPONENT)] == batch.get(_SERIAL)
+        seat, opponent, is_member = (
+            x.T[ends].cpu().numpy()
+            for x in (batch.get(keys.SEAT), batch.get(keys.OPPONENT), is_member)
         )
         score = (episodes["wins"] + episodes["draws"] / 2).cpu().numpy()
-        each = zip(*ranks.gathered((seat, opponent, score)), strict=True)
-        seat, opponent, score = map(np.concatenate, each)
-        surprise = score - expected_score(self.rating - np.array(self.ratings)[opponent])
+        going_on = batch.get(_SERIAL)[:, -1][~ends[-1] & ~flag(batch, keys.IDLE)[:, -1]]
+        own = seat, opponent, is_member, score, going_on.cpu().numpy()
+        each = zip(*ranks.gathered(own), strict=True)
+        seat, opponent, is_member, score, in_play = map(np.concatenate, each)
+        # Without sync, a batch shows the games of one worker only.
+        first = int(batch.get(ENV_IDS)[0, 0]) if keys.POLICY_LAG in batch else 0
+        self._in_play[first] = np.unique(in_play).tolist()
+        ratings = np.where(is_member, np.array(self.ratings)[opponent], self._retired_rating)
+        surprise = score - expected_score(self.rating - ratings)
         self.rating += _RATING_STEP * float(surprise.sum()) / (len(score) + _RATING_GAMES)
+        seat, opponent, score = seat[is_member], opponent[is_member], score[is_member]
         self._record *= _MEMORY_OF_SCORES
         np.add.at(self._record[0], (seat, opponent), score)
         np.add.at(self._record[1], (seat, opponent), 1)
@@ -174,9 +203,11 @@ class OpponentPool(nn.Module):
     def standings(self) -> dict[str, Any]:
         """All of its state that isn't in `state_dict`, which holds what workers need."""
         own = {name: copy.copy(getattr(self, name)) for name in ("steps", "ratings", "rating")}
+        own["retired"] = self._retired_serial, self._retired_rating
         return own | {"record": torch.tensor(self._record), "tracker": self._tracker.state_dict()}
 
     def load_standings(self, state: Mapping[str, Any]) -> None:
         self.steps, self.ratings = list(state["steps"]), list(state["ratings"])
         self.rating, self._record = state["rating"], state["record"].numpy().copy()
+        self._retired_serial, self._retired_rating = state.get("retired", (-1, 0.0))
         self._tracker.load_state_dict(state["tracker"])

@@ -74,14 +74,22 @@ class _ActorCriticLoss(TDLoss):
         """The lowest of the critics' values. Gradients reach `action`, and nothing else."""
         with torch.no_grad():
             contexts = [critic.context(rows, observed) for critic, observed in critics]
+
+        def least(action: Tensor) -> Tensor:
+            values = [critic(x, action) for (critic, _), x in zip(critics, contexts, strict=True)]
+            return values[0] if len(values) == 1 else torch.stack(values).amin(0)
+
+        if torch.compiler.is_dynamo_compiling():
+            # It can't trace a change of requires_grad. The weights' gradients cancel here instead.
+            fixed = least(action.detach())
+            return least(action) - fixed + fixed.detach()
         try:
             for parameter in self._critic_parameters:
                 parameter.requires_grad = False
-            values = [critic(x, action) for (critic, _), x in zip(critics, contexts, strict=True)]
+            return least(action)
         finally:
             for parameter in self._critic_parameters:
                 parameter.requires_grad = True
-        return values[0] if len(values) == 1 else torch.stack(values).amin(0)
 
     def _critic_terms(
         self, critics: Sequence[_Seen], windows: Windows, *ahead: Tensor
@@ -140,12 +148,12 @@ class SACLoss(_ActorCriticLoss):
         group: str | None = None,
         gamma: float = 0.99,
         n_steps: int = 1,
-        tau: float = 0.01,
+        tau: float = 0.05,
         loss_function: str = "l2",
         team_critic: nn.Module | None = None,
         team: Sequence[str] | None = None,
         td_lambda: float = 1.0,
-        standardize_reward: bool = False,
+        standardize_reward: bool = True,
     ) -> None:
         is_partial = hasattr(actor, "exploration") or getattr(actor, "voice", None) is not None
         if is_partial or not hasattr(actor, "get_dist"):
@@ -248,13 +256,13 @@ class DDPGLoss(_ActorCriticLoss):
         smoothing: float = 0.0,
         group: str | None = None,
         gamma: float = 0.99,
-        n_steps: int = 1,
-        tau: float = 0.01,
+        n_steps: int = 3,
+        tau: float = 0.05,
         loss_function: str = "l2",
         team_critic: nn.Module | None = None,
         team: Sequence[str] | None = None,
         td_lambda: float = 1.0,
-        standardize_reward: bool = False,
+        standardize_reward: bool = True,
     ) -> None:
         if isinstance(actor, Actor) and not isinstance(actor, DeterministicActor):
             raise UsageError("DDPG needs a deterministic policy; give it a DeterministicActor")
@@ -306,7 +314,7 @@ class DDPGLoss(_ActorCriticLoss):
     @property
     def trains_actor(self) -> bool:
         """Whether the next update has `loss_actor`."""
-        return self._updates % self.policy_delay == 0
+        return self.policy_delay == 1 or self._updates % self.policy_delay == 0
 
 
 def _takes_noise(actor: Any) -> bool:

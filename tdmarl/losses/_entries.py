@@ -16,11 +16,8 @@ def with_usual_keys(data: TensorDictBase, names: Any, group: str) -> TensorDictB
 
     An entry of the whole row, such as a root reward, holds for each agent.
     """
-    given = {
-        key: name
-        for key in (keys.REWARD, keys.TERMINATED, keys.DONE)
-        if (name := getattr(names, key)) != (group, key)
-    }
+    given = {key: getattr(names, key) for key in (keys.REWARD, keys.TERMINATED, keys.DONE)}
+    given = {key: name for key, name in given.items() if name != (group, key)}
     if not given:
         return data
     data = data.copy()

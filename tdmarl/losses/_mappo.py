@@ -15,7 +15,7 @@ from torchrl.objectives import LossModule
 from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._compile import is_off
-from tdmarl.comm_models import Critic
+from tdmarl.comm_models import Actor, Critic, watch_rivals
 from tdmarl.data import is_full
 from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.losses import _ppo
@@ -120,7 +120,7 @@ class MAPPOLoss(LossModule):
         lmbda: float = 0.9,
         clip_epsilon: float = 0.2,
         clip_value: float | None = None,
-        entropy_coeff: float = 0.01,
+        entropy_coeff: float = 0.003,
         critic_coeff: float = 1.0,
         loss_critic_type: str = "smooth_l1",
         normalize_advantage: str = "agent",
@@ -128,7 +128,7 @@ class MAPPOLoss(LossModule):
         team_critic: TensorDictModuleBase | None = None,
         team: Sequence[str] | None = None,
         value_start: bool = True,
-        fixed_horizon: bool = False,
+        fixed_horizon: bool = True,
     ) -> None:
         super().__init__()
         check_range("gamma", gamma, 0, 1)
@@ -153,6 +153,9 @@ class MAPPOLoss(LossModule):
         self.loss_critic_type, self.normalize_advantage = loss_critic_type, normalize_advantage
         self._tensor_keys, self._values_started = self.default_keys(), not value_start
         self.horizon = Horizon(group) if fixed_horizon and value_start else None
+        self.value_offsets = [0.0, 0.0]  # for a critic, and a team critic, that have no bias
+        if isinstance(actor, Actor):
+            actor.train()  # as a loaded one is in evaluation mode
 
     def default_keys(self) -> _AcceptedKeys:
         group, actor = self.group, self.actor_network
@@ -177,6 +180,7 @@ class MAPPOLoss(LossModule):
         targets, advantages with importance weights, and the present log-probabilities, so that
         clipping starts from the present.
         """
+        watch_rivals([self.actor_network], batch)
         self.update_horizon(batch)
         if isinstance(self.critic_network, Critic):
             self.start_values(batch)
@@ -195,7 +199,8 @@ class MAPPOLoss(LossModule):
 
         Without this, steady costs make the policy worse. The algorithms and steppers call it for
         every critic. `compute_advantages` leaves the weights of a module of your own alone: in a
-        loop of your own, call this before it.
+        loop of your own, call this before it. If a critic has no bias to move, the loss adds a
+        constant to its outputs.
         """
         check_choice("group", self.group, groups_in(batch))
         if self._values_started or not ranks.summed((there := living(batch.get(self.group))).sum()):
@@ -206,15 +211,19 @@ class MAPPOLoss(LossModule):
             if (team := self.team_critic_network) is not None:
                 real = ~flag(batch, keys.IDLE)[..., None]
                 level = missing_level(*self._team_steps(batch)[:4], real, self.gamma)
-                shift_values(team, lambda: self._team_value(few), level)
+                self.value_offsets[1] = shift_values(team, lambda: self._team_value(few), level)
             level = missing_level(*self._steps(batch)[:4], there, self.gamma)
-            shift_values(self.critic_network, lambda: self._value(few), level)
+            critic = self.critic_network
+            self.value_offsets[0] = shift_values(critic, lambda: self._value(few), level)
 
     def get_extra_state(self) -> Tensor:
+        if any(self.value_offsets):
+            return torch.tensor([1, *self.value_offsets], dtype=torch.float64)
         return torch.tensor(self._values_started)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._values_started = bool(state)
+        started, *offsets = state.reshape(-1).tolist()
+        self._values_started, self.value_offsets = bool(started), offsets or [0.0, 0.0]
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         state_dict.setdefault(f"{prefix}_extra_state", torch.tensor(True))  # format 1 has none
@@ -261,7 +270,7 @@ class MAPPOLoss(LossModule):
         reward = blank(reward, took_part(batch, following, self.group))
         if self.team_critic_network is not None:
             reward = reward + blank(self._later_team_rewards(batch).expand_as(value), terminated)
-        elif self.horizon is not None:
+        elif self.horizon is not None and self._values_started:
             reward = reward + self.gamma * self.horizon.terminal_value(self.gamma) * terminated
         next_value = next_values(batch, value, truncated, self._value)
         return _Steps(reward, value, next_value, terminated, truncated)
@@ -301,7 +310,8 @@ class MAPPOLoss(LossModule):
     def _team_value(self, tensordict: TensorDictBase) -> Tensor:
         assert self.team_critic_network is not None
         outputs = self.team_critic_network(inputs_for(tensordict, self.team_critic_network))
-        return read(outputs, (self.group, keys.TEAM_VALUE))[..., 0, :]
+        value = read(outputs, (self.group, keys.TEAM_VALUE))[..., 0, :]
+        return value + self.value_offsets[1] if self.value_offsets[1] else value
 
     def _team_error(self, tensordict: TensorDictBase) -> Tensor:
         norm = getattr(self.team_critic_network, "value_norm", None)
@@ -372,7 +382,8 @@ class MAPPOLoss(LossModule):
 
     def _value(self, tensordict: TensorDictBase) -> Tensor:
         outputs = self.critic_network(inputs_for(tensordict, self.critic_network))
-        return read(outputs, self.tensor_keys.value).squeeze(-1)
+        value = read(outputs, self.tensor_keys.value).squeeze(-1)
+        return value + self.value_offsets[0] if self.value_offsets[0] else value
 
 
 def _add_targets(norm: ValueNorm, targets: Tensor) -> None:

@@ -44,7 +44,7 @@ def message_gain(
         for link, messages in (x for x in spoken.messages() if x[0] in links):
             up, down = (probed.joined([next(x) for _ in probed.probes[link]]) for x in slopes)
             terms.append((up.where(advantage[..., None] > 0, down) * messages).sum(-1))
-    total = torch.stack(terms).sum(0)
+    total = sum(terms, torch.zeros_like(advantage))
     return advantage * (total - total.detach())
 
 

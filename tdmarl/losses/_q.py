@@ -32,7 +32,8 @@ class QLoss(TDLoss):
         cut_traces: a return of several steps ends before an action that the actor wouldn't take
             now, as in Watkins's Q(λ). Under a mixer, that is any agent's.
         group, gamma, n_steps, tau, loss_function, team_critic, team, td_lambda,
-            standardize_reward: as for `TDLoss`. A mixer needs no team critic.
+            standardize_reward: as for `TDLoss`. `n_steps` is 4 by default, and 1 with a mixer. A
+            mixer needs no team critic.
 
     Examples:
         >>> from tdmarl import make_env
@@ -49,16 +50,16 @@ class QLoss(TDLoss):
         mixer: nn.Module | None = None,
         *,
         double: bool = True,
-        cut_traces: bool = False,
+        cut_traces: bool = True,
         group: str | None = None,
         gamma: float = 0.99,
-        n_steps: int = 1,
-        tau: float = 0.01,
+        n_steps: int | None = None,
+        tau: float = 0.02,
         loss_function: str = "l2",
         team_critic: nn.Module | None = None,
         team: Sequence[str] | None = None,
-        td_lambda: float = 1.0,
-        standardize_reward: bool = False,
+        td_lambda: float = 0.8,
+        standardize_reward: bool = True,
     ) -> None:
         if isinstance(actor, Actor) and not isinstance(actor, QActor):
             raise UsageError("Q-learning needs action values; give the loss a QActor")
@@ -68,7 +69,7 @@ class QLoss(TDLoss):
             actor,
             group=group,
             gamma=gamma,
-            n_steps=n_steps,
+            n_steps=(4 if mixer is None else 1) if n_steps is None else n_steps,
             tau=tau,
             loss_function=loss_function,
             team_critic=team_critic,
@@ -171,7 +172,8 @@ class QLambdaLoss(QLoss):
     """
 
     def __init__(self, actor: nn.Module, mixer: nn.Module | None = None, **options: Any) -> None:
-        super().__init__(actor, mixer, double=False, **options)
+        usual: dict[str, Any] = {"cut_traces": False, "td_lambda": 0.65}
+        super().__init__(actor, mixer, double=False, **usual | options)
         self.n_steps = sys.maxsize
 
     def target_copies(self, modules: Any) -> list[Any]:

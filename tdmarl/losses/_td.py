@@ -15,7 +15,8 @@ from torchrl.objectives.utils import distance_loss
 
 from tdmarl import keys
 from tdmarl._compile import is_tracing
-from tdmarl._utils import Moments, foreach_lerp_
+from tdmarl._utils import Moments, buffers_of, foreach_lerp_
+from tdmarl.comm_models import Actor, kept_norms, watch_rivals
 from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.losses._entries import read, with_usual_keys
 from tdmarl.losses._gae import team_reward
@@ -128,12 +129,12 @@ class TDLoss(LossModule):
         group: str | None = None,
         gamma: float = 0.99,
         n_steps: int = 1,
-        tau: float = 0.01,
+        tau: float = 0.05,
         loss_function: str = "l2",
         team_critic: nn.Module | None = None,
         team: Sequence[str] | None = None,
         td_lambda: float = 1.0,
-        standardize_reward: bool = False,
+        standardize_reward: bool = True,
     ) -> None:
         super().__init__()
         check_range("td_lambda", td_lambda, 0, 1)
@@ -145,7 +146,7 @@ class TDLoss(LossModule):
             raise UsageError(
                 "off-policy values aren't normalised; give the team critic normalize=False"
             )
-        self.actor_network: Any = actor
+        self.actor_network: Any = actor.train() if isinstance(actor, Actor) else actor
         self.group, self.team = group_of(actor, group), team
         self.gamma, self.n_steps, self.tau, self.loss_function = gamma, n_steps, tau, loss_function
         self.td_lambda = td_lambda
@@ -168,6 +169,7 @@ class TDLoss(LossModule):
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         """Add an `[envs, time]` batch to the statistics of `standardize_reward`."""
+        watch_rivals([self.actor_network], batch)
         if (scale := self.reward_scale) is not None:
             batch = with_usual_keys(batch, self.tensor_keys, self.group)
             scale.to(flag(batch, keys.IDLE).device).horizon.update(batch)
@@ -190,7 +192,11 @@ class TDLoss(LossModule):
     def target_copies(self, modules: Collection[nn.Module] | nn.ModuleList) -> list[Any]:
         """Target networks for `modules`. They share their originals' running statistics."""
         shared = {id(m): m for root in modules for m in root.modules() if isinstance(m, Moments)}
-        copies = copy.deepcopy(list(modules), shared)
+        buffers = [buffers_of(norm) for root in modules for norm in kept_norms(root)]
+        copies: list[Any] = copy.deepcopy(list(modules), shared | {id(own): own for own in buffers})
+        for original, target in zip(modules, copies, strict=True):
+            if isinstance(original, Actor):
+                target.is_target = original.is_learning
         self.targets.extend(part.requires_grad_(False) for part in copies)
         for parameters, parts in zip(self._pairs, (copies, modules), strict=True):
             parameters += nn.ModuleList(parts).parameters()
@@ -216,6 +222,10 @@ class TDLoss(LossModule):
     def _note_call(self) -> None:
         """Count the updates under a stock updater, and notice if nothing moves the targets."""
         if self._moved_by_hand or not torch.is_grad_enabled() or is_tracing():
+            return
+        if torch.compiler.is_dynamo_compiling():  # each new count would need a new graph
+            if self._has_updater and getattr(self, "policy_delay", 1) > 1:
+                raise UsageError("under torch.compile, policy_delay needs update_targets()")
             return
         self._calls += 1
         self._updates += self._has_updater
@@ -273,6 +283,7 @@ class TDLoss(LossModule):
             ahead = following.get(group)
             if keys.ALIVE not in ahead and (there := took_part(data, following, group)) is not None:
                 ahead.set(keys.ALIVE, there)  # a stock env has none
+            ahead.update(_of_substitutes(data, group))
             if keys.MASK in ahead:  # values after a time limit are those of a team that goes on
                 ahead.set(keys.MASK, would_act(following, group))
         rows = data.exclude(keys.NEXT)
@@ -346,3 +357,20 @@ class TDLoss(LossModule):
     def distance(self, value: Tensor, target: Tensor) -> Tensor:
         """By `loss_function`, for each element."""
         return distance_loss(value, target, self.loss_function)
+
+
+def _of_substitutes(windows: TensorDictBase, group: str) -> TensorDictBase:
+    """For each following row: whom substitutes play, and what they sent, as the next row has it.
+
+    Where that row isn't known, as after a time limit, the present one stands in.
+    """
+    now = windows.get(group).select(keys.SILENT, keys.OVERHEARD, strict=False)
+    if now.is_empty():
+        return now
+    time = windows.ndim - 1
+    is_known = ~flag(windows.get(keys.NEXT), keys.DONE) & ~flag(windows, keys.IDLE).roll(-1, time)
+    is_known = F.pad(is_known[..., :-1], (0, 1))
+    return now.apply(
+        lambda x: x.roll(-1, time).where(is_known[(..., *[None] * (x.ndim - windows.ndim))], x),
+        names=None,
+    )

@@ -42,11 +42,12 @@ def missing_level(
     return level if math.isfinite(level) else 0.0
 
 
-def shift_values(critic: nn.Module, values: Callable[[], Tensor], amount: float) -> None:
+def shift_values(critic: nn.Module, values: Callable[[], Tensor], amount: float) -> float:
     """Add `amount` to all that `critic` gives, through the bias of its output layer.
 
     That bias is found by trial, as the one that moves all `values()` alike. So this works for any
-    module, normalised or not. One that has no such bias, or is frozen, is left as it is.
+    module, normalised or not. One that has no such bias is left as it is, and the result is then
+    `amount`, for the caller to add. A frozen one is taken to be right.
     """
     biases = [
         p for name, p in critic.named_parameters() if name.endswith("bias") and p.requires_grad
@@ -54,13 +55,15 @@ def shift_values(critic: nn.Module, values: Callable[[], Tensor], amount: float)
     with torch.enable_grad():
         before = values()
         if not (amount and biases and before.requires_grad):
-            return
+            return amount if before.requires_grad else 0.0
         slopes = torch.autograd.grad(before.mean(), biases, materialize_grads=True)
     with torch.no_grad():
         for bias, slope in zip(reversed(biases), reversed(slopes), strict=True):
             old = bias.clone()
             bias.add_(amount * slope / slope.square().sum())
             if ((values() - before - amount).abs() <= _TOLERANCE * abs(amount)).all():
+                amount = 0.0
                 break
             bias.copy_(old)
     ranks.copy_from_first(biases)  # each has tried rows of its own
+    return ranks.gathered(amount)[0]

@@ -14,16 +14,20 @@ from typing import Any
 import filelock
 
 import tdmarl
-from tdmarl.config import Config, dump_config, read_config
+from tdmarl import _ranks as ranks
+from tdmarl.config import Config, dump_config, read_config, references, renamed
 from tdmarl.errors import UsageError
 from tdmarl.runs._checkpoints import Checkpoints
+from tdmarl.runs._known_code import code_of, remember
+from tdmarl.runs._plugins import PluginCopies, say_copy_is_used
 from tdmarl.runs._segments import Segments
 
-FORMAT_VERSION = 2  # it adds options and entries to format 1; `read_config` fills those in
+FORMAT_VERSION = 3  # each adds options and entries to the one before; `read_config` fills those in
 
 
 def _stamp_text() -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, "tdmarl": tdmarl.__version__})
+    stamp = {"format_version": FORMAT_VERSION, "tdmarl": tdmarl.__version__}
+    return json.dumps(stamp | ({"launch": name} if (name := ranks.launch()) else {}))
 
 
 def was_paused(metrics: dict[str, Any]) -> bool:
@@ -60,6 +64,7 @@ class RunFolder:
         self.best = Checkpoints(self.path / "best", keep=2)
         self.pool = Checkpoints(self.path / "pool", keep=10**6)  # of past selves
         self.replay = Segments(self.path / "replay")
+        self.plugins = PluginCopies(self.path / "plugins")
         self.chosen: Path | None = None
         self._stamp = self.path / "run.json"
 
@@ -183,14 +188,37 @@ class RunFolder:
             ) from error
 
     def write_config(self, config: Config) -> None:
-        """The run is in the present format from then on."""
+        """The run is in the present format from then on, with copies of its plug-in files."""
+        remember(code_of(config))
+        config = self.with_originals(config)
+        self.plugins.keep(name for _, name in references(config))
         for file, text in {self.config: dump_config(config), self._stamp: _stamp_text()}.items():
             draft = file.with_name(f".{file.name}")
             draft.write_text(text, encoding="utf-8")
             draft.replace(file)
 
+    def with_copies(self, config: Config, *, quiet: bool = False) -> Config:
+        """The config to run: it names the run's own copy of any plug-in that has changed since."""
+
+        def to_run(name: str) -> str:
+            if (new := self.plugins.name_to_run(name)) != name and not quiet:
+                say_copy_is_used(name.rpartition(":")[0], new.rpartition(":")[0])
+            return new
+
+        return renamed(config, to_run) if self.plugins.path.exists() else config
+
+    def with_originals(self, config: Config) -> Config:
+        """The config to store."""
+        return renamed(config, self.plugins.original_name) if self.plugins.path.exists() else config
+
+    def is_of_this_launch(self) -> bool:
+        """Whether the present job of torchrun has begun it, in an earlier attempt."""
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            return json.loads(self._stamp.read_bytes())["launch"] == ranks.launch()
+        return False
+
     @_accessing()
-    def read_config(self) -> Config:
+    def format_version(self) -> int:
         try:
             version = int(json.loads(self._stamp.read_bytes())["format_version"])
         except (FileNotFoundError, NotADirectoryError) as error:
@@ -205,6 +233,12 @@ class RunFolder:
                 f"{str(self.path)!r} has format version {version}, and this tdmarl reads up to "
                 f"{FORMAT_VERSION}; upgrade tdmarl"
             )
+        return version
+
+    @_accessing()
+    def read_config(self) -> Config:
+        """As it is stored. This runs no code."""
+        version = self.format_version()
         try:
             return read_config(self.config, version)
         except UsageError as error:

@@ -1,19 +1,23 @@
 """From a run folder back to its env and its policy."""
 
 import dataclasses
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from torchrl.envs import EnvBase
 
-from tdmarl._utils import own_randomness
+from tdmarl._utils import closed_on_error, env_state, own_randomness, transforms_of, tree_map_only
 from tdmarl.comm_models import SuperAgent
-from tdmarl.config import build_eval_env, build_policy
-from tdmarl.envs import checked_device, transforms_of
+from tdmarl.config import Config, build_eval_env, build_policy, isolated
+from tdmarl.envs import checked_device
 from tdmarl.runs._folder import RunFolder
-from tdmarl.runs._sources import with_players
+from tdmarl.runs._sources import restore_transforms_of_players, with_players
+from tdmarl.runs._trust import TO_LOAD, check_trust, trusting
 from tdmarl.runs._weights import load_policy
+from tdmarl.transforms import Lens, freeze_statistics, keep_raw, keeps_the_view, serve_raw
 
 
 def load_run(
@@ -24,10 +28,12 @@ def load_run(
     device: str = "cpu",
     env_kwargs: Mapping[str, Any] | None = None,
     players: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
 ) -> tuple[EnvBase, SuperAgent]:
     """A new copy of a run's env, as it is for evaluation, and the policy of its latest checkpoint.
 
-    This runs the code that the run's config names: its env, and its plug-ins.
+    The statistics of the env's transforms are frozen, and the policy is in evaluation mode. The
+    policy has a copy of those transforms, so it acts the same in an env that lacks them.
 
     Args:
         path: the run folder; or its `best` folder, or one of its checkpoints.
@@ -36,6 +42,7 @@ def load_run(
         device: where to put both, wherever the run was trained.
         env_kwargs: env options to change.
         players: by group or agent, who plays it instead: `"random"`, a run, or a script.
+        trust_code: run the code that someone else's run names, now and from now on.
 
     Examples:
         >>> import tempfile
@@ -47,17 +54,36 @@ def load_run(
         5.0
     """
     run = RunFolder.holding(path)
-    config, saved = run.read_config(), run.read("policy")["policy"]
+    with trusting(trust_code):
+        check_trust(run, TO_LOAD)
+    config, saved = run.with_copies(run.read_config()), run.read("policy")["policy"]
+    config = isolated(config) if run.format_version() < 3 else config
     num_envs = num_envs or config.num_envs
     config = dataclasses.replace(config, device=device, num_envs=num_envs)
     checked_device(device)  # which starts a GPU's generator, so that it is put back too
-    with own_randomness(seed):
+    with own_randomness(seed), trusting(trust_code):
         env = build_eval_env(config, seed, num_envs, env_kwargs)
-        policy = build_policy(env, config)
-        load_policy(saved, env, policy)
-        policy = with_players(env, config, policy, players) if players else policy
-    fix_curricula(env, config.frames)
-    return env, policy
+        with closed_on_error(env):
+            policy = build_policy(env, config)
+            load_policy(saved, env, policy)
+            restore_transforms_of_players(config, env, policy)
+            fix_curricula(env, config.frames)
+            _give_transforms(policy, env, config)
+            policy = with_players(env, config, policy, players) if players else policy
+    return env, policy.eval()
+
+
+def _give_transforms(policy: SuperAgent, env: EnvBase, config: Config) -> None:
+    """Freeze the env's transforms, and give each actor a copy for other envs and raw rows."""
+    freeze_statistics(transforms := transforms_of(env))
+    state = tree_map_only(Tensor, Tensor.tolist, env_state(env))
+    tag = hashlib.sha256(repr((config.env, config.transforms, state)).encode()).hexdigest()[:12]
+    for group, actor in policy.actors.items():
+        if actor.lens is None:
+            actor.lens = Lens(env, group, transforms, group, env.group_map, tag, is_guest=False)
+    serve_raw(env, policy)
+    if not all(map(keeps_the_view, transforms)):
+        keep_raw(env, tag)
 
 
 def fix_curricula(env: EnvBase, env_steps: int) -> None:

@@ -3,23 +3,35 @@
 import dataclasses
 import re
 import sys
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torchrl.envs import EnvBase
 
+from tdmarl._utils import apply_changes, is_plugin, states_by_transform
 from tdmarl.algorithms import Algorithm
 from tdmarl.comm_models import Actor, SuperAgent
-from tdmarl.config import DECLARED, Config, GroupConfig, build_policy, heard_by, is_run
+from tdmarl.config import (
+    AMOUNTS,
+    DECLARED,
+    Config,
+    GroupConfig,
+    build_policy,
+    guest_lens,
+    heard_by,
+    is_run,
+    source_transforms,
+)
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.league import Lineup, agents_named
 from tdmarl.runs._folder import RunFolder
-from tdmarl.runs._weights import load_actor, load_statistics, misfit, saved_substitutes
+from tdmarl.runs._trust import OF_A_PLAYER, check_trust
+from tdmarl.runs._weights import kinds_of, load_actor, load_statistics, misfit, saved_substitutes
+from tdmarl.transforms import serve_raw
 
 _OF_THE_MODEL = (
     *("algo", "algo_kwargs", "encoder", "encoder_kwargs", "comm", "comm_kwargs"),
-    *("message_size", "message_loss", "rounds", "comm_delay"),
+    *("message_size", "message_loss", "rounds", "comm_delay", "defaults_version"),
     *(name for name, by_algo in DECLARED.items() if any(x.fixed for x in by_algo.values())),
 )
 
@@ -30,6 +42,9 @@ class _Source:
     def __init__(self, path: str, options: GroupConfig, group: str, env: EnvBase) -> None:
         self.path, self.run, self._groups = path, RunFolder.holding(path), env.group_map
         self.config, self.state = self.run.read_config(), self.run.read("policy")["policy"]
+        if options.policy:  # a run that only gives its weights has none of its code run
+            check_trust(self.run, OF_A_PLAYER)
+            self.config = self.run.with_copies(self.config)
         actors = list(self.state["actors"])
         only = actors[0] if len(actors) == 1 else None
         if (name := options.saved_group or self._held(group) or only) is None:
@@ -61,13 +76,49 @@ class _Source:
         as_one = [g for name in self.options.hears_as_one for g in names if names[g] == name]
         return {"hears": list(names), "hears_as_one": as_one or split}
 
+    def width_of(self, group: str) -> int:
+        """Of the features that the saved policy's links took from a group of this env."""
+        return self.config.for_group(self._saved_name(group), settle=False).hidden[-1]
+
+    def saved_as(self, config: Config, env: EnvBase) -> dict[str, Any]:
+        """The value of that option. A policy that was a guest in its run stays what it was."""
+        if self.options.saved_as is not None:
+            return self.options.saved_as
+        ours = kinds_of(source_transforms(env))
+        theirs = self.state.get("source_transforms", ours if self.config.env == config.env else [])
+        if theirs not in ([], ours):
+            raise UsageError(
+                f"the env of {self.path} came with the transforms {theirs}, and this one has "
+                f"{ours}; build this env with the same ones"
+            )
+        return {
+            "group": self.name,
+            "groups": self.state.get("groups", {g: list(x) for g, x in env.group_map.items()}),
+            "env_groups": self.config.groups,
+            "source_transforms": bool(theirs),
+            "transforms": self.config.transforms,
+            "reading": dict(vars(self.config.reading)),
+        }
+
+    def statistics(self) -> dict[str, Any]:
+        if self.options.saved_as is not None:
+            return self.state["lenses"][self.name]
+        changes = self.state.get("changed_transforms", [])
+        return {"states": states_by_transform(self.state["env"]), "changes": changes}
+
     def weights_for(self, actor: Actor) -> dict[str, Any]:
-        """Each link gets the weights of the saved one from its senders' group."""
-        saved = self.state["actors"][self.name]
+        return self._by_link(self.state["actors"][self.name], actor)
+
+    def changes_for(self, actor: Actor) -> dict[str, Any]:
+        return self._by_link(self.state.get("changed_actors", {}).get(self.name, {}), actor)
+
+    def _by_link(self, saved: dict[str, Any], actor: Actor) -> dict[str, Any]:
+        """Each link gets the entries of the saved one from its senders' group."""
         wanted = [(self._saved_name(link.sender), max(link.round, 0)) for link in actor.links]
-        if not wanted or not set(wanted) <= set(self._links):
+        if not (wanted or actor.lens) or not set(wanted) <= set(self._links):
             return saved
-        weights = {name: x for name, x in saved.items() if not name.startswith("links.")}
+        unused = ("links.",) if wanted else ("links.", "mixers.")
+        weights = {name: x for name, x in saved.items() if not name.startswith(unused)}
         for number, link in enumerate(wanted):
             for name, x in saved.items():
                 if match := re.match(rf"links\.{self._links.index(link)}\.(.*)", name):  # type: ignore[arg-type]
@@ -102,12 +153,25 @@ def with_saved_options(config: Config, env: EnvBase, only: Collection[str] | Non
 
     Groups that were one in their saved run are heard as one.
     """
-    per_group = dict(config.per_group)
-    for name, source in _sources(config, env, only).items():
+    per_group, sources = dict(config.per_group), _sources(config, env, only)
+
+    def fits(source: _Source, name: str, group: str) -> bool:
+        """Whether the substitute for a single agent can hear a group."""
+        members = [sources[x].path for x in env.group_map[group] if x in sources]
+        host = sources[group].options if group in sources else config.for_group(group)
+        is_own = name in env.group_map or source.path in members
+        return is_own or source.width_of(group) == host.hidden[-1]
+
+    for name, source in sources.items():
         options, hearing, more = config.for_group(name), source.hearing(), {}
         if options.policy:
-            more = {n: getattr(source.options, n) for n in _OF_THE_MODEL} | {"epochs": None}
-            more["hears"] = hearing["hears"] if options.hears is None else options.hears
+            # Any option of a user's algorithm may shape its actor.
+            names = DECLARED.keys() - AMOUNTS if is_plugin(source.options.algo) else ()
+            more = {n: getattr(source.options, n) for n in (*_OF_THE_MODEL, *sorted(names))}
+            more["epochs"] = None
+            heard = [group for group in hearing["hears"] if fits(source, name, group)]
+            more["hears"] = heard if options.hears is None else options.hears
+            more["saved_as"] = source.saved_as(config, env)
         if hearing["hears_as_one"] and not options.hears_as_one:
             more["hears_as_one"] = hearing["hears_as_one"]
         per_group |= {name: per_group.get(name, {}) | more} if more else {}
@@ -135,14 +199,22 @@ def load_sources(
             )
         else:
             actor.load_state_dict(weights)
+            apply_changes(actor, source.changes_for(actor))
             actor.stop_exploring()
-            if source.config.transforms and source.state["env"]:
-                warnings.warn(
-                    f"{source.path} plays with this env's transforms, not with its own statistics; "
-                    "train opponents with normalize_observation instead",
-                    stacklevel=1,
-                )
+            if actor.lens is not None:
+                actor.lens.load_statistics(source.statistics())
     return rest
+
+
+def restore_transforms_of_players(config: Config, env: EnvBase, policy: SuperAgent) -> None:
+    """Earlier formats didn't copy a player's transforms, so they are read from its own run."""
+    for name, actor in (saved_substitutes(policy) | policy.actors).items():
+        options = config.for_group(name)
+        path = str(options.policy)
+        if is_run(options.policy) and actor.lens is None and RunFolder.holding(path).checkpoint():
+            source = _Source(path, options, actor.group, env)
+            actor.lens = guest_lens(env, actor.group, source.saved_as(config, env))
+            actor.lens.load_statistics(source.statistics())
 
 
 def start_critics(saved: Mapping[str, Any], algorithms: Iterable[Algorithm]) -> None:
@@ -176,7 +248,8 @@ def with_players(
     kept = {name: own for name, own in config.per_group.items() if name in env.group_map}
     config = dataclasses.replace(config, per_group=kept | given).settled()
     config = with_saved_options(config, env, given)
-    load_sources(config, env, other := build_policy(env, config), given)
+    load_sources(config, env, other := build_policy(env, config).eval(), given)
+    serve_raw(env, other)
     named = set(agents_named(env.group_map, given))
     own: Any = getattr(policy, "substitutes", ()) if opponents is None else ()
     substitutes = [each for each in own if not named.issuperset(each.agents)]

@@ -1,15 +1,17 @@
 """A policy's weights as a checkpoint holds them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, Transform
 
-from tdmarl._utils import env_state, load_env_state
+from tdmarl._utils import apply_changes, changes_of, env_state, load_env_state, transforms_of
 from tdmarl.comm_models import Actor, SuperAgent
+from tdmarl.config import source_transforms
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.tasks import Task
+from tdmarl.transforms import apply_in_view, changes_in_view, keeps_the_view
 
 
 def saved_substitutes(policy: SuperAgent) -> dict[str, Actor]:
@@ -19,13 +21,24 @@ def saved_substitutes(policy: SuperAgent) -> dict[str, Actor]:
 
 
 def policy_state(env: EnvBase, policy: SuperAgent) -> dict[str, Any]:
-    """The weights, who they are for, and the statistics of the env's transforms."""
+    """The weights, who they are for, and the statistics of the env's and the guests' transforms."""
+    players = saved_substitutes(policy) | policy.actors
     return {
+        "lenses": {name: x.lens.statistics() for name, x in players.items() if x.lens is not None},
+        "masked": [group for group, actor in policy.actors.items() if actor.has_met_masks],
+        "source_transforms": kinds_of(source_transforms(env)),
+        "changed_transforms": changes_in_view(transforms_of(env)),
+        "changed_actors": {name: changes_of(actor) for name, actor in players.items()},
         "actors": {group: actor.state_dict() for group, actor in policy.actors.items()},
         "substitutes": {name: x.state_dict() for name, x in saved_substitutes(policy).items()},
         "groups": {group: list(agents) for group, agents in env.group_map.items()},
         "env": env_state(env),
     }
+
+
+def kinds_of(transforms: Sequence[Transform]) -> list[str]:
+    """The names of those that change what a policy sees or does."""
+    return [type(part).__name__ for part in transforms if not keeps_the_view(part)]
 
 
 def load_statistics(saved: Mapping[str, Any], env: EnvBase) -> None:
@@ -40,8 +53,14 @@ def load_policy(saved: Mapping[str, Any], env: EnvBase, policy: SuperAgent) -> N
     for group, actor in policy.actors.items():
         check_choice("group", group, list(saved["actors"]))
         load_actor(saved["actors"][group], actor)
+        actor.has_met_masks = group in saved.get("masked", ())
     for name, actor in saved_substitutes(policy).items():
         load_actor(saved["substitutes"][name], actor)
+    for name, actor in (saved_substitutes(policy) | policy.actors).items():
+        apply_changes(actor, saved.get("changed_actors", {}).get(name, {}))
+        if actor.lens is not None:
+            actor.lens.load_statistics(saved["lenses"][name])
+    apply_in_view(transforms_of(env), saved.get("changed_transforms", []))
     load_statistics(saved["env"], env)
 
 

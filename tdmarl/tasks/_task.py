@@ -41,7 +41,8 @@ class View(NamedTuple):
         observation: `[B, N, ...]`.
         success: `[B]`: the episode is a success if it ends now. Needs `reports_success`.
         turn: `[B, N]`: the only agents that act, speak and hear. Needs `takes_turns`.
-        info: `[B]` or `[B, N]` numbers, one entry for each of `info_names`.
+        info: `[B]` or `[B, N]` numbers, one entry for each of `info_names`. NaN stands for none.
+        position: `[B, N, position_size]`, for the graph channel. Needs `position_size`.
 
     Examples:
         >>> View(torch.zeros(4, 2, 5), info={"won": torch.ones(4)}).observation.shape
@@ -52,6 +53,7 @@ class View(NamedTuple):
     success: Tensor | None = None
     turn: Tensor | None = None
     info: Mapping[str, Tensor] | None = None
+    position: Tensor | None = None
 
 
 class Task(TeamEnv):
@@ -71,7 +73,8 @@ class Task(TeamEnv):
 
     Attributes:
         team_shape: `(num_envs, slots)`.
-        reports_success, takes_turns, info_names: class attributes, which say what a `View` holds.
+        reports_success, takes_turns, info_names, position_size: class attributes, which say what a
+            `View` holds. If the observation holds the position, set `position_start` instead.
 
     Examples:
         >>> from tdmarl import make_env
@@ -92,6 +95,7 @@ class Task(TeamEnv):
     reports_success = False
     takes_turns = False
     info_names: Sequence[str] = ()
+    position_size = 0
 
     def __init__(
         self,
@@ -113,6 +117,7 @@ class Task(TeamEnv):
             spaces.Discrete(action) if isinstance(action, int) else action,
             info={(name,): () for name in self.info_names},
             flags=_TURN_FLAGS if self.takes_turns else (),
+            position=self.position_size,
         )
         root_flags = (keys.SUCCESS,) if self.reports_success else ()
         super().__init__({group: layout}, num_envs, device, root_flags=root_flags)
@@ -176,6 +181,8 @@ class Task(TeamEnv):
     def load_episode_state(self, state: Any) -> bool:
         self._state, self._row, stream = unpack(state, self.device)
         restore_generator(self.generator, stream)
+        if self.position_size and (key := (self._group, keys.POSITION)) not in self._row:
+            self._row[key] = self.observation_spec[key].zero()  # formats 1 and 2 have none
         return True
 
     def render(self) -> np.ndarray:
@@ -238,7 +245,7 @@ class Task(TeamEnv):
         state = {"living": ~nobody, "steps": no.long(), **self.initial_state()}
         for key, value in state.items():
             self._check("initial_state", repr(key), value, (len(no), *np.shape(value)[1:]))
-        return self._output(state, nobody, no, no)
+        return self._output({key: value.clone() for key, value in state.items()}, nobody, no, no)
 
     def _begin(self, given: dict[str, Any]) -> Entries:
         return {
@@ -256,7 +263,7 @@ class Task(TeamEnv):
     def _play(self, given: dict[str, Any]) -> Entries:
         state = {key: value.clone() for key, value in given["state"].items()}
         before, state["steps"] = given["state"]["living"], state["steps"] + 1
-        reward, *ends = self.transition(state, given["action"])
+        reward, *ends = self.transition(state, given["action"].clone())
         self._check("transition", "rewards", reward, self.team_shape)
         no = self.zeros(len(before), dtype=torch.bool)
         entries = self._output(state, before, no | ends[0], no | ends[1])
@@ -285,6 +292,11 @@ class Task(TeamEnv):
             assert view.turn is not None
             agents[keys.MASK] &= view.turn
             agents |= {key: view.turn.clone() for key in _TURN_FLAGS}
+        if self.position_size:
+            shape = (*self.team_shape, self.position_size)
+            self._check("observe", "positions", view.position, shape)
+            assert view.position is not None
+            agents[keys.POSITION] = blank(view.position.float(), there)
         root: dict[str, Any] = {
             keys.DONE: done,
             keys.TERMINATED: terminated,

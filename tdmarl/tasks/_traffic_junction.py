@@ -17,6 +17,7 @@ class TrafficJunction(Task):
     """Cars cross a grid of `length` cells a side. `docs/tasks.md` has the rules."""
 
     reports_success = True
+    position_size = 2
 
     def __init__(
         self,
@@ -104,7 +105,8 @@ class TrafficJunction(Task):
         parts = [torch.stack(own, -1), self.one_hot(self._cell(state), len(self._roads.places))]
         parts += [self._cars_around(state)] if self.vision else []
         parts += [self.one_hot(state["road"], routes)] if self._choices > 1 else []
-        return View(torch.cat(parts, -1), ~state["crashed"])
+        position = self._places[self._cell(state).clamp(min=0)]
+        return View(torch.cat(parts, -1), ~state["crashed"], position=position)
 
     def draw(self, state: dict[str, Any]) -> Canvas:
         canvas, (places, routes, _) = Canvas(self.length, self.length), self._roads

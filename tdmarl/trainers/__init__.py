@@ -14,6 +14,7 @@ from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence
 from tdmarl.trainers._seeds import create_seeds, train_seeds
 from tdmarl.trainers._stepper import PPOStepper, ReplayStepper, Stepper
 from tdmarl.trainers._sweep import sweep
+from tdmarl.trainers._train import is_restarted as is_restarted
 from tdmarl.trainers._train import resume, train
 
 __all__ = [

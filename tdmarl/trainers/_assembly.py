@@ -157,6 +157,27 @@ def add_hooks(trainer: Trainer, config: Config) -> Callable[[], dict[str, float]
     return logged
 
 
+def keep_changes_through_setup(
+    trainer: Trainer, collector: Collector | WorkerCollector, stepper: Stepper
+) -> None:
+    """A resumed run's hooks are set up again. That must not put a curriculum back to its start."""
+    changes = collector.changes()
+    options = [
+        (algorithm, {name: getattr(algorithm, name) for name in algorithm.options()})
+        for algorithm in stepper.algorithms.values()
+    ]
+
+    def put_back() -> None:
+        collector.apply_changes(changes)
+        for algorithm, values in options:
+            for name, value in values.items():
+                if getattr(algorithm, name) != value:
+                    setattr(algorithm, name, value)
+
+    if trainer._setup_ops:
+        trainer.register_op("setup", put_back)
+
+
 def signal_watch(stack: contextlib.ExitStack) -> Callable[[], str | None]:
     """Until `stack` closes, the result names any signal that has asked for a stop."""
     if threading.current_thread() is not threading.main_thread():

@@ -5,11 +5,21 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import torch
+from tensordict import TensorDictBase
 from torchrl.checkpoint import GlobalRNGState
 from torchrl.trainers import Trainer
 
 from tdmarl import _ranks as ranks
-from tdmarl._utils import copied, derived_seed, pack, seed_everything
+from tdmarl._utils import (
+    attribute_of,
+    copied,
+    derived_seed,
+    forbids_some,
+    on_cpu,
+    pack,
+    seed_everything,
+)
 from tdmarl.comm_models import SuperAgent
 from tdmarl.config import Config, dump_config
 from tdmarl.errors import UsageError
@@ -40,8 +50,9 @@ class CheckpointHook:
     ) -> None:
         self._run, self._config, self._trainer = run, config, trainer
         self._stepper, self._policy, self._metrics = stepper, policy, metrics
-        self._saved_at, self._config_text = -math.inf, dump_config(config)
+        self._saved_at, self._config_text = -math.inf, dump_config(run.with_originals(config))
         self._best = BestScore(config)
+        self._gives_masks = attribute_of(trainer.collector.env, "gives_masks", True)
         self.after_saving: list[Callable[[RunFolder], None]] = []
         self._unsaved: tuple[int, dict[str, Any]] | None = None
         self._segments: dict[str, int] = {}  # the replay's files, and the row after each one's last
@@ -56,9 +67,11 @@ class CheckpointHook:
     def _hooks(self) -> dict[str, Any]:
         return {"collector": self._trainer.collector, **self._trainer._modules}
 
-    def after_iteration(self, batch: object) -> None:
+    def after_iteration(self, batch: TensorDictBase) -> None:
         latest = self._metrics.latest
-        for group in self._policy.actors:
+        for group, actor in self._policy.actors.items():
+            if not (actor.has_met_masks or self._gives_masks):  # an export must then take them
+                actor.has_met_masks = any(ranks.gathered(forbids_some(batch.get(group))))
             if latest.get(f"{group}/grad_norm", 0) is None:
                 raise UsageError(
                     f"the gradients of group {group!r} stopped being finite by env step "
@@ -89,6 +102,8 @@ class CheckpointHook:
         """Its state, and its new files of the replay."""
         hooks = {name: hook.state_dict() for name, hook in self._hooks().items()}
         own: dict[str, Any] = {"hooks": hooks, "random": GlobalRNGState().state_dict()}
+        if torch.device(self._config.device).type == "cuda":
+            own["own_gpu"] = torch.cuda.get_rng_state(self._config.device)
         files = {}
         if (replay := self._stepper.replay) is not None and len(replay):
             since = max(self._segments.values(), default=0)
@@ -104,7 +119,7 @@ class CheckpointHook:
                 group: {name: x for name, x in state.items() if name.endswith("_extra_state")}
                 for group, state in losses.items()
             }
-        return own, files
+        return (on_cpu(own) if ranks.rank() else own), files
 
     def save(self, *, beside: bool = False) -> None:
         self.wait()
@@ -120,16 +135,19 @@ class CheckpointHook:
         named = {name for own in states for name in own.get("segments", ())}
         needed, self._named_before = named | self._named_before, named
 
+        best = best and (best[0], pack(best[1]))
+
         def write(parts: Mapping[str, Any]) -> None:
+            """It may touch no GPU, as a capture of a CUDA graph forbids that to every thread."""
             with self._run.writing():
                 if best is not None:
-                    self._run.best.write(best[0], pack(best[1]))
+                    self._run.best.write(*best)
                 self._run.replay.write(files)
                 self._run.checkpoints.write(steps, parts)
                 self._run.replay.keep_only(needed)
 
         if beside:
-            self._writing.append(self._writer.submit(write, copied(parts)))
+            self._writing.append(self._writer.submit(write, on_cpu(parts)))
         else:
             write(parts)
         with self._run.writing():
@@ -156,9 +174,9 @@ class CheckpointHook:
             saved_lr = algorithm.optimizer.param_groups[0].get("initial_lr", algorithm.lr)
             if saved_lr != self._config.for_group(group).lr:
                 raise UsageError(f"lr was edited in {self._run.config}; set it back to {saved_lr}")
-        if "replay" in training:
+        if saved["replay"]:
             device = next(self._stepper.losses.parameters()).device
-            self._stepper.replay.load_state_dict(training["replay"] | saved["rows"], device)
+            self._stepper.replay.load_state_dict(saved["replay"], device)
         self._segments, self._named_before = training.get("segments", {}), saved["named"]
         self._trainer.collected_frames = steps = training["env_steps"]
         self._best.state, self._saved_at = training["best"], self._metrics.latest["seconds"]
@@ -172,3 +190,6 @@ class CheckpointHook:
         now, then = streams.state_dict(), training["random"]
         fits = {key: v for key, v in then.items() if key in now and len(v) == len(now[key])}
         streams.load_state_dict(now | fits)
+        # After a restart, a rank may have another GPU than before.
+        if training.get("own_gpu") is not None and self._config.device.startswith("cuda"):
+            torch.cuda.set_rng_state(training["own_gpu"].clone(), self._config.device)

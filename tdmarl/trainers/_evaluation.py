@@ -10,13 +10,28 @@ from torchrl.trainers import Trainer
 
 from tdmarl import _ranks as ranks
 from tdmarl import keys
-from tdmarl._utils import derived_seed, env_state, own_randomness, reading_of
-from tdmarl.analysis import OUTCOMES, evaluate_both_ways, lineups_against, play_against, prefixed
+from tdmarl._utils import (
+    closed_on_error,
+    derived_seed,
+    env_state,
+    own_randomness,
+    reading_of,
+    transforms_of,
+)
+from tdmarl.analysis import (
+    OUTCOMES,
+    evaluate_both_ways,
+    is_evaluated,
+    lineups_against,
+    play_against,
+    prefixed,
+)
 from tdmarl.comm_models import SuperAgent
 from tdmarl.config import Config, build_eval_env, build_policy
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.runs import fix_curricula, load_policy, load_statistics, policy_state
 from tdmarl.trainers._stepper import is_ending
+from tdmarl.transforms import apply_in_view, changes_in_view
 
 _EPISODES_TO_JUDGE = 100
 _OF_A_MATCH = *OUTCOMES, "score", "games"
@@ -39,7 +54,8 @@ class Evaluation:
         def build() -> None:
             with own_randomness(self._seed):
                 self.env = build_eval_env(config, self._seed, config.eval.episodes)
-            self._seats = lineups_against(self.env, config, policy, config.eval.against)
+            with closed_on_error(self.env):
+                self._seats = lineups_against(self.env, config, policy, config.eval.against)
 
         ranks.by_first(build)
         self._before = trainer.collected_frames
@@ -58,6 +74,7 @@ class Evaluation:
 
     def _play(self) -> dict[str, float]:
         options = self._options
+        apply_in_view(transforms_of(self.env), changes_in_view(transforms_of(self._training_env)))
         load_statistics(env_state(self._training_env), self.env)
         fix_curricula(self.env, self._trainer.total_frames)
         how: dict[str, Any] = {"sample": options.sample, "seed": self._seed, "steps": options.steps}
@@ -85,15 +102,6 @@ def _by_opponent(results: Mapping[str, Mapping[str, float]]) -> dict[str, float]
     return found | ({"score": mean(own["score"] for own in results.values())} if results else {})
 
 
-def best_metric(config: Config) -> str:
-    is_evaluated = config.eval.every is not None
-    if config.best_metric or (is_evaluated and config.eval.against):
-        return config.best_metric or "eval_score"
-    if config.self_play.pool:
-        return "rating"
-    return "eval_" * is_evaluated + "learner_" * config.has_fixed_players + "return"
-
-
 def check_evaluation(config: Config, env: EnvBase, policy: SuperAgent) -> None:
     """Refuse an evaluation env that the policy doesn't fit, and a `best_metric` that won't come."""
     if config.eval.env_kwargs:
@@ -114,15 +122,15 @@ def check_evaluation(config: Config, env: EnvBase, policy: SuperAgent) -> None:
         raise UsageError("eval.against needs an evaluation; set eval.every")
     if config.best_metric in evaluated and config.eval.every is None:
         raise UsageError(f"best_metric {config.best_metric} needs an evaluation; set eval.every")
-    check_choice("best_metric", best_metric(config), [*names, *evaluated])
+    check_choice("best_metric", config.score_metric, [*names, *evaluated])
 
 
 class BestScore:
     """Follows one metric: each evaluation's, or its mean over 100 or more training episodes."""
 
     def __init__(self, config: Config) -> None:
-        self._metric, self._sign = best_metric(config), 1 if config.best_mode == "max" else -1
-        self._is_evaluated = self._metric.rpartition("/")[2].startswith("eval_")
+        self._metric, self._sign = config.score_metric, 1 if config.best_mode == "max" else -1
+        self._is_evaluated = is_evaluated(self._metric)
         self.state: dict[str, Any] = {"score": None, "episodes": 0, "judged": 0, "total": 0.0}
 
     def is_new_best(self, latest: Mapping[str, Any]) -> bool:
@@ -136,7 +144,10 @@ class BestScore:
         if self._is_evaluated:
             return latest.get(self._metric)
         state = self.state
-        state["total"] += (latest[self._metric] or 0) * (latest["episodes"] - state["episodes"])
+        ended = latest["episodes"] - state["episodes"]
+        counted = latest.get(f"{self._metric}_episodes", ended)  # some may lack an info
+        state["total"] += (latest[self._metric] or 0) * counted
+        state["judged"] += ended - counted
         state["episodes"] = latest["episodes"]
         count = state["episodes"] - state["judged"]
         is_last = state["score"] is None and latest.get("stop_reason") == "env_steps"

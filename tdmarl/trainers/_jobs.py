@@ -10,6 +10,7 @@ import torch
 
 from tdmarl._remote import Lost, Process, RayActor, Remote, connected
 from tdmarl.collectors import Workers
+from tdmarl.runs import trusting
 from tdmarl.trainers._assembly import signal_watch
 from tdmarl.trainers._seeds import Job, Result, train_one, train_together
 
@@ -26,9 +27,10 @@ class _Runner:
         def pause() -> str | None:
             return "a stop" if self._pause.exists() else None
 
-        if len(jobs) == 1:
-            return [train_one(jobs[0], pause, to_file=True)]
-        return train_together(jobs, pause, to_files=True)
+        with trusting(True):  # the sweep has checked, and this machine may know none of the code
+            if len(jobs) == 1:
+                return [train_one(jobs[0], pause, to_file=True)]
+            return train_together(jobs, pause, to_files=True)
 
 
 def run_jobs(

@@ -1,22 +1,16 @@
-"""Trainer hooks for runs with rivals."""
+"""The Trainer hook of self-play."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 from torchrl.trainers import Trainer
 
-from tdmarl import keys
 from tdmarl.comm_models import SuperAgent
 from tdmarl.config import Config
 from tdmarl.league import Lineup, OpponentPool
-from tdmarl.masks import env_rewards
 from tdmarl.runs import RunFolder, policy_state
-
-_BATCHES_TO_WATCH, _FEWEST_ROWS, _OPPOSED = 10, 32, -0.5
 
 
 class SelfPlay:
@@ -61,34 +55,8 @@ class SelfPlay:
         return pool | {"every": self._every}  # its default follows frames, which may change
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.pool.load_state_dict(state["weights"])
+        # Earlier formats have no retired member, and no serial numbers.
+        serials = {"serials": torch.arange(len(self.pool.members))}
+        self.pool.load_state_dict(self.pool.state_dict() | serials | state["weights"])
         self.pool.load_standings(state["standings"])
         self._every = state.get("every", self._every)
-
-
-def warn_of_rivals(trainer: Trainer, policy: SuperAgent) -> None:
-    """In the first batches, look for a group that trains its rival's messages."""
-    pairs = {
-        (link.receiver, link.sender)
-        for actor in policy.actors.values()
-        for link in actor.links
-        if link.sender != link.receiver and link.differentiable and not link.by_sender
-        if link.receiver not in policy.fixed_groups and not actor.senders[link.sender].is_frozen
-    }
-    left = iter(range(_BATCHES_TO_WATCH))
-
-    def look(batch: TensorDictBase) -> None:
-        if batch.numel() < _FEWEST_ROWS or next(left, None) is None:
-            return
-        for pair in sorted(pairs):
-            rewards = [env_rewards(batch, batch.get(keys.NEXT), g).sum((-2, -1)) for g in pair]
-            if pair in pairs and torch.stack(rewards).flatten(1).corrcoef()[0, 1] < _OPPOSED:
-                pairs.difference_update({pair, pair[::-1]})
-                warnings.warn(
-                    f"groups {pair[0]!r} and {pair[1]!r} have opposed rewards, but the loss of the "
-                    "first trains the second's messages; set comm_credit to sender, or use detach",
-                    stacklevel=1,
-                )
-
-    if pairs:
-        trainer.register_op("pre_steps_log", look)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from tdmarl._utils import check_fits, readable
 from tdmarl.algorithms import OffPolicyAlgorithm, OnPolicyAlgorithm
 from tdmarl.collectors import Quota, check_shares, quotas
-from tdmarl.config import Config, env_count, replay_capacity, warn_of_ignored, with_late_masks
+from tdmarl.config import Config, env_count, replay_capacity, warn_of_ignored
 from tdmarl.envs import Reading, checked_device
 from tdmarl.errors import UsageError
-from tdmarl.runs import RunFolder, saved_paths
+from tdmarl.runs import RunFolder, saved_paths, trusting
 from tdmarl.trainers._group_plans import GroupPlan, plan_batches, plan_epochs, plan_replay
 from tdmarl.trainers._trial import Trial, has_known_update, run_trial
 
@@ -38,25 +38,27 @@ class Plan:
         return "\n".join([*lines, *(f"assumed: {line}" for line in self.assumed), *self.notes])
 
 
-def plan(config: Config) -> Plan:
+def plan(config: Config, *, trust_code: bool = False) -> Plan:
     """What `train` would do. Plays a few envs for a short time, and refuses what can't work.
 
     Args:
         config: the run. Nothing is written.
+        trust_code: as for `train`.
 
     Examples:
         >>> own = plan(Config(env="vmas/balance", frames=8192)).groups["agents"]
         >>> own.agent_steps_per_batch, own.updates
         (12288, 128)
     """
-    return planned(config)[1]
+    with trusting(trust_code):
+        return planned(config)[1]
 
 
 def planned(config: Config) -> tuple[Config, Plan]:
     """The config as the run stores it, and its plan."""
     given, config = config, _read_as_its_start(config.settled())
     check_shares(config, env_count(config), config.batch)
-    config = (trial := with_late_masks(config, run_trial)[1]).config
+    config = (trial := run_trial(config)).config
     warn_of_ignored(given, trial.groups)
     shares = quotas(config.batch, trial.slots, trial.envs)
     trial.stepper.check_ties(shares)
@@ -79,6 +81,8 @@ def planned(config: Config) -> tuple[Config, Plan]:
         getattr(each, "target_kl", None) is not None for each in trial.stepper.algorithms.values()
     ):
         notes.append("target_kl may skip epochs.")
+    if config.process_per_env and given.process_per_env is None:
+        notes.append("The env's copies share a simulator, so each gets a process of its own.")
     if config.stop != type(config.stop)(window=config.stop.window):
         notes.append("A rule in stop may end the run sooner.")
     for group, algorithm in trial.stepper.algorithms.items():

@@ -7,22 +7,22 @@ from typing import Any
 
 from tdmarl.collectors import WORKER_OPTIONS
 from tdmarl.config import Config, edited_options
+from tdmarl.data import reshared
 from tdmarl.errors import UsageError
 from tdmarl.runs import RunFolder, was_paused
 from tdmarl.trainers._checkpointing import STEPPER
-from tdmarl.trainers._evaluation import best_metric
 
 MAY_CHANGE = (
     *("frames", "stop", "eval", "best_metric", "best_mode", "checkpoint_seconds", "rank_timeout"),
-    *("logger", "progress", "device", "compile", "precision"),
+    *("logger", "progress", "device", "compile", "precision", "process_per_env"),
     *WORKER_OPTIONS,
 )
 
 
 def changed_config(run: RunFolder, changes: Mapping[str, Any]) -> Config:
     """Refuses what can't change as a run resumes."""
-    before = run.read_config()
-    config, began_with = before.changed(changes).settled(), before.settled()
+    before = run.with_copies(run.read_config())
+    config, began_with = run.with_copies(before.changed(changes)).settled(), before.settled()
     for name, value in vars(config).items():
         if name not in MAY_CHANGE and value != getattr(began_with, name):
             raise UsageError(
@@ -40,7 +40,7 @@ def to_resume(
         raise UsageError(
             "a best or past policy is only weights; start a new run from it, with init_from"
         )
-    config, began_with = changed_config(run, changes), run.read_config().settled()
+    config, began_with = changed_config(run, changes), changed_config(run, {})
     stack.enter_context(run.locked())
     if (saved := run.read_to_resume()) is None:
         return config, None, None
@@ -51,7 +51,7 @@ def to_resume(
     if latest["env_steps"] >= config.frames or (by_rule and config.stop == began_with.stop):
         return config, saved, latest
     now, then = (
-        (best_metric(x), x.best_mode, x.eval.env_kwargs, x.eval.against)
+        (x.score_metric, x.best_mode, x.eval.env_kwargs, x.eval.against)
         for x in (config, began_with)
     )
     if now != then:  # the old score says nothing now
@@ -62,7 +62,7 @@ def to_resume(
 
 def _as_checkpointed(config: Config, text: str, run: RunFolder) -> Config:
     """The stop rules and the evaluation from before any edit. Refuses edits that can't apply."""
-    edited = edited_options(text, config)
+    edited = edited_options(text, run.with_originals(config))
     for name, value in edited.items():
         if name.partition(".")[0] not in (*MAY_CHANGE, "init_from"):
             raise UsageError(
@@ -79,11 +79,19 @@ def _as_checkpointed(config: Config, text: str, run: RunFolder) -> Config:
 def for_ranks(run: RunFolder, saved: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     """A checkpoint as each of `count` ranks loads it.
 
-    If it had another number, each takes the replay of one of those, and starts new episodes.
+    If it had another number, they share all its replays' rows anew, and start new episodes.
     """
     first = dict(saved["training"])
     states = [first, *first.pop("other_ranks", ())]
     named, found = {name for own in states for name in own.get("segments", ())}, []
+    replays: list[dict[str, Any]] = [
+        own["replay"] | {"segments": list(map(run.replay.read, own["segments"]))}
+        if "replay" in own
+        else {}
+        for own in states
+    ]
+    if count != len(states):
+        replays = reshared(list(filter(None, replays)), count) if any(replays) else [{}] * count
     for number in range(count):
         own = first | states[number % len(states)]
         own["hooks"] = hooks = dict(own["hooks"])
@@ -91,7 +99,8 @@ def for_ranks(run: RunFolder, saved: Mapping[str, Any], count: int) -> list[dict
         if count != len(states):
             hooks["collector"] = hooks["collector"] | {"under_way": None, "workers": {}}
             stepper["kept"], own["random"] = [[] for _ in stepper["kept"]], {}
+            own["segments"], own["own_gpu"] = {}, None
         losses = {g: {**x, **own.get("losses", {}).get(g, {})} for g, x in saved["losses"].items()}
-        rows = {"segments": list(map(run.replay.read, own.get("segments", ())))}
-        found.append({**saved, "training": own, "losses": losses, "rows": rows, "named": named})
+        more = {"training": own, "losses": losses, "replay": replays[number], "named": named}
+        found.append({**saved, **more})
     return found

@@ -165,7 +165,8 @@ class _ReturnRule(_StopRule):
         raise NotImplementedError
 
     def _reason(self, batch: TensorDictBase) -> str | None:
-        for returns in ranks.gathered(self._tracker(batch)["return"].tolist()):
+        episodes = self._tracker(batch)
+        for returns in ranks.gathered(episodes.get("learner_return", episodes["return"]).tolist()):
             self._returns.extend(returns)
         full = len(self._returns) == self._returns.maxlen
         return self._judge(list(self._returns)) if full else None
@@ -182,7 +183,7 @@ class StopAtReturn(_ReturnRule):
     """Stops once the mean return of the last `window` episodes is at least `target`.
 
     Args:
-        target: a return, summed over agents.
+        target: a return, summed over agents; with opponents, over the agents that learn.
         window: in episodes.
 
     Examples:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,15 @@ from typing import Any
 from tqdm import tqdm
 
 from tdmarl._compile import Lockstep, check_compiler
+from tdmarl._utils import check_fits
 from tdmarl.config import Config
 from tdmarl.envs import checked_device
 from tdmarl.errors import UsageError
-from tdmarl.runs import RunFolder
+from tdmarl.runs import TO_TRAIN, RunFolder, check_trust, saved_paths, trusting
 from tdmarl.trainers._assembly import signal_watch
+from tdmarl.trainers._plan import Plan, planned
 from tdmarl.trainers._resuming import changed_config
-from tdmarl.trainers._train import checked_config, go_on
+from tdmarl.trainers._train import checked_plan, go_on
 
 Job = tuple[Path, Mapping[str, Any]]  # a run folder, and the options that change as it resumes
 Result = dict[str, Any] | str  # the last metrics, or in one line what went wrong
@@ -60,19 +63,29 @@ def create_seeds(
     if vectorize and (obstacle := vectorize_obstacle(config)):
         raise UsageError(obstacle)
     (folder := RunFolder(out)).check_free()
-    config = checked_config(config)
+    config, summary = checked_plan(config)
+    if vectorize:
+        _check_room(config, summary, len(seeds))
     configs = [dataclasses.replace(config, seed=seed) for seed in seeds]
     folder.create_seeds(configs, vectorize=vectorize)
 
 
-def train_seeds(path: str | Path, **changes: Any) -> dict[Path, Result]:
+def _check_room(config: Config, summary: Plan, count: int) -> None:
+    way_out = "give fewer seeds, or set vectorize to false to train them one by one"
+    what = f"a program of {count:,} seeds"
+    check_fits(count * summary.memory_bytes, checked_device(config.device), what, way_out)
+
+
+def train_seeds(
+    path: str | Path, *, trust_code: bool = False, **changes: Any
+) -> dict[Path, Result]:
     """Train the runs of a folder from `create_seeds` as one program, each from where it is.
 
     A run that fails is stopped, and the others go on. `docs/experiments.md` says what is shared.
 
     Args:
         path: the folder of the seeds.
-        **changes: as for `resume`.
+        trust_code, **changes: as for `resume`.
 
     Returns:
         By run folder, its last metrics; or if it failed, the cause as text.
@@ -86,9 +99,15 @@ def train_seeds(path: str | Path, **changes: Any) -> dict[Path, Result]:
         {'seed_0': 64, 'seed_1': 64}
     """
     jobs = [(run.path, changes) for run in RunFolder(path).seeds()]
-    for run, _ in jobs:
-        changed_config(RunFolder(run), changes)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(trusting(trust_code))
+        for run in RunFolder(path).seeds():
+            check_trust(run, TO_TRAIN)
+            config = changed_config(run, changes)
+        # Seeds that were made to train one by one haven't been checked together.
+        if not (RunFolder(path).vectorized.exists() or saved_paths(config)):
+            with warnings.catch_warnings(action="ignore"):
+                _check_room(*planned(config), len(jobs))
         results = train_together(jobs, signal_watch(stack))
     return {path: result for (path, _), result in zip(jobs, results, strict=True)}
 

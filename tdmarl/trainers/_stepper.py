@@ -21,6 +21,7 @@ from tdmarl.algorithms import (
     tie,
 )
 from tdmarl.collectors import Quota, check_finite
+from tdmarl.comm_models import watch_rivals
 from tdmarl.data import Replay, join
 from tdmarl.errors import UsageError, check_range
 
@@ -116,6 +117,7 @@ class Stepper(OptimizationStepper, StepHooks):
         trainer, self._returned = self._trainer, {}
         (added,) = ranks.totals([int(trainer.collected_frames) - self._steps_before])
         trainer.collected_frames = self._steps_before + added
+        watch_rivals((each.actor for each in self.algorithms.values()), batch)
         for algorithm in self.algorithms.values():
             algorithm.clear_metrics()
             algorithm.set_progress(self._steps_before / trainer.total_frames)
@@ -186,6 +188,7 @@ class Stepper(OptimizationStepper, StepHooks):
         """The optimisers, counters and data. The weights are those of `losses`."""
         return {
             "learners": {group: each.state_dict() for group, each in self.algorithms.items()},
+            "rivals": [(link.are_rivals, link.rivalry.sums) for link in self._links()],
             "room": [tied.gradients.rows.size for tied in self.tied],
             "steps": [tied.gradients.steps.size for tied in self._kept],
             "kept": pack(list(self._kept.values())),
@@ -196,7 +199,12 @@ class Stepper(OptimizationStepper, StepHooks):
             ),
         }
 
+    def _links(self) -> list[Any]:
+        return [x for each in self.algorithms.values() for x in getattr(each.actor, "links", ())]
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for link, state in zip(self._links(), state_dict.get("rivals", ()), strict=False):
+            link.are_rivals, link.rivalry.sums = state
         device = next(self.losses.parameters()).device
         for group, algorithm in self.algorithms.items():
             algorithm.load_state_dict(state_dict["learners"][group])

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import torch
 from tqdm import tqdm
 
-from tdmarl._utils import label_of
+from tdmarl._utils import check_fits, free_memory, label_of
 from tdmarl.collectors import Workers
 from tdmarl.config import (
     DECLARED,
@@ -22,13 +22,14 @@ from tdmarl.config import (
     edited_options,
     settings_of,
 )
-from tdmarl.envs import is_vectorised
+from tdmarl.envs import checked_device, is_vectorised
 from tdmarl.errors import UsageError, check_range
-from tdmarl.runs import RunFolder, was_paused
+from tdmarl.runs import TO_TRAIN, RunFolder, check_trust, trusting, was_paused
 from tdmarl.trainers._jobs import run_jobs
+from tdmarl.trainers._plan import Plan
 from tdmarl.trainers._resuming import MAY_CHANGE
 from tdmarl.trainers._seeds import Job, check_seeds, vectorize_obstacle
-from tdmarl.trainers._train import checked_config
+from tdmarl.trainers._train import checked_plan
 
 _LONGEST_NAME = 120
 _MOST_RUNS_IN_A_PROGRAM = 64
@@ -56,6 +57,7 @@ def sweep(
     draws: int | None = None,
     jobs: int | None = None,
     vectorize: bool = True,
+    trust_code: bool = False,
     **options: Any,
 ) -> list[Outcome]:
     """Train each setting with each seed, side by side, in `out/SETTING/seed_N`.
@@ -74,6 +76,7 @@ def sweep(
             are processes, or with the option `backend="ray"`, Ray's actors.
         vectorize: on VMAS and tasks, runs that differ only in their seed and in their algorithm's
             real numbers share a program.
+        trust_code: as for `train`.
         **options: keywords of `Config` that the settings share.
 
     Examples:
@@ -91,20 +94,23 @@ def sweep(
     if not folder.sweep.exists():
         folder.check_free()
     settings = {_folder_name(x): x for x in settings_of(grid, draws, options.get("seed", 0))}
-    configs = _planned(settings, options, seeds)
-    runs = {
-        folder.path / name / f"seed_{config.seed}": config
-        for name in settings
-        for config in configs[name]
-    }
-    work = [(_job(RunFolder(path), config), config) for path, config in runs.items()]
+    with trusting(trust_code):
+        plans = _planned(settings, options)
+        runs = {
+            folder.path / name / f"seed_{seed}": dataclasses.replace(config, seed=seed)
+            for name, (config, _) in plans.items()
+            for seed in seeds
+        }
+        work = [(_job(RunFolder(path), config), config) for path, config in runs.items()]
+    fitting = min(_fitting(*pair, min(jobs or 1, len(runs)), where) for pair in plans.values())
     folder.create_sweep()
     with folder.locked():
         for path, config in runs.items():
             if not RunFolder(path).is_run():
                 RunFolder(path).create(config)
-        at_once = jobs or min(map(_room_for, runs.values()))
-        programs = _programs(work, at_once) if vectorize else [[job] for job, _ in work]
+        at_once = jobs or min(fitting, *map(_room_for, runs.values()))
+        most = min(_MOST_RUNS_IN_A_PROGRAM, max(1, fitting // at_once))
+        programs = _programs(work, at_once, most) if vectorize else [[job] for job, _ in work]
         results = _trained(programs, at_once, where, folder, options.get("progress", True))
     return [
         Outcome(path, settings[path.parent.name], config.seed, *results.get(path, ({}, None)))
@@ -121,15 +127,23 @@ def _folder_name(setting: Mapping[str, Any]) -> str:
     return f"{name[:_LONGEST_NAME]}~{hashlib.sha256(text.encode()).hexdigest()[:8]}"
 
 
+def _fitting(config: Config, summary: Plan, at_least: int, where: Workers) -> int:
+    """How many such runs fit in memory together. A cluster's memory isn't known."""
+    if where.ray_address is not None:
+        return sys.maxsize
+    device, size = checked_device(config.device), summary.memory_bytes
+    check_fits(at_least * size, device, f"training {at_least} runs at once", "lower jobs")
+    return max(1, free_memory(device) // max(1, size))
+
+
 def _planned(
-    settings: Mapping[str, Any], options: Mapping[str, Any], seeds: Sequence[int]
-) -> dict[str, list[Config]]:
-    """By name, a config for each seed. The quick checks of all settings come first."""
+    settings: Mapping[str, Any], options: Mapping[str, Any]
+) -> dict[str, tuple[Config, Plan]]:
+    """By each setting's name. The quick checks of all settings come first."""
     configs: dict[str, Any] = dict(settings)
     stages = (
         lambda setting: config_with({**options, "progress": False}, setting),
-        checked_config,
-        lambda config: [dataclasses.replace(config, seed=seed) for seed in seeds],
+        checked_plan,
     )
     for stage in stages:
         for name, setting in settings.items():
@@ -145,7 +159,9 @@ def _job(run: RunFolder, config: Config) -> Job:
     if not run.is_run():
         run.check_free()
         return run.path, {}
+    check_trust(run, TO_TRAIN)
     stored = run.read_config()
+    config = _as_of(config, stored)
     config = dataclasses.replace(config, num_envs=config.num_envs or stored.num_envs)
     for name, value in edited_options(dump_config(stored), config).items():
         if name.partition(".")[0] not in MAY_CHANGE:
@@ -155,7 +171,22 @@ def _job(run: RunFolder, config: Config) -> Job:
     return run.path, {name: getattr(config, name) for name in MAY_CHANGE}
 
 
-def _programs(work: Sequence[tuple[Job, Config]], at_once: int) -> list[list[Job]]:
+def _as_of(config: Config, stored: Config) -> Config:
+    """A run of an earlier format keeps its defaults, and its players have no `saved_as`."""
+    if stored.defaults_version == config.defaults_version:
+        return config
+    per_group = {
+        name: {key: x for key, x in own.items() if key in (stored.per_group.get(name) or own)}
+        for name, own in config.per_group.items()
+    }
+    return dataclasses.replace(
+        config, defaults_version=stored.defaults_version, per_group=per_group
+    )
+
+
+def _programs(
+    work: Sequence[tuple[Job, Config]], at_once: int, most: int = _MOST_RUNS_IN_A_PROGRAM
+) -> list[list[Job]]:
     """Runs that can share kernels, in as few programs as keep `at_once` workers busy."""
     alike: dict[object, list[Job]] = {}
     for job, config in work:
@@ -163,7 +194,7 @@ def _programs(work: Sequence[tuple[Job, Config]], at_once: int) -> list[list[Job
         alike.setdefault(_structure(config) if shares else job[0], []).append(job)
     programs = []
     for jobs in alike.values():
-        count = max(-(-at_once // len(alike)), -(-len(jobs) // _MOST_RUNS_IN_A_PROGRAM))
+        count = max(-(-at_once // len(alike)), -(-len(jobs) // most))
         programs += [jobs[first::count] for first in range(min(count, len(jobs)))]
     return programs
 

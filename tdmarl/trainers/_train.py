@@ -22,15 +22,19 @@ from tdmarl.algorithms import OffPolicyAlgorithm
 from tdmarl.analysis import decline
 from tdmarl.collectors import WorkerCollector
 from tdmarl.comm_models import SuperAgent
-from tdmarl.config import Config, build_env, build_policy, dump_config
+from tdmarl.config import Config, build_env, build_policy, dump_config, isolated
 from tdmarl.envs import checked_device
 from tdmarl.errors import UsageError
 from tdmarl.runs import (
+    TO_TRAIN,
     RunFolder,
+    check_trust,
     load_policy,
     load_sources,
     policy_state,
+    restore_transforms_of_players,
     start_critics,
+    trusting,
     was_paused,
 )
 from tdmarl.trainers._assembly import (
@@ -39,6 +43,7 @@ from tdmarl.trainers._assembly import (
     build_collector,
     build_stepper,
     build_trainer,
+    keep_changes_through_setup,
     pause_when,
     signal_watch,
     stop_together,
@@ -47,13 +52,15 @@ from tdmarl.trainers._checkpointing import CheckpointHook
 from tdmarl.trainers._evaluation import Evaluation, check_evaluation
 from tdmarl.trainers._loggers import build_logger
 from tdmarl.trainers._metrics import Metrics
-from tdmarl.trainers._opponents import SelfPlay, warn_of_rivals
-from tdmarl.trainers._plan import planned
+from tdmarl.trainers._opponents import SelfPlay
+from tdmarl.trainers._plan import Plan, planned
 from tdmarl.trainers._resuming import for_ranks, to_resume
 from tdmarl.trainers._stepper import Stepper
 
 
-def train(config: Config, out: str | Path, *, distributed: bool = False) -> dict[str, Any]:
+def train(
+    config: Config, out: str | Path, *, distributed: bool = False, trust_code: bool = False
+) -> dict[str, Any]:
     """Train, and write the run to the new folder `out`. Returns the last iteration's metrics.
 
     SIGINT, SIGTERM or SIGHUP ends the run after the current iteration, with a checkpoint. An env's
@@ -65,6 +72,7 @@ def train(config: Config, out: str | Path, *, distributed: bool = False) -> dict
         out: a folder that is new or empty.
         distributed: all ranks of `torch.distributed`'s process group, or of torchrun, call this
             and train one run. After a restart by torchrun, they resume it.
+        trust_code: run the code that other people's runs name, where those are opponents.
 
     Examples:
         >>> import tempfile
@@ -74,15 +82,27 @@ def train(config: Config, out: str | Path, *, distributed: bool = False) -> dict
         (512, 1024)
     """
     run = RunFolder(out)
-    with ranks.joined() if distributed else contextlib.nullcontext():
-        count, may_exist = ranks.size(), ranks.size() > 1 and ranks.is_restart()
+    with ranks.joined() if distributed else contextlib.nullcontext(), trusting(trust_code):
+        count, may_exist = ranks.size(), is_restarted(run)
         own = ranks.by_first(lambda: _checked_start(config, run, count, may_exist))
         return go_on(run, {}) if own is None else _run(own, run, is_new=True)
 
 
+def is_restarted(run: RunFolder) -> bool:
+    """Whether torchrun has started this job again, and an earlier attempt has made the run."""
+    is_counted = ranks.is_restart()
+    seen = ranks.gathered(run.is_run() and (is_counted or run.is_of_this_launch()))
+    if any(seen) and not seen[0]:
+        raise UsageError(
+            f"after a restart, rank 0 is on a machine that doesn't have {run.path}; put the run "
+            "folder on a file system that all machines share, and resume it"
+        )
+    return seen[0]
+
+
 def _checked_start(config: Config, run: RunFolder, count: int, may_exist: bool) -> Config | None:
     """`None` if an earlier attempt has begun this very run."""
-    if may_exist and run.is_run():
+    if may_exist:
         stored, wanted = run.read_config(), planned(config)[0]
         if dump_config(stored) == dump_config(
             wanted.changed({"num_envs": wanted.num_envs or stored.num_envs})
@@ -90,7 +110,7 @@ def _checked_start(config: Config, run: RunFolder, count: int, may_exist: bool) 
             return None
     run.check_free()
     _check_ranks(config, count)
-    return checked_config(config)
+    return checked_plan(config)[0]
 
 
 def _check_ranks(config: Config, count: int) -> None:
@@ -100,7 +120,9 @@ def _check_ranks(config: Config, count: int) -> None:
             raise UsageError(f"{count} ranks can't share a {name} of {total}; raise it to {least}")
 
 
-def resume(path: str | Path, *, distributed: bool = False, **changes: Any) -> dict[str, Any]:
+def resume(
+    path: str | Path, *, distributed: bool = False, trust_code: bool = False, **changes: Any
+) -> dict[str, Any]:
     """Continue a run from its latest checkpoint. Returns the last iteration's metrics.
 
     On a CPU, with VMAS or a task, the weights end as if the run had never stopped. A run that has
@@ -109,9 +131,10 @@ def resume(path: str | Path, *, distributed: bool = False, **changes: Any) -> di
     Args:
         path: the run folder, or one of its checkpoints.
         distributed: as for `train`. With another number of ranks, episodes start anew.
+        trust_code: run the code that someone else's run names, now and from now on.
         **changes: new values of `frames`, `stop`, `eval`, `best_metric`, `best_mode`,
             `checkpoint_seconds`, `rank_timeout`, `logger`, `progress`, `device`, `compile`,
-            `precision`, or the options of the workers.
+            `precision`, `process_per_env`, or the options of the workers.
 
     Examples:
         >>> import tempfile
@@ -120,8 +143,10 @@ def resume(path: str | Path, *, distributed: bool = False, **changes: Any) -> di
         ...     resume(out, frames=512)["env_steps"]
         512
     """
-    with ranks.joined() if distributed else contextlib.nullcontext():
-        return go_on(ranks.by_first(lambda: RunFolder.holding(path)), changes)
+    with ranks.joined() if distributed else contextlib.nullcontext(), trusting(trust_code):
+        run = ranks.by_first(lambda: RunFolder.holding(path))
+        ranks.by_first(lambda: check_trust(run, TO_TRAIN))
+        return go_on(run, changes)
 
 
 def go_on(
@@ -140,7 +165,7 @@ def go_on(
         config, saved, last = to_resume(run, changes, stack)
         _check_ranks(config, count)
         parts.extend([None] * count if saved is None or last else for_ranks(run, saved, count))
-        return config, last
+        return isolated(config) if last is None and run.format_version() < 3 else config, last
 
     with contextlib.ExitStack() as stack:
         config, last = ranks.by_first(read)
@@ -154,12 +179,12 @@ def go_on(
         return _run(config, run, saved=saved, pause=pause, bar=bar)
 
 
-def checked_config(config: Config) -> Config:
+def checked_plan(config: Config) -> tuple[Config, Plan]:
     _check_tools(config)
     config, summary = planned(config)
     if config.progress:
         print(summary, file=sys.stderr)
-    return config
+    return config, summary
 
 
 def _check_tools(config: Config) -> None:
@@ -203,7 +228,10 @@ def _run(
         stack.callback(collector.shutdown)
         config = dataclasses.replace(config, num_envs=collector.all_envs)
         trainer = build_trainer(config, collector, stepper)
+        if config.hooks:
+            collector.follow_changes()
         logged_by_hooks = add_hooks(trainer, config)
+        trainer.register_op("post_steps_log", lambda batch: collector.note_changes())
         pause_when(trainer, pause or signal_watch(stack))
         stop_together(trainer)
         shows = config.progress and bar is None and is_first
@@ -214,7 +242,6 @@ def _run(
             metrics.sources.append(collector.metrics)
         checkpoints = CheckpointHook(run, config, trainer, stepper, policy, metrics)
         trainer.register_op("post_steps_log", checkpoints.after_iteration)
-        warn_of_rivals(trainer, policy)
         if league is not None:
             league.register(trainer)
             metrics.sources.append(league.metrics)
@@ -228,6 +255,7 @@ def _run(
         if saved is not None:
             checkpoints.load(saved, _say)
             saved.clear()  # which unmaps its files
+            keep_changes_through_setup(trainer, collector, stepper)
         evaluation = None
         if config.eval.every is not None:
             metrics.sources.append(evaluation := Evaluation(config, env, policy, trainer))
@@ -266,6 +294,7 @@ def _learners(
     policy, critics = build_policy(env, config), dict[str, Any]()
     if saved is not None:
         load_policy(saved["policy"], env, policy)
+        restore_transforms_of_players(config, env, policy)
         ranks.by_first(lambda: check_evaluation(config, env, policy))
     else:
         ranks.by_first(lambda: critics.update(load_sources(config, env, policy)))

@@ -11,13 +11,14 @@ from torchrl.envs import EnvBase
 from torchrl.trainers import TrainerHookBase
 
 from tdmarl import keys
-from tdmarl._utils import check_fits, own_randomness
+from tdmarl._utils import check_fits, innermost, own_randomness
 from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm, checked_terms
 from tdmarl.collectors import Collector
-from tdmarl.comm_models import Graph, SuperAgent, assumptions
-from tdmarl.config import Config, build_env, build_policy, entry_factory, env_count
+from tdmarl.comm_models import Graph, SuperAgent, assumptions, kept_norms
+from tdmarl.config import Config, build_env, build_policy, entry_factory, env_count, isolated
 from tdmarl.data import count
 from tdmarl.envs import SerialAdapter, TeamEnv, checked_device, is_vectorised
+from tdmarl.errors import UsageError
 from tdmarl.masks import flag
 from tdmarl.runs import load_sources, saved_paths, with_saved_options
 from tdmarl.trainers._assembly import acting_policy, build_stepper
@@ -69,6 +70,7 @@ def run_trial(config: Config) -> Trial:
     vectorised = is_vectorised(config.env)
     for entry in config.hooks:
         entry_factory(entry, "hook", TrainerHookBase)
+    config = isolated(config)
     with own_randomness(config.seed), contextlib.ExitStack() as stack:
         env = build_env(config, config.seed, at_most=_ENVS if vectorised else 1)
         stack.callback(env.close, raise_if_closed=False)
@@ -79,7 +81,7 @@ def run_trial(config: Config) -> Trial:
         envs, slots = env.batch_size[0], {g: len(agents) for g, agents in env.group_map.items()}
         slots = {group: n for group, n in slots.items() if group not in policy.fixed_groups}
         acting = SelfPlay(config, env, policy).policy if config.self_play.pool else policy
-        flexible = vectorised or isinstance(getattr(env, "base_env", env), SerialAdapter)
+        flexible = vectorised or config.process_per_env or isinstance(innermost(env), SerialAdapter)
         real_envs = env_count(config) if flexible else envs * max(1, config.workers)
         collector = Collector(env, acting_policy(acting, stepper), frames_per_batch=envs * _STRIDE)
         steps, episodes, totals = 0, 0, dict.fromkeys(slots, 0)
@@ -93,6 +95,7 @@ def run_trial(config: Config) -> Trial:
                 wanted = _EPISODE_STEPS
             if number * _STRIDE >= min(wanted, config.frames / real_envs):
                 break
+        _check_repeatable(policy, batch)
         return Trial(
             config=config,
             envs=real_envs,
@@ -117,6 +120,26 @@ def _assumed(env: EnvBase, policy: SuperAgent, config: Config) -> list[str]:
     plain = [group for group in policy.actors if config.for_group(group).encoder is None]
     positions = any(isinstance(part, Graph) and part.follows_env for part in policy.modules())
     return assumptions(env, plain, positions=positions)
+
+
+@torch.no_grad()
+def _check_repeatable(policy: SuperAgent, batch: TensorDictBase) -> None:
+    """Refuse a layer of the user's whose output depends on chance, or on the rest of its batch."""
+    for group, actor in policy.actors.items():
+        if actor.is_frozen:
+            continue
+        if any(not norm.track_running_stats for norm in kept_norms(actor)):
+            raise UsageError(
+                f"a batch norm of group {group!r} keeps no running statistics, so an action would "
+                "depend on the other envs and on empty slots; set track_running_stats to True"
+            )
+        twice = [actor.hidden_features(batch) for _ in range(2 * actor.is_stochastic)]
+        if twice and not torch.allclose(twice[0], twice[1], 1e-4, 1e-5, equal_nan=True):
+            raise UsageError(
+                f"the encoder or channel of group {group!r} gives other outputs for the same "
+                "input, so training can't find the probabilities that acting had; draw no random "
+                "numbers there unless self.training holds, or use a channel's noise"
+            )
 
 
 def has_known_update(algorithm: Algorithm) -> bool:

@@ -1,18 +1,18 @@
 """Normalising observations and rewards by the agents that are there."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, VecNormV2
 
 from tdmarl import _ranks as ranks
 from tdmarl import keys
-from tdmarl._utils import Standardizer, env_ids, recall, remember
+from tdmarl._utils import Standardizer, env_ids, recall, remember, transforms_of
 from tdmarl.errors import check_range
 from tdmarl.masks import blank, flag, living, present, took_part
 from tdmarl.transforms._base import GroupNames, GroupTransform, in_time, restarted
@@ -78,21 +78,36 @@ def shared_by_ranks(parts: Iterable[object], device: Any) -> Iterator[None]:
         normalizer.moments.merge_from_ranks(normalizer.unreported, device)
 
 
+def freeze_statistics(transforms: Sequence[nn.Module]) -> list[Any]:
+    """Set `frozen` on the transforms that have it. Returns those on which it wasn't set.
+
+    A user's own transform may go by its mode instead, so all are put in evaluation mode.
+    """
+    parts: list[Any] = [module for part in transforms for module in part.modules()]
+    thawed = [x for x in parts if getattr(x, "frozen", None) is False and _has_begun(x)]
+    for part in thawed:
+        part.frozen = True
+    for part in transforms:
+        part.eval()
+    return thawed
+
+
+def _has_begun(part: object) -> bool:
+    """TorchRL's normaliser would divide by 0 if it were frozen before its first step."""
+    return not isinstance(part, VecNormV2) or bool(part.stateful and part.initialized)
+
+
 @contextlib.contextmanager
 def frozen_statistics(env: EnvBase) -> Iterator[None]:
-    stock = [
-        each
-        for each in env.modules()
-        if isinstance(each, VecNormV2) and each.stateful and each.initialized
-    ]
-    thawed = [each for each in (*normalizers(env), *stock) if not each.frozen]
-    for normalizer in thawed:
-        normalizer.frozen = True
+    modes = {part: part.training for part in transforms_of(env)}
+    thawed = freeze_statistics(transforms_of(env))
     try:
         yield
     finally:
-        for normalizer in thawed:
-            normalizer.frozen = False
+        for part in thawed:
+            part.frozen = False
+        for part, mode in modes.items():
+            part.train(mode)
 
 
 class NormalizeObservation(_Normalizer):

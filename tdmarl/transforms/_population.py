@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl.data import Composite
 
 from tdmarl import keys
-from tdmarl._utils import choice_masks, restore_generator
+from tdmarl._utils import choice_masks, derived_seed, innermost, restore_generator
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import acting, groups_in, living
 from tdmarl.transforms._base import GroupNames, where
@@ -18,6 +18,8 @@ from tdmarl.transforms._masks import MaskTransform, admit_zeros, blank_group
 
 class _ActsForAgents(MaskTransform):
     """Chooses the actions of the agents that it hides from the policy."""
+
+    _substituted: tuple[Any, ...] = (keys.ACTION,)
 
     def __init__(self, groups: GroupNames) -> None:
         super().__init__(groups)
@@ -42,7 +44,8 @@ class _ActsForAgents(MaskTransform):
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         for group, hidden in self._hidden.items():
             agents = tensordict.get(group).copy()
-            for key, action in list(agents.select(keys.ACTION).items(True, True)):
+            actions = agents.select(*self._substituted, strict=False)
+            for key, action in list(actions.items(True, True)):
                 agents.set(key, where(hidden, self._substitute(group, key, action), action))
             if group in self._legal:
                 agents.set(keys.ACTION_MASK, self._legal[group])
@@ -71,7 +74,7 @@ class DropAgents(_ActsForAgents):
         team_size: how many of the first slots to keep, or a function that gives this for the env
             steps so far. It applies to the lives that start from then on.
         min_agents: random drops never take a group below this.
-        seed: of the transform's own random stream.
+        seed: of the transform's own random stream. By default that follows the env's seed.
 
     Examples:
         >>> from tdmarl import make_env
@@ -98,15 +101,31 @@ class DropAgents(_ActsForAgents):
         check_range("p_step", p_step, 0, 1)
         check_range("min_agents", min_agents, 0)
         self.p, self.p_step, self.team_size, self.min_agents = p, p_step, team_size, min_agents
-        self.env_steps, self._counts_steps = 0, True
+        self.env_steps, self._counts_steps, self._all_envs = 0, True, 0
         self._seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
         self._generator: torch.Generator | None = None
+        self._has_own_seed, self._env_seeds = seed is not None, 0  # those that it has followed
         self._inner: dict[str, Tensor] = {}  # who is living in the env itself
         self._resting: Any = None
 
     def fix_stage(self, env_steps: int) -> None:
         """Keep the team's size as it is after `env_steps`. Evaluation envs get this call."""
         self.env_steps, self._counts_steps = env_steps, False
+
+    def follow_run(self, env_steps: int, envs: int) -> None:
+        """Count as all workers and ranks do, which have `envs` and have made `env_steps`."""
+        self.env_steps, self._all_envs = env_steps, envs
+
+    def _seeds_of_the_env(self) -> list[int]:
+        return getattr(innermost(self.parent), "__dict__", {}).get("seeds", [])
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
+        """The stream starts again whenever the env's does, so that evaluations repeat."""
+        if len(seeds := self._seeds_of_the_env()) > self._env_seeds:
+            self._generator, self._env_seeds = None, len(seeds)
+            if not self._has_own_seed:
+                self._seed = derived_seed(seeds[-1], ("drops", self.groups))
+        return super()._reset(tensordict, tensordict_reset)
 
     def _signals(self, group: str, agents: TensorDictBase, fresh: Tensor | None) -> tuple[Any, Any]:
         there = living(agents)
@@ -133,7 +152,7 @@ class DropAgents(_ActsForAgents):
         return now
 
     def _step(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
-        self.env_steps += following.numel() * self._counts_steps
+        self.env_steps += (self._all_envs or following.numel()) * self._counts_steps
         return super()._step(tensordict, following)
 
     def _substitute(self, group: str, key: Any, action: Tensor) -> Tensor:
@@ -156,6 +175,7 @@ class DropAgents(_ActsForAgents):
         if state[1] is not None:
             self._generator = torch.Generator(self.parent.device or "cpu")
             restore_generator(self._generator, state[1])
+            self._env_seeds = len(self._seeds_of_the_env())
         return super().load_episode_state(state[0], device)
 
     def get_extra_state(self) -> dict[str, int]:
@@ -182,6 +202,7 @@ class ActEvery(_ActsForAgents):
     """
 
     _per_episode = ("_living", "_hidden", "_legal", "_turns", "_held")
+    _substituted = keys.ACTION, (keys.RAW, keys.ACTION), (keys.RAW, keys.FIXED)
 
     def __init__(self, groups: GroupNames, k: int) -> None:
         super().__init__(groups)

@@ -101,6 +101,8 @@ def _join(
             elif key in (keys.ALIVE, keys.MASK) or keys.ACTION_MASK in (key, key[0]):
                 # Where they are absent, they hold.
                 entry.select(dim, i).fill_(True)
+            elif key[0] == keys.INFO and entry.is_floating_point():  # a metric skips NaN
+                entry.select(dim, i).fill_(torch.nan)
         joined.set(key, entry)
     return joined
 

@@ -62,13 +62,15 @@ class AsSuperAgent(Reshape):
                 value = value.any(dim) & whole.all(-1, keepdim=True)
             elif keys.ACTION_MASK in (key, key[0]):  # members who don't act get no gradient
                 value = blank(value, acting(agents))
-            elif keys.OBSERVATION in (key, key[0]) and value.is_floating_point():
+            elif keys.OBSERVATION in (key, *key[:2]) and value.is_floating_point():
                 value = value.flatten(dim) if value.ndim == dim + 2 else value
             one.set(key, value.unsqueeze(dim))
         return data.set(self.group, one)
 
     def _backward(self, data: TensorDictBase, group: str, key: Any, shape: torch.Size) -> Any:
         value = data.get(group).get(key, None)
+        if value is not None and keys.OBSERVATION in (key, key[0]):
+            return value.reshape(*data.shape, *shape)
         if value is None or value.shape[data.ndim + 1 :] != shape or key in (keys.IS_INIT, *_ENDS):
             return None
         return value.squeeze(data.ndim)

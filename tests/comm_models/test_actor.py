@@ -139,4 +139,5 @@ def test_an_encoder_is_built_from_one_agents_spec_and_gets_nested_rows():
     policy, modes = SuperAgent([actor, Actor(env, "large")]), set()
     encoder.register_forward_hook(lambda module, *_: modes.add(module.dropout.training))
     evaluate(env, policy, 3)
-    assert (modes, encoder.dropout.training) == ({False}, True)
+    policy.train()(env.reset())
+    assert (modes, actor.training) == ({False}, True)

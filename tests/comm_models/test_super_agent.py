@@ -111,7 +111,9 @@ def deliver(sent):
 def test_agents_on_their_own_give_the_joint_passs_actions(channel, timing, options):
     env, a, b = two_groups(memory="lstm", **options)
     for receiver, sender in ((a, a), (a, b), (b, a), (b, b)):
-        receiver.listen_to(sender, Graph(radius=2) if channel is Graph else channel(), **timing)
+        receiver.listen_to(
+            sender, Graph(radius=2, start=0) if channel is Graph else channel(), **timing
+        )
     team = SuperAgent([a, b])
     mode = ExplorationType.DETERMINISTIC
     (batch,) = Collector(env, team, frames_per_batch=9, total_frames=9, exploration_type=mode)

@@ -158,7 +158,7 @@ def test_a_guard_sends_just_the_steps_that_need_it_to_vmas(scenario, eager_steps
     ("scenario", "reason"),
     [
         (Counts, "the Python value scenario.steps"),
-        (CountsInAGlobal, "the Python value CALLS"),
+        (CountsInAGlobal, f"the Python value {__name__}.CALLS"),
         (CountsInAnIterator, "generator"),
         (DrawsInNumpy, "NumPy's or Python's generator"),
         (DrawsInPython, "NumPy's or Python's generator"),

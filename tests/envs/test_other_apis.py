@@ -93,11 +93,10 @@ class Late(Scripted):
         return seen, rewards, ended, cut, {agent: {"action_mask": [1, 0]} for agent in seen}
 
 
-def test_a_mask_that_comes_late_is_obeyed_or_named(tmp_path):
+def test_a_mask_that_comes_late_is_obeyed(tmp_path):
     assert train(Config(env=Late, **SMALL), tmp_path)["return"] == 0
     assert evaluate(*load_run(tmp_path), 8, sample=True)["return"] == 0
-    with pytest.warns(match=r"set reading\.action_mask to true"):
-        make_env(Late).rollout(2)
+    assert evaluate(make_env(Late, num_envs=8), None, 32)["return"] == 0
 
 
 def test_a_mask_from_a_method_of_one_agent():

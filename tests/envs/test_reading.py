@@ -70,7 +70,7 @@ def test_an_images_channels(shape, reading, channels):
     ("source", "reading", "start"),
     [
         ("mpe2.simple_spread_v4:parallel_env", {}, 2),
-        ("mpe2.simple_spread_v4:parallel_env", {"version": 1}, 0),
+        ("mpe2.simple_spread_v4:parallel_env", {"version": 1}, 2),
         ("vmas/simple_spread", {}, 0),
         ("vmas/simple_tag", {}, 2),
         ("vmas/simple_spread", {"position": 4}, 4),
@@ -103,9 +103,9 @@ def test_what_was_assumed_is_printed(command, capsys):
     assert "leave it out with reading.drop [text]" in capsys.readouterr().err
     main([command, f"{__file__}:board", "--reading.drop", "[text]"])
     printed = capsys.readouterr().out
-    for said in ("board is divided by 1 ", "channels first", "has no action mask"):
+    for said in ("board is divided by 1 ", "channels first"):
         assert said in printed
-    assert ("which is a guess" in printed) == (command == "check")
+    assert ("no positions are known" in printed) == (command == "check")
 
 
 def test_a_list_is_encoded_whatever_its_order_and_padding():

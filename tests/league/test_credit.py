@@ -105,8 +105,7 @@ def test_a_selfish_sender_learns_to_lie(how, friend, tmp_path):
 
 def test_a_prey_with_a_gate_learns_to_keep_quiet(tmp_path):
     gated = HEARS | {"comm": "ic3net", "comm_kwargs": {"gate_credit": "sender"}}
-    with pytest.warns(UserWarning, match="opposed rewards"):
-        fit(tmp_path, gated, frames=4096)
+    fit(tmp_path, gated, frames=4096)
     env, policy = load_run(tmp_path, num_envs=1000)
     policy.actors["predator"].record = True
     assert policy(env.reset())["prey", "message", "predator"].any(-1).float().mean() < 0.1

@@ -42,7 +42,7 @@ def test_iql_equals_a_hand_worked_value():
 
 def test_n_steps_stop_at_the_end_of_a_life():
     env, rows = scripted_rows(8)
-    QLoss(table(env), gamma=0.5, n_steps=3)(rows)
+    QLoss(table(env), gamma=0.5, n_steps=3, cut_traces=False, td_lambda=1)(rows)
     first, second = rows["a", "td_error"].squeeze(-1).T.tolist()
     assert first[:4] == [10 + 10 + 7.5 + 0.75, 20 + 15 + 10 + 1 - 1, 30 + 20 + 2 - 2, 41]
     assert second[:4] == [11 + 10.5, 20, 0, 0]
@@ -53,6 +53,7 @@ def test_a_trace_is_cut_before_an_action_that_is_not_the_best(mixer):
     env, rows = scripted_rows(8)
 
     def loss(**options):
+        options = {"cut_traces": False} | options
         return QLoss(table(env), mixer, gamma=0.5, **options)(rows)["loss_qvalue"].item()
 
     # Action 0, which all took, is never the best after the first step.

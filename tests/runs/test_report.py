@@ -57,8 +57,8 @@ def test_tasks_are_normalised_and_settings_named_by_what_differs(tmp_path, capsy
         for seed, x in enumerate(own)
     ]
     paused = logged(tmp_path / "paused", [99], end="received SIGINT", seed=7)
-    with pytest.warns(match="1 unfinished run"):
-        found = report([*runs, paused])
+    found = report(runs)
+    assert [x.failed for x in report([*runs, paused]).scores if not x.runs] == [1]
     assert [(x.task, x.setting, x.runs, x.final.value) for x in found.scores] == [
         ("vmas/simple n=2", "algo=mappo", 2, 1),
         ("vmas/simple n=2", "algo=iql", 2, 2.5),

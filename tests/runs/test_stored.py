@@ -5,8 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from helpers import logged
+from pitfalls import Game, Shift, fit
 
+from tdmarl import UsageError
+from tdmarl.algorithms import IQL
+from tdmarl.config import build_algorithms, build_env, build_policy
+from tdmarl.losses import QLoss
 from tdmarl.runs._folder import FORMAT_VERSION, RunFolder
 from tdmarl.trainers import evaluate, load_run, resume
 
@@ -21,7 +27,8 @@ def test_the_present_format_has_a_stored_run():
 @pytest.mark.parametrize("name", RETURNS)
 def test_a_stored_run_plays_and_resumes(name, tmp_path, capsys):
     run = shutil.copytree(STORED / name, tmp_path / "run")
-    result = evaluate(*load_run(run), episodes=4, seed=0)
+    is_someone_elses = (run / "plugins").exists()
+    result = evaluate(*load_run(run, trust_code=is_someone_elses), episodes=4, seed=0)
     assert result["return"] == pytest.approx(RETURNS[name], abs=1e-3)
     assert evaluate(*load_run(run / "best"), episodes=1)["episodes"] == 1
     before = logged(run)
@@ -40,3 +47,46 @@ def test_a_stored_run_keeps_the_ways_from_before_an_option(tmp_path):
     text = (STORED / "1/qmix/config.yaml").read_text().replace("algo: qmix", "algo: masac")
     run.config.write_text(text.replace("critic_memory: none", "critic_memory: gru"))
     assert run.read_config().critic_memory == "none"  # which masac then ignored
+
+
+def as_format_2(run, **changes):
+    """A new run's config, without what format 3 has added."""
+    options = yaml.safe_load((run / "config.yaml").read_text()) | changes
+    for own in (options, *options["per_group"].values()):
+        for name in ("defaults_version", "saved_as", "process_per_env"):
+            own.pop(name, None)
+    (run / "config.yaml").write_text(yaml.safe_dump(options))
+    (run / "run.json").write_text('{"format_version": 2}')
+    return run
+
+
+class OwnQ(IQL):
+    def build_loss(self):
+        return QLoss(self.actor)
+
+
+def test_an_older_run_keeps_its_defaults_but_for_the_credit_of_rivals(tmp_path):
+    run = as_format_2(
+        fit(tmp_path, Game), algo=f"{__file__}:OwnQ", comm_credit="listener", comm="graph"
+    )
+    config = RunFolder(run).read_config().changed({"epochs": None})
+    policy = build_policy(env := build_env(config, 0), config)
+    (algorithm,) = build_algorithms(env, policy, config)
+    assert (config.comm_credit, policy.actors["p"].links[0].channel.start) == ("auto", 0)
+    assert (algorithm.loss_module.tau, QLoss(algorithm.actor).tau) == (0.01, 0.02)
+
+
+def test_an_older_runs_opponent_gets_its_transforms_back(tmp_path):
+    shift = {"class_path": Shift, "init_args": {"by": 5.0}}
+    first = fit(tmp_path / "first", "vmas/balance", transforms=[shift])
+    run = fit(tmp_path / "run", "vmas/balance", per_group={"agent_0": {"policy": first}})
+    wanted = evaluate(*load_run(run), 2, seed=0, steps=3)
+    assert evaluate(*load_run(as_format_2(run)), 2, seed=0, steps=3) == wanted
+
+
+def test_an_older_run_with_added_code_asks_for_trust(tmp_path):
+    (file := tmp_path / "added.py").write_text("raise SystemExit")
+    config = shutil.copytree(STORED / "2/mixed", tmp_path / "run") / "config.yaml"
+    config.write_text(config.read_text().replace("encoder: null", f"encoder: {file}:Encoder"))
+    with pytest.raises(UsageError, match=r"added\.py:Encoder.*trust_code"):
+        load_run(config.parent)

@@ -174,7 +174,7 @@ def test_an_info_is_averaged_over_those_who_have_it_at_the_last_step(who, tmp_pa
 def test_an_info_that_never_comes_is_named():
     env = make_env(winning, info_metrics=["wno"])
     with pytest.warns(match="no episode so far has ended with the info 'wno'"):
-        assert evaluate(env, None, 1)["info/wno"] == 0
+        assert "info/wno" not in evaluate(env, None, 1)
 
 
 def test_a_vmas_info_is_the_mean_over_agents():

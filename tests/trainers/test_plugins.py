@@ -73,7 +73,8 @@ def test_they_resume_exactly_compile_and_export(name, interpreted, tmp_path, mon
     export_run(tmp_path / "alone", tmp_path / "policy.pt2")
     env, policy = load_run(tmp_path / "alone", num_envs=16)
     row = env.reset()
-    inputs = row["agents"].select("observation", "alive", "mask", "is_init").to_dict()
+    raw = row["agents"].copy().set("observation", row["agents", "raw", "observation"])
+    inputs = raw.select("observation", "alive", "mask", "is_init").to_dict()
     exported = torch.export.load(tmp_path / "policy.pt2").module()({"agents": inputs})
     with set_exploration_type(ExplorationType.DETERMINISTIC):
         assert torch.equal(exported["agents"]["action"], policy(row)["agents", "action"])

@@ -87,7 +87,7 @@ def test_a_run_folder_is_never_overwritten(tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     run(tmp_path)
-    assert json.loads((tmp_path / "run.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "run.json").read_text())["format_version"] == 3
     (tmp_path / "run.json").write_text('{"format_version": 999}')
     with pytest.raises(ValueError, match=r"format version 999.*upgrade tdmarl"):
         load_run(tmp_path)

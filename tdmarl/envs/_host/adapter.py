@@ -1,5 +1,6 @@
 """PettingZoo and Gymnasium envs, stepped one after another in this process and batched."""
 
+import contextlib
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from tdmarl import keys
+from tdmarl._utils import arrays_copied, close
 from tdmarl.envs._base import Group, set_attribute
 from tdmarl.envs._host import arrays as convert
 from tdmarl.envs._host import masks
@@ -27,6 +29,8 @@ class _Report(NamedTuple):
     frame: Frame
     newcomers: Collection[Agent]
     leavers: Collection[Agent]
+    state: Any
+    positions: Mapping[Agent, Any]
 
 
 class SerialAdapter(HostEnv):
@@ -52,11 +56,13 @@ class SerialAdapter(HostEnv):
         self._tables = [SlotTable(layout, driver, i) for i, driver in enumerate(drivers, first)]
         self._nothing = {name: _zeros(group) for name, group in layout.groups.items()}
         self._frames: list[Frame] = list(starts)
+        self._has_lost_some, self._has_warned_of_state = [False] * len(starts), False
         self._unused_starts = dict(enumerate(starts))
         self._set_first_seeds(None if options.seed is None else options.seed + first)
-        self._latest, self._warned = {}, False
+        self._latest, self._reading = {}, options.reading
+        self._has_positions = any(group.position for group in layout.groups.values())
         self.assumed, self.position_start = layout.assumed, layout.position_start
-        self._weights, self._may_be_late = options.reading.reward_weights, set(layout.may_be_late)
+        self._weights = options.reading.reward_weights
 
     def agent_ids(self, env: int) -> dict[str, list[Agent | None]]:
         """Who is in each slot of env number `env`, in its latest row."""
@@ -72,6 +78,7 @@ class SerialAdapter(HostEnv):
 
     def _set_parameter(self, name: str, value: Any) -> None:
         set_attribute([driver.unwrapped for driver in self._drivers], name, value)
+        self._unused_starts.clear()  # they were drawn with the old value
 
     def _set_seed(self, seed: int | None) -> None:
         self._unused_starts.clear()
@@ -135,7 +142,44 @@ class SerialAdapter(HostEnv):
                     seen[agent] = nothing if agent in newcomers else last[agent]
             frame = frame._replace(observations=seen)
         self._frames[i] = frame
-        return _Report(i, frame, newcomers, leavers)
+        state = self._global_state(i, frame, leavers) if self._state_leaves else None
+        positions = self._drivers[i].positions() if self._has_positions else {}
+        return _Report(i, frame, newcomers, leavers, state, positions)
+
+    def _global_state(self, i: int, frame: Frame, leavers: Collection[Agent]) -> Any:
+        """`None`, which gives zeros, where the env has no state because agents have left.
+
+        That is after an episode has terminated, where nothing reads it; and in an env such as
+        multiwalker, whose `state()` needs all its agents.
+        """
+        driver, is_under_way = self._drivers[i], self._tables[i].steps > 0
+        self._has_lost_some[i] = is_under_way and bool(leavers or self._has_lost_some[i])
+        try:
+            return arrays_copied(driver.state())
+        except Exception as error:
+            if frame.living and self._has_lost_some[i]:
+                if not self._has_warned_of_state:
+                    warnings.warn(
+                        f"the env has no state() once an agent has left ({error!r}), so the state "
+                        "is zeros from then on; set with_state to false for critics that read all "
+                        "observations",
+                        stacklevel=1,
+                    )
+                self._has_warned_of_state = True
+                return None
+            if not frame.living:
+                if all(frame.terminations.get(a) or not frame.truncations.get(a) for a in leavers):
+                    return None
+                with contextlib.suppress(Exception):
+                    in_order = [agent for agent in frame.observations if agent in leavers]
+                    return arrays_copied(driver.last_state(in_order))
+                if self._has_warned_of_state:
+                    return None
+            raise ContractError(
+                f"its state() fails at step {self._tables[i].steps} of env {self._first + i} "
+                f"({error!r}); mend it, or set the env option with_state to false, so that critics "
+                "read the agents' observations"
+            ) from error
 
     def _arrays(self, reports: Sequence[_Report], *, with_reward: bool) -> Arrays:
         arrays: Arrays = {(key,): np.zeros((len(self._drivers), 1), bool) for key in ROOT_FLAGS}
@@ -185,20 +229,22 @@ class SerialAdapter(HostEnv):
         if with_reward:
             rewards = [frame.rewards.get(a, 0.0) for _, frame, slots in occupied for a in slots]
             put((keys.REWARD,), convert.rewards(rewards, self._weights, who))
-        if group.action_mask is not None or group.info or name in self._may_be_late:
-            infos = [frame.infos.get(a) for _, frame, slots in occupied for a in slots]
-            for path in group.info:
-                put((keys.INFO, *path), convert.info_entry(group, path, infos, who))
-        if name in self._may_be_late and masks.warn_of_late_mask(infos):
-            self._may_be_late.clear()
-        if group.action_mask is not None:
+        if group.position:
+            found = [r.positions[a] for r in reports for a in self._tables[r.env].slots[name]]
+            put((keys.POSITION,), np.array(found, np.float32).reshape(-1, group.position))
+        infos = [frame.infos.get(a) for _, frame, slots in occupied for a in slots]
+        for path in group.info:
+            put((keys.INFO, *path), convert.info_entry(group, path, infos, who))
+        if group.action_mask is None:
+            masks.is_given(group, filter(None, infos), self._reading)  # which refuses one
+        else:
             due = [set(f.living if f.acting is None else f.acting) for _, f, _ in occupied]
             acts = [a in now for now, (*_, slots) in zip(due, occupied, strict=True) for a in slots]
             for path, legal in masks.action_masks(group, seen, infos, acts, who).items():
                 put(path, legal)
 
     def _record_events(self, arrays: Arrays, report: _Report) -> None:
-        i, frame, newcomers, leavers = report
+        i, frame, newcomers, leavers = report[:4]
         table = self._tables[i]
 
         def mark(agent: Agent, key: str, value: bool) -> None:
@@ -226,21 +272,7 @@ class SerialAdapter(HostEnv):
             arrays[keys.TRUNCATED if cut_short else keys.TERMINATED,][i] = True
 
     def _record_state(self, arrays: Arrays, reports: Sequence[_Report]) -> None:
-        states, lost = {}, []
-        for report in reports:
-            try:
-                states[report.env] = self._drivers[report.env].state()
-            except Exception as error:  # some have none after a death, or once the episode is over
-                if self._tables[report.env].steps == 0:
-                    raise
-                if report.frame.living and not self._warned:
-                    self._warned = True
-                    warnings.warn(
-                        f"the env's state() failed in mid-episode ({error!r}), so the last state "
-                        "stands in; mend it, or give the critic the input 'team'",
-                        stacklevel=1,
-                    )
-                lost.append(report.env)
+        states = {report.env: report.state for report in reports if report.state is not None}
         envs = list(states)
         for leaf in self._state_leaves:
             key = (keys.STATE, *leaf.key)
@@ -252,13 +284,12 @@ class SerialAdapter(HostEnv):
                 continue
             arrays[key] = np.zeros((len(self._drivers), *leaf.space.shape), leaf.dtype)
             arrays[key][envs] = values
-            if lost:
-                arrays[key][lost] = self._latest[key][lost]
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         if not self.is_closed:
-            for env in self.raw_envs:
-                close(env)
+            with contextlib.ExitStack() as stack:  # so that one's error leaves none open
+                for env in self.raw_envs:
+                    stack.callback(close, env)
         super().close(raise_if_closed=raise_if_closed)
 
 
@@ -280,11 +311,6 @@ def _scalars(row: np.ndarray) -> list[Any]:
     return row.tolist() if row.dtype.kind in "iu" else [np.asarray(value) for value in row]
 
 
-def close(env: Any) -> None:
-    if hasattr(env, "close"):
-        env.close()
-
-
 def start(driver: Driver, seed: int | None, options: Mapping[str, Any] | None = None) -> Frame:
     frame = driver.reset(seed, options)
     if not frame.living:
@@ -292,11 +318,13 @@ def start(driver: Driver, seed: int | None, options: Mapping[str, Any] | None = 
     return frame
 
 
-def started(drivers: Sequence[Driver], seed: int | None) -> list[Frame]:
+def started(drivers: Sequence[Driver], seed: int | None, options: EnvOptions) -> list[Frame]:
     """These resets show the agents, masks and state.
 
     They are kept as the first episodes, so that an env that counts its resets sees no extra one.
     """
     if len({id(driver.unwrapped) for driver in drivers}) < len(drivers):
         raise UsageError("the source returned the same env twice; build a new one at each call")
+    for driver in drivers:
+        driver.info_names = [path[0] for path in options.info]
     return [start(driver, None if seed is None else seed + i) for i, driver in enumerate(drivers)]

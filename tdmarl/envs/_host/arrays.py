@@ -18,8 +18,8 @@ Who = Callable[[int], str]
 
 
 def described(group: Group, infos: Sequence[Any], options: EnvOptions) -> Group:
-    """`group` with the action mask and info shapes that some first `infos` show."""
-    mask = mask_shapes(group, infos, options.reading)
+    """`group` with its action mask, and the info shapes that some first `infos` show."""
+    mask = mask_shapes(group, options.reading)
     shapes = {}
     for path, shape in options.info.items():
         seen = (value for info in infos if (value := lookup(info, path)) is not None)

@@ -1,5 +1,6 @@
 """What envs that run on the host share: actions out as NumPy, rows in as tensors."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,8 +9,10 @@ import torch
 from tensordict import TensorDictBase
 
 from tdmarl import keys
-from tdmarl._utils import random_actions
+from tdmarl._utils import random_actions, spec_without
 from tdmarl.envs._base import TeamEnv
+from tdmarl.envs._host.masks import forbids
+from tdmarl.errors import UsageError
 
 # Each array under its full key, a tuple that starts with the group's name unless it is a root key.
 Arrays = dict[tuple[str, ...], np.ndarray]
@@ -20,10 +23,38 @@ ROOT_FLAGS = (keys.DONE, keys.TERMINATED, keys.TRUNCATED)
 
 
 class HostEnv(TeamEnv):
-    """Each step's arrays are new, so the tensors that share their memory are never overwritten."""
+    """Each step's arrays are new, so the tensors that share their memory are never overwritten.
 
+    Attributes:
+        gives_masks: the env had shown an action mask by its start. If not, its choices have masks
+            all the same, which allow everything until it gives one.
+    """
+
+    gives_masks = False
     _latest: Arrays
     _reset_options: Mapping[str, Any] | None = None
+    _drops_masks = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        own: Any = vars(self)
+        own["rand_action"] = functools.partial(random_actions, self)
+
+    def drop_masks(self) -> None:
+        """Leave the masks out of the rows. It is then an error if the env gives one."""
+        masks = [(group, keys.ACTION_MASK) for group in self.layouts]
+        self.full_observation_spec = spec_without(self.full_observation_spec, *masks)
+        self._drops_masks = True
+
+    def _without_masks(self, arrays: Arrays) -> Arrays:
+        masks = {key: x for key, x in arrays.items() if key[1:2] == (keys.ACTION_MASK,)}
+        for (group, _, *path), legal in masks.items():
+            if forbids(self.layouts[group], tuple(path), legal[arrays[group, keys.MASK]]):
+                raise UsageError(
+                    f"group {group!r} has an action mask, and a transform changes its actions; set "
+                    "reading.action_mask to true, and let the transform change the mask too"
+                )
+        return {key: x for key, x in arrays.items() if key not in masks}
 
     def _use_reset_options(self, options: Mapping[str, Any]) -> None:
         self._reset_options = options
@@ -62,14 +93,16 @@ class HostEnv(TeamEnv):
         return arrays
 
     def _rows_of(self, arrays: Arrays) -> TensorDictBase:
-        device = self.device
+        device, arrays = self.device, self._without_masks(arrays) if self._drops_masks else arrays
         return self.nest(
             {key: torch.from_numpy(x).to(device, non_blocking=True) for key, x in arrays.items()}
         )
 
 
 class LegalRandomActions:
-    """Only for envs with action masks: TorchRL's action transforms refuse this override."""
+    """Any `TransformedEnv` uses this override, but refuses it under an action transform."""
+
+    gives_masks = True
 
     def rand_action(self: Any, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         return random_actions(self, tensordict)

@@ -1,5 +1,6 @@
 """Choosing the adapter for an env."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +10,14 @@ from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 from torchrl.envs import EnvBase
 
-from tdmarl._utils import Reading
+from tdmarl._utils import Reading, close
 from tdmarl.envs._base import Group
-from tdmarl.envs._host.adapter import MaskedSerialAdapter, SerialAdapter, close, started
+from tdmarl.envs._host.adapter import MaskedSerialAdapter, SerialAdapter, started
 from tdmarl.envs._host.arrays import described
 from tdmarl.envs._host.drivers import Driver, InTurns, Parallel
 from tdmarl.envs._host.gymnasium import Gymnasium, is_team
 from tdmarl.envs._host.layout import Layout
+from tdmarl.envs._host.masks import is_given
 from tdmarl.envs._host.padding import entries_of, needs_padding, padded
 from tdmarl.envs._host.parallel import in_workers
 from tdmarl.envs._host.vector import MaskedVectorAdapter, VectorAdapter, infos_of
@@ -24,7 +26,18 @@ from tdmarl.errors import UsageError, check_choice, check_range
 
 
 def adapt(first: Any, another: Callable[[], Any], options: EnvOptions) -> EnvBase:
-    """A batch of `first` and as many envs from `another` as it takes."""
+    """A batch of `first` and as many envs from `another` as it takes. An error closes them all."""
+    opened = [first]
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: list(map(close, opened)))
+        env = _adapt(opened, another, options)
+        stack.pop_all()
+    return env
+
+
+def _adapt(opened: list[Any], another: Callable[[], Any], options: EnvOptions) -> EnvBase:
+    """`opened` holds the raw envs that are open in this process, starting with one."""
+    first = opened[0]
     for inner in (first, getattr(first, "unwrapped", None)):
         if type(inner).__module__.startswith("supersuit.vector."):
             raise UsageError(
@@ -33,19 +46,22 @@ def adapt(first: Any, another: Callable[[], Any], options: EnvOptions) -> EnvBas
             )
     if isinstance(first, gymnasium.vector.VectorEnv):
         return _from_vector_env(first, options)
-    drive = _driver(first, another, options.reading)
     check_range("num_envs of a host env", options.num_envs, 1)
+    drive = _driver(first, lambda: opened.pop(), options.reading)
     if options.workers:
-        close(first)
+        while opened:
+            close(opened.pop())
         return in_workers(lambda: drive(another()), options)
-    team = [drive(first), *(drive(another()) for _ in range(options.num_envs - 1))]
-    starts = started(team, options.seed)
+    while len(opened) < options.num_envs:
+        opened.append(another())
+    team = list(map(drive, opened))
+    starts = started(team, options.seed, options)
     layout = Layout(team, starts, options)
-    masked = any(group.action_mask for group in layout.groups.values())
-    return (MaskedSerialAdapter if masked else SerialAdapter)(team, starts, layout, options)
+    kind = MaskedSerialAdapter if layout.gives_masks else SerialAdapter
+    return kind(team, starts, layout, options)
 
 
-def _driver(env: Any, another: Callable[[], Any], reading: Reading) -> Callable[[Any], Driver]:
+def _driver(env: Any, spare: Callable[[], Any], reading: Reading) -> Callable[[Any], Driver]:
     """An env may keep PettingZoo's API without its base classes."""
     if isinstance(env, AECEnv | ParallelEnv) or all(
         callable(getattr(env, name, None)) and not isinstance(getattr(env, name), spaces.Space)
@@ -54,7 +70,7 @@ def _driver(env: Any, another: Callable[[], Any], reading: Reading) -> Callable[
         in_turns = not isinstance(env, ParallelEnv) and hasattr(env, "agent_iter")
         return functools.partial(InTurns if in_turns else Parallel, reading=reading)
     if isinstance(env, gymnasium.Env):
-        return functools.partial(Gymnasium, reading=reading, team=is_team(env, another, reading))
+        return functools.partial(Gymnasium, reading=reading, team=is_team(env, spare, reading))
     raise UsageError(
         f"the source returned a {type(env).__name__}; return a PettingZoo, Gymnasium or VMAS "
         "env, or give a VMAS scenario's class as the source"
@@ -70,5 +86,6 @@ def _from_vector_env(env: gymnasium.vector.VectorEnv, options: EnvOptions) -> En
     seen = env.single_observation_space
     seen = padded(seen, options.reading).space if needs_padding(options.reading) else seen
     group = Group(["agent_0"], seen, env.single_action_space)
-    group = described(group, infos_of(first[1], env.num_envs), options)
-    return (MaskedVectorAdapter if group.action_mask else VectorAdapter)(env, first, group, options)
+    group = described(group, infos := infos_of(first[1], env.num_envs), options)
+    kind = MaskedVectorAdapter if is_given(group, infos, options.reading) else VectorAdapter
+    return kind(env, first, group, options)

@@ -11,10 +11,10 @@ from gymnasium import spaces
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
 
 from tdmarl import keys
-from tdmarl._utils import Reading
+from tdmarl._utils import Reading, arrays_copied, own_copy
 from tdmarl.envs._host.padding import Padded, entries_of, needs_padding, padded
 from tdmarl.envs._positions import common_start
-from tdmarl.errors import ContractError
+from tdmarl.errors import ContractError, UsageError
 
 Agent = Any
 
@@ -40,7 +40,15 @@ class Frame(NamedTuple):
 
 
 class Driver(abc.ABC):
-    """Its frames have observations of a fixed size, and in the infos any mask from a method."""
+    """Its frames have observations of a fixed size, and in the infos any mask from a method.
+
+    They share no array with the env.
+
+    Attributes:
+        info_names: the entries of the infos that its frames keep, besides action masks.
+    """
+
+    info_names: Sequence[str] = ()
 
     plural = False  # whether the default group is "agents"
 
@@ -59,8 +67,13 @@ class Driver(abc.ABC):
 
     def reset(self, seed: int | None, options: Mapping[str, Any] | None = None) -> Frame:
         self._padded.clear()
-        given = {} if options is None else {"options": dict(options)}
-        return self._completed(self._reset({"seed": seed, **given}))
+        given = {} if options is None else {"options": own_copy(options)}
+        frame = self._completed(self._reset({"seed": seed, **given}))
+        if seed is not None:  # an env may draw its bots' actions from its spaces
+            own = {id(space): space for a in frame.living for space in self._spaces(a)[1:]}
+            for number, space in enumerate(own.values()):
+                space.seed(seed + 2**32 * (number + 1))
+        return frame
 
     def step(self, actions: dict[Agent, Any]) -> Frame:
         return self._completed(self._step(actions))
@@ -75,7 +88,18 @@ class Driver(abc.ABC):
             for agent, mask in self._masks_by_agent(frame).items():
                 infos[agent] = {keys.ACTION_MASK: mask, **(infos.get(agent) or {})}
             frame = frame._replace(infos=infos)
-        return frame
+        kept = keys.ACTION_MASK, *self.info_names
+        return frame._replace(
+            observations=arrays_copied(frame.observations),
+            rewards=arrays_copied(frame.rewards),
+            terminations={agent: bool(x) for agent, x in frame.terminations.items()},
+            truncations={agent: bool(x) for agent, x in frame.truncations.items()},
+            infos={
+                agent: {name: arrays_copied(info[name]) for name in kept if name in info}
+                for agent, info in frame.infos.items()
+                if info and isinstance(info, Mapping)
+            },
+        )
 
     def _pad(self, agent: Agent) -> Padded:
         if agent not in self._padded:
@@ -86,7 +110,7 @@ class Driver(abc.ABC):
         acting = frame.living if frame.acting is None else frame.acting
         assert self._masks is not None
         if self._masks_take_an_agent:
-            return {agent: self._masks(agent) for agent in acting}
+            return {agent: arrays_copied(self._masks(agent)) for agent in acting}
         return self._shared_out(self._masks(), acting)
 
     @functools.cached_property
@@ -118,7 +142,15 @@ class Driver(abc.ABC):
         return padded(seen, self.reading).space if self._pads else seen, action
 
     def _spaces(self, agent: Agent) -> Any:
-        return self.env.observation_space(agent), self.env.action_space(agent)
+        found = []
+        for name in ("observation_space", "action_space"):
+            try:
+                found.append(getattr(self.env, name)(agent))
+            except (AttributeError, NotImplementedError) as error:
+                raise UsageError(
+                    f"the env's {name}({agent!r}) fails ({error!r}); write that method"
+                ) from error
+        return tuple(found)
 
     def entries(self, agent: Agent) -> list[str]:
         """Those of its raw observation."""
@@ -135,15 +167,26 @@ class Driver(abc.ABC):
             return self.env.state
         return own
 
-    def position_start(self, frame: Frame) -> int | None:
-        """Where the agents of a particle env, such as MPE's, see their own position."""
+    def last_state(self, leavers: Sequence[Agent]) -> Any:
+        """The state after an episode's last step, for a `state()` that loops over `agents`."""
+        before, self.unwrapped.agents = self.unwrapped.agents, list(leavers)
+        try:
+            return self.state()
+        finally:
+            self.unwrapped.agents = before
+
+    def positions(self) -> dict[Agent, Any]:
+        """Those of the agents of a particle env, such as MPE's. Other envs have none."""
         agents = getattr(getattr(self.unwrapped, "world", None), "agents", ())
-        return common_start(
-            (seen, agent.state.p_pos)
+        return {
+            agent.name: arrays_copied(agent.state.p_pos)
             for agent in (agents if isinstance(agents, list) else ())
             if hasattr(getattr(agent, "state", None), "p_pos")
-            and getattr(seen := frame.observations.get(agent.name), "ndim", 0) == 1
-        )
+        }
+
+    def position_start(self, frame: Frame) -> int | None:
+        """Where all agents see their own position, if they do."""
+        return common_start((frame.observations.get(a), x) for a, x in self.positions().items())
 
     def assumed(self) -> list[str]:
         return [f"action masks come from {self._masks.__name__}()"] if self._masks else []
@@ -215,7 +258,7 @@ class InTurns(Driver):
         for agent in agents:
             with contextlib.suppress(*[Exception] * (agent not in acting)):
                 if (view := self.env.observe(agent)) is not None or agent in acting:
-                    views[agent] = view
+                    views[agent] = arrays_copied(view)  # the next may come in the same array
         return views
 
 

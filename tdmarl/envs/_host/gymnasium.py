@@ -8,14 +8,17 @@ import numpy as np
 from gymnasium import spaces
 
 from tdmarl import keys
-from tdmarl._utils import Reading
+from tdmarl._utils import Reading, arrays_copied
 from tdmarl.envs._host.drivers import Agent, Driver, Frame, outputs
 from tdmarl.envs._spaces import parts_of
 from tdmarl.errors import ContractError, UsageError
 
 
-def is_team(env: Any, another: Callable[[], Any], reading: Reading) -> bool:
-    """One agent may have nested spaces too. A team has `n_agents`, or a reward for each."""
+def is_team(env: Any, take_spare: Callable[[], Any], reading: Reading) -> bool:
+    """One agent may have nested spaces too. A team has `n_agents`, or a reward for each.
+
+    `take_spare` gives a copy of the env, which this steps and closes.
+    """
     seen, action = env.observation_space, env.action_space
     kinds = (spaces.Tuple, spaces.Dict)[: reading.version]
     may_be = any(isinstance(seen, kind) and isinstance(action, kind) for kind in kinds)
@@ -29,8 +32,9 @@ def is_team(env: Any, another: Callable[[], Any], reading: Reading) -> bool:
         return bool(reading.team)
     if getattr(env.unwrapped, "n_agents", None) == len(action):
         return True
-    with contextlib.closing(another()) as spare:
+    with contextlib.closing(take_spare()) as spare:
         spare.reset(seed=0)
+        spare.action_space.seed(0)
         try:
             reward = spare.step(spare.action_space.sample())[1]
         except Exception as error:  # the action may have been illegal
@@ -89,7 +93,7 @@ class Gymnasium(Driver):
         joint: Any = {self._places[agent]: action for agent, action in actions.items()}
         if not self._is_keyed:
             self._actions.update(actions)  # the tuple needs an entry for the dead too: their last
-            joint = tuple(self._actions[agent] for agent in self._agents)
+            joint = tuple(arrays_copied(self._actions[agent]) for agent in self._agents)
         return self._frame(*outputs(self.env.step(joint if self._team else joint[0]), 5, "step"))
 
     def _frame(self, observation: Any, reward: Any, ended: Any, cut: Any, info: Any) -> Frame:

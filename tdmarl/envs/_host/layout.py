@@ -11,7 +11,7 @@ from tdmarl.envs._base import Group
 from tdmarl.envs._groups import group_agents, kind_of
 from tdmarl.envs._host.arrays import described
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
-from tdmarl.envs._host.masks import may_be_late
+from tdmarl.envs._host.masks import is_given
 from tdmarl.envs._options import EnvOptions
 from tdmarl.errors import ContractError, UsageError, check_choice, unknown
 
@@ -27,7 +27,7 @@ class Layout:
         groups: by name.
         homes: for the agents of the roster, the group, and the slot if it is theirs for good.
         pooled: the groups whose slots go to whoever comes.
-        may_be_late: the groups that are read as having no action mask, and could have one.
+        gives_masks: whether the env has shown an action mask so far.
         assumed, position_start: as in `TeamEnv`.
     """
 
@@ -113,11 +113,15 @@ class Layout:
         everyone = [info for some in infos.values() for info in some]
         for name, group in self.groups.items():
             self.groups[name] = described(group, infos[name] or everyone, options)
-        self.may_be_late = [n for n, x in self.groups.items() if may_be_late(x, options.reading)]
-        self.assumed = drivers[0].assumed() + [
-            f"group {name} has no action mask (reading.action_mask)" for name in self.may_be_late
-        ]
+        groups, reading = self.groups.items(), options.reading
+        self.gives_masks = True in [is_given(x, infos[n] or everyone, reading) for n, x in groups]
+        self.assumed = drivers[0].assumed()
         self.position_start = drivers[0].position_start(starts[0])
+        positions = {} if self.position_start is not None else drivers[0].positions()
+        for group in (
+            self.groups.values() if self.homes and self.homes.keys() <= positions.keys() else ()
+        ):
+            group.position = len(next(iter(positions.values())))
 
     def home(self, agent: Agent, driver: Driver) -> tuple[str, int | None]:
         """The group of an agent that has just appeared, and its slot if it has a fixed one."""

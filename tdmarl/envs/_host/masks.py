@@ -1,6 +1,5 @@
 """Action masks, from the forms in which envs give them."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +11,6 @@ from tdmarl._utils import Reading
 from tdmarl.envs._base import Group
 from tdmarl.envs._spaces import Leaf
 from tdmarl.errors import ContractError, UsageError
-
-
-class LateMaskWarning(UserWarning):
-    """An env gave a mask, after it had been read as having none."""
 
 
 def mask_in(place: Any) -> Any:
@@ -33,36 +28,31 @@ def choices(group: Group) -> list[Leaf]:
     return [x for x in group.action if isinstance(x.space, spaces.Discrete | spaces.MultiDiscrete)]
 
 
-def mask_shapes(group: Group, infos: Iterable[Any], reading: Reading) -> Any:
-    """`Group.action_mask`, as some first `infos` show it."""
-    is_given = any(mask_in(place) is not None for place in (group.observation_space, *infos))
-    if reading.action_mask is False or not (is_given or reading.action_mask):
-        return None
-    shapes = {x.key: (*x.space.shape, int(_sizes(x).max())) for x in choices(group)}
-    if is_given and not shapes:
+def is_given(group: Group, infos: Iterable[Any], reading: Reading) -> bool:
+    """Whether the user, the observation space or one of `infos` says that the group has masks."""
+    if reading.action_mask is False:
+        return False
+    is_seen = any(mask_in(place) is not None for place in (group.observation_space, *infos))
+    if is_seen and not choices(group):
         raise UsageError(
             f"agent {group.agents[0]!r} has an action_mask for {type(group.action_space).__name__} "
             "actions; use Discrete or MultiDiscrete actions, or set reading.action_mask to false"
         )
+    return is_seen or bool(reading.action_mask and choices(group))
+
+
+def mask_shapes(group: Group, reading: Reading) -> Any:
+    """`Group.action_mask`. Every choice has a mask, since an env may give its first at any step."""
+    if reading.action_mask is False:
+        return None
+    shapes = {x.key: (*x.space.shape, int(_sizes(x).max())) for x in choices(group)}
     return shapes.get((), shapes or None)
 
 
-def may_be_late(group: Group, reading: Reading) -> bool:
-    """Whether the group is assumed to have no mask, and could have one."""
-    is_open = reading.action_mask is None and reading.version > 1
-    return is_open and group.action_mask is None and bool(choices(group))
-
-
-def warn_of_late_mask(infos: Iterable[Any]) -> bool:
-    """Returns whether it did."""
-    if is_late := any(info and keys.ACTION_MASK in info for info in infos):
-        warnings.warn(
-            "the env gives an action mask that it didn't give at the start, and it is ignored; "
-            "set reading.action_mask to true",
-            LateMaskWarning,
-            stacklevel=1,
-        )
-    return is_late
+def forbids(group: Group, path: tuple[str, ...], legal: np.ndarray) -> bool:
+    """Whether any of the masks `legal`, for this part of the action, rules an option out."""
+    leaf = next(leaf for leaf in choices(group) if leaf.key == path)
+    return bool((legal.sum(-1) < _sizes(leaf)).any())
 
 
 def action_masks(
@@ -81,8 +71,8 @@ def action_masks(
     for leaf, start, stop in zip(parts, ends, ends[1:], strict=False):
         sizes = _sizes(leaf)
         exists = np.arange(sizes.max()) < sizes[..., None]
-        masks = np.zeros((len(given), *exists.shape), bool)
-        for n, legal in enumerate(given):
+        masks = exists[None].repeat(len(given), 0)
+        for n, legal in ((n, x) for n, x in enumerate(given) if x is not None):
             try:
                 if leaf.path:
                     legal = _part(legal, leaf.path, slice(start, stop), ends[-1])

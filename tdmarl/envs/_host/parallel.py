@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 
 from tdmarl import keys
 from tdmarl._remote import Process
-from tdmarl._utils import derived_seed, or_random, seed_everything
+from tdmarl._utils import close, closed_on_error, derived_seed, or_random, seed_everything
 from tdmarl.envs._host.adapter import SerialAdapter, started
 from tdmarl.envs._host.base import Actions, Arrays, HostEnv, LegalRandomActions
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
@@ -111,13 +111,13 @@ def in_workers(build: Callable[[], Driver], options: EnvOptions) -> ParallelAdap
         workers = {}
         for number, part in enumerate(parts):
             worker = Process(f"env worker {number}", threads)
-            stack.callback(worker.kill)
+            stack.callback(worker.stop)
             workers[worker] = own = slice(int(part[0]), int(part[-1]) + 1)
             worker.ask(_Worker, build, own, options, derived_seed(seed, number))
         drivers, starts = zip(*(pair for w in workers for pair in _firsts(w)), strict=True)
         layout = Layout(drivers, starts, options)
-        masked = any(group.action_mask for group in layout.groups.values())
-        env = (MaskedParallelAdapter if masked else ParallelAdapter)(workers, layout, options)
+        kind = MaskedParallelAdapter if layout.gives_masks else ParallelAdapter
+        env = kind(workers, layout, options)
         stack.pop_all()
     return env
 
@@ -136,6 +136,7 @@ class _Proxy:
         self.spaces, self.plural = functools.partial(call, "spaces"), plural
         self.entries = functools.partial(call, "entries")
         self.assumed = functools.partial(call, "assumed")
+        self.positions = functools.partial(call, "positions")
         self.position_start = lambda _: call("position_start")
 
 
@@ -143,19 +144,22 @@ class _Worker:
     def __init__(self, build: Callable[[], Driver], own: slice, options: EnvOptions, seed: int):
         seed_everything(seed)
         self._own, self._options = own, options
-        self._drivers = [build() for _ in range(own.start, own.stop)]
-        first_seed = None if options.seed is None else options.seed + own.start
-        self._starts = started(self._drivers, first_seed)
+        self._drivers: list[Driver] = []
+        with closed_on_error(self):
+            self._drivers += (build() for _ in range(own.start, own.stop))
+            first_seed = None if options.seed is None else options.seed + own.start
+            self._starts = started(self._drivers, first_seed, options)
+
+    def close(self) -> None:
+        for driver in self._drivers:
+            close(driver.env)
 
     def starts(self) -> list[tuple[bool, Frame]]:
-        """Without what a layout doesn't read, as an info may hold anything."""
-        wanted = {keys.ACTION_MASK, *(path[0] for path in self._options.info)}
-        found = []
-        for driver, start in zip(self._drivers, self._starts, strict=True):
-            infos = {agent: start.infos.get(agent) or {} for agent in start.living}
-            infos = {a: {k: info[k] for k in wanted if k in info} for a, info in infos.items()}
-            found.append((driver.plural, Frame(list(start.living), None, {}, infos, {}, {}, {})))
-        return found
+        """Only what a layout reads of them."""
+        return [
+            (driver.plural, Frame(list(start.living), None, {}, start.infos, {}, {}, {}))
+            for driver, start in zip(self._drivers, self._starts, strict=True)
+        ]
 
     def ask_driver(self, number: int, method: str, *arguments: Any) -> Any:
         arguments = (self._starts[number],) if method == "position_start" else arguments
@@ -165,8 +169,7 @@ class _Worker:
         options = dataclasses.replace(self._options, device=torch.device("cpu"))
         self._env = SerialAdapter(self._drivers, self._starts, layout, options, self._own.start)
         self.agent_ids, self.render = self._env.agent_ids, self._env.render
-        self.set_seed, self.close = self._env._set_seed, self._env.close
-        self.set_parameter = self._env._set_parameter
+        self.set_seed, self.set_parameter = self._env._set_seed, self._env._set_parameter
         state = state_space(self._drivers[0]) if options.with_state else None
         return state, self._env.needs_render_mode
 

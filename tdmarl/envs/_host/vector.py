@@ -9,6 +9,7 @@ from gymnasium.vector.utils import iterate
 from tensordict import TensorDictBase
 
 from tdmarl import keys
+from tdmarl._utils import own_copy
 from tdmarl.envs._base import Group, set_attribute
 from tdmarl.envs._host import arrays as convert
 from tdmarl.envs._host import masks
@@ -56,8 +57,7 @@ class VectorAdapter(HostEnv):
         reading, self._weights = options.reading, options.reading.reward_weights
         seen = env.single_observation_space
         self._pad = padded(seen, reading).convert if needs_padding(reading) else None
-        self._may_be_late = masks.may_be_late(group, reading)
-        self.assumed = ["the env has no action mask (reading.action_mask)"] * self._may_be_late
+        self._reading = reading
 
     def render(self) -> Any:
         """What the first env renders."""
@@ -68,9 +68,11 @@ class VectorAdapter(HostEnv):
         if isinstance(env, SyncVectorEnv | AsyncVectorEnv) and all(
             env.call("has_wrapper_attr", name)
         ):
-            env.set_attr(name, [value] * env.num_envs)
+            env.set_attr(name, [own_copy({name: value})[name] for _ in range(env.num_envs)])
         else:
             set_attribute([env], name, value)
+        if not self._latest and self._unused.all():  # the first episodes had the old value
+            self._set_seed(self._first_seed)
 
     def _set_seed(self, seed: int | None) -> None:
         self._seed = seed
@@ -82,7 +84,7 @@ class VectorAdapter(HostEnv):
         if options is not None and not self._latest and self._unused.all():
             self._seed = self._first_seed
         if options is not None or (envs & ~self._unused).any():
-            given = {} if options is None else {"options": dict(options)}
+            given = {} if options is None else {"options": own_copy(options)}
             if envs.all():
                 self._start, self._seed = self.raw_env.reset(seed=self._seed, **given), None
                 idle = self._is_due & self._resets_again
@@ -90,7 +92,7 @@ class VectorAdapter(HostEnv):
                 idle = envs
             elif self._takes_mask:
                 self._start = self.raw_env.reset(
-                    options={**(options or {}), "reset_mask": envs.copy()}
+                    options={**own_copy(options or {}), "reset_mask": envs.copy()}
                 )
             else:
                 raise UsageError(
@@ -142,7 +144,6 @@ class VectorAdapter(HostEnv):
         group, done = self.layouts[GROUP], terminated | truncated
         acts = ~idle & ~done
         observations = list(map(self._pad, observations)) if self._pad else observations
-        self._may_be_late = self._may_be_late and not masks.warn_of_late_mask(infos)
 
         def who(i: int) -> str:
             return f"env {i}"
@@ -159,7 +160,9 @@ class VectorAdapter(HostEnv):
             (keys.TERMINATED,): terminated[:, None].copy(),
             (keys.TRUNCATED,): truncated[:, None].copy(),
         }
-        if group.action_mask is not None:
+        if group.action_mask is None:
+            masks.is_given(group, infos, self._reading)  # which refuses one
+        else:
             entries |= masks.action_masks(group, observations, infos, acts.tolist(), who)
         for array in entries.values():
             array[idle] = 0

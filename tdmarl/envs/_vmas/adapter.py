@@ -1,5 +1,6 @@
 """A VMAS env in the common layout."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from functools import reduce
@@ -21,7 +22,7 @@ from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._vmas import saving
 from tdmarl.envs._vmas.compiled import CompiledStep
 from tdmarl.envs._vmas.probe import HIDDEN_STATE, position_start, random_step
-from tdmarl.envs._vmas.resets import Resetter
+from tdmarl.envs._vmas.resets import Resetter, with_positions
 from tdmarl.envs._vmas.rollout import Rollouts
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
 from tdmarl.errors import UsageError, check_choice
@@ -47,13 +48,15 @@ class VmasAdapter(TeamEnv):
         options.refuse_slots_and_workers("a VMAS env")
         options.refuse_conversions("a VMAS env")
         group_map = group_agents(agent_spaces, options.groups, plural=True)
-        layout = {}
+        with stream.detour(stream.state()), stream.active():
+            start = position_start(env)
+        layout, position = {}, env.world.dim_p if start is None else 0
         for group, members in group_map.items():
             with stream.active():
-                info = _info_shapes(env, names.index(members[0]), options)
-            layout[group] = Group(members, *agent_spaces[members[0]], info=info)
+                info = _info_shapes(env, list(map(names.index, members)), options)
+            layout[group] = Group(members, *agent_spaces[members[0]], info=info, position=position)
         super().__init__(layout, env.num_envs, env.device)
-        self.raw_env = env
+        self.raw_env, self.position_start = env, start
         self._resetter, self._stream = resetter, stream
         self._indices = {g: [names.index(name) for name in group_map[g]] for g in group_map}
         self._readers = {
@@ -68,11 +71,6 @@ class VmasAdapter(TeamEnv):
     def reset_fallback(self) -> str | None:
         """Why envs are reset one at a time, or `None` if resets are batched."""
         return self._resetter.obstacle
-
-    @functools.cached_property
-    def position_start(self) -> int | None:  # type: ignore[override]
-        with self._stream.detour(self._stream.state()), self._stream.active():
-            return position_start(self.raw_env)
 
     def _set_parameter(self, name: str, value: Any) -> None:
         scenario = self.raw_env.scenario
@@ -104,7 +102,9 @@ class VmasAdapter(TeamEnv):
                 return False
         self._resetter.load(resets)
         self._stream.load(stream)
-        self._latest = latest
+        # Formats 1 and 2 have no positions.
+        places = [(g, keys.POSITION) for g, group in self.layouts.items() if group.position]
+        self._latest = {key: self.observation_spec[key].zero() for key in places} | latest
         if self._compiled is not None and gave_up is not None:
             self._compiled.give_up(gave_up)
         return True
@@ -182,26 +182,34 @@ class VmasAdapter(TeamEnv):
         actions: dict[int, Tensor] = {}
         for action, indices in zip(by_group, self._indices.values(), strict=True):
             # VMAS reshapes flat actions in place, so it gets them in its own shape already.
-            each = action.reshape(*self.batch_size, len(indices), -1).unbind(1)
+            each = action.clone().reshape(*self.batch_size, len(indices), -1).unbind(1)
             actions.update(zip(indices, each, strict=True))
         observations, rewards, terminated, truncated, infos = unseeded("step")(
             self.raw_env, [actions[index] for index in range(len(actions))]
         )
-        stacked = self._stack(observations, infos)
+        stacked = self._stack(with_positions(self.raw_env, observations), infos)
         return self._entries(stacked, torch.zeros_like(terminated), terminated, truncated, rewards)
 
     def _stack(self, observations: list[Any], infos: list[Any] | None = None) -> Entries:
-        """A reset has no `infos`, and gets zeros."""
+        """`observations` are those of `with_positions`. A reset has no `infos`, and gets zeros."""
         stacked = {}
         for group, indices in self._indices.items():
             for key, read in self._readers[group].items():
                 stacked[group, *key] = torch.stack([read(observations[i]) for i in indices], 1)
-            for path in self.layouts[group].info:
-                stacked[group, keys.INFO, *path] = (
-                    self.observation_spec[(group, keys.INFO, *path)].zero()
-                    if infos is None
-                    else torch.stack([reduce(getitem, path, infos[i]) for i in indices], 1)
-                )
+            if self.layouts[group].position:
+                places = observations[len(self.raw_env.agents) :]
+                stacked[group, keys.POSITION] = torch.stack([places[i] for i in indices], 1)
+            for path, shape in self.layouts[group].info.items():
+                if infos is None:
+                    stacked[group, keys.INFO, *path] = self.observation_spec[
+                        (group, keys.INFO, *path)
+                    ].zero()
+                    continue
+                each = [_info(infos[i], path) for i in indices]
+                if any(value is None for value in each):
+                    none = torch.full((*self.batch_size, *shape), torch.nan, device=self.device)
+                    each = [none if value is None else value for value in each]
+                stacked[group, keys.INFO, *path] = torch.stack(each, 1)  # type: ignore[arg-type]
         return {key: value.float() for key, value in stacked.items()}
 
     def _entries(
@@ -231,12 +239,20 @@ class VmasAdapter(TeamEnv):
         return self.nest(entries)
 
 
-def _info_shapes(env: Environment, agent: int, options: EnvOptions) -> dict[Any, tuple[int, ...]]:
+def _info(info: Mapping[str, Any], path: tuple[str, ...]) -> Tensor | None:
+    with contextlib.suppress(KeyError):
+        return reduce(getitem, path, info)  # type: ignore[return-value]
+    return None
+
+
+def _info_shapes(
+    env: Environment, agents: list[int], options: EnvOptions
+) -> dict[Any, tuple[int, ...]]:
     shapes: dict[Any, tuple[int, ...]] = {}
     for path in options.info:
         if not shapes:  # many scenarios have no info before their first reward
             infos = unseeded("get_from_scenario")(env, False, True, True, False)[1]
-        value = infos[agent]
+        value = next((infos[i] for i in agents if path[0] in infos[i]), infos[agents[0]])
         if path in options.optional_info and not any(path[0] in info for info in infos):
             check_choice("info key", path[0], list(value))
         if path in options.optional_info and path[0] not in value:

@@ -60,9 +60,12 @@ def from_scenario(
     seed = or_random(wanted.seed)
     stream = RandomStream(device, seed)
     with stream.active():
-        env = _build(kind() if pristine is None else scenario, options, num_envs, device)
+        # A scenario that has a world may be another env's.
+        is_free = pristine is not None and scenario._world is None
+        own = scenario if is_free else copy.deepcopy(pristine) or kind()
+        env = _build(own, options, num_envs, device)
     # A batch of one is always reset whole.
-    findings = probe(another, device) if num_envs > 1 else Findings(None)
+    findings = probe(env, another) if num_envs > 1 else Findings(None)
     adapter = VmasAdapter(env, Resetter(env, kind.__name__, findings), stream, wanted)
     stream.seed(seed)
     return adapter

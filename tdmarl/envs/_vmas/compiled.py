@@ -11,6 +11,7 @@ from tdmarl._utils import storage_of, without_dispatch_modes
 from tdmarl.envs._base import Entries
 from tdmarl.envs._vmas import checking
 from tdmarl.envs._vmas.contacts import VmasRewrites
+from tdmarl.envs._vmas.outside import Outside
 from tdmarl.envs._vmas.snapshot import Snapshot, describe
 from tdmarl.envs._vmas.stream import RandomStream
 from tdmarl.envs._vmas.watch import Watch
@@ -55,7 +56,10 @@ class CompiledStep:
     def start(self, random_actions: Callable[[], list[Tensor]]) -> None:
         """Compile and check the step. The env and its stream are left as they are."""
         before, stream = Snapshot(self.env, restorable=True), self.stream.state()
+        outside = Outside(before)
         try:
+            if outside.clock is not None:
+                raise Untraceable(f"it reads {outside.clock}, which may change at any step")
             if self.env.grad_enabled:
                 raise Untraceable("grad_enabled is set")
             checking.check(self, random_actions)
@@ -63,6 +67,7 @@ class CompiledStep:
             self.give_up(str(reason))
         finally:
             before.restore()
+            outside.restore()
             self.stream.load(stream)
         self.eager_steps = 0
 
@@ -146,7 +151,7 @@ class CompiledStep:
 
     def _trace(self, watch: Watch, actions: list[Tensor], tensors: Sequence[Tensor]) -> Any:
         before, stream = Snapshot(self.env, restorable=True), self.stream.state()
-        actions = [action.detach().clone() for action in actions]
+        outside, actions = Outside(before), [action.detach().clone() for action in actions]
         try:
             with self.stream.active():
                 generators, tracer = watch.generators(), Tracer()
@@ -168,6 +173,7 @@ class CompiledStep:
                 raise Untraceable("it keeps a tensor of its state outside its scenario and world")
         finally:
             before.restore()
+            outside.restore()
             self.stream.load(stream)
         self._graphs.add(program.identity)
         return _Trace(program, list(entries), replaced, {})

@@ -15,6 +15,7 @@ from vmas.simulator.environment import Environment
 
 from tdmarl._utils import TorchDispatchMode, tree_leaves
 from tdmarl.envs._positions import common_start
+from tdmarl.envs._vmas.outside import Outside
 from tdmarl.envs._vmas.snapshot import Path, Snapshot, describe
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
 
@@ -40,14 +41,16 @@ class Findings:
     inputs: frozenset[Path] = field(default_factory=frozenset)
 
 
-def probe(build: Callable[[int], Environment], device: torch.device) -> Findings:
-    """`build(num_envs)` makes a new copy of the env."""
-    stream = RandomStream(device, 0)
+def probe(env: Environment, build: Callable[[int], Environment]) -> Findings:
+    """`build(num_envs)` makes a new copy of `env`. What the copies share with it is put back."""
+    stream, outside = RandomStream(env.device, 0), Outside(Snapshot(env))
     try:
         findings = _watch_full_reset(_played(build, _ENVS, stream), stream)
         obstacle = findings.obstacle or _compare_resets(_played(build, 1, stream), stream)
     except Exception as error:  # a scenario may be written for one batch size, for instance
         return Findings(f"a trial on a small batch raised {error!r}")
+    finally:
+        outside.restore()
     return Findings(obstacle, findings.per_env, findings.constants, findings.inputs)
 
 
@@ -68,12 +71,15 @@ def _watch_full_reset(env: Environment, stream: RandomStream) -> Findings:
     before = Snapshot(env, restorable=True)
     per_env = frozenset(p for p, t in before.tensors.items() if t.shape[:1] == (_ENVS,))
     seen = _observe(env, before, stream)
+    outside = Outside(before)
     with stream.active():
         others = _other_generators()
         with _Watcher(before) as watcher:
             unseeded("reset")(env)
         shared_draw = watcher.shared_draw or _other_generators() != others
     after = Snapshot(env)
+    if outside.has_changed():
+        return Findings(HIDDEN_STATE, per_env)
     if shared_draw:
         return Findings("its reset makes one random draw for all envs", per_env)
     if (path := before.other_change(after)) is not None:
@@ -169,15 +175,15 @@ class _Watcher(TorchDispatchMode):
 
 def position_start(env: Environment) -> int | None:
     """Where the agents see their own position. They are moved at random, and then put back."""
-    before = Snapshot(env, restorable=True)
+    outside = Outside(before := Snapshot(env, restorable=True))
     try:
         for agent in env.agents:
             agent.state.pos = 0.1 + 0.5 * torch.rand_like(agent.state.pos)
         views = [(env.scenario.observation(agent), agent.state.pos) for agent in env.agents]
         return common_start(
-            (seen[0].tolist(), position[0].tolist())
+            (seen[0].tolist() if isinstance(seen, Tensor) else None, position[0].tolist())
             for seen, position in views
-            if isinstance(seen, torch.Tensor) and seen.ndim == 2
         )
     finally:
         before.restore()
+        outside.restore()

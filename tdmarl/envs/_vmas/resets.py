@@ -18,6 +18,11 @@ from tdmarl.envs._vmas.stream import RandomStream, unseeded
 from tdmarl.envs._vmas.watch import Watch
 
 
+def with_positions(env: Environment, observations: list[Any]) -> list[Any]:
+    """Each agent's observation, and then each one's position."""
+    return [*observations, *(agent.state.pos.clone() for agent in env.agents)]
+
+
 @dataclass
 class Pool:
     """One start state for each env, from a full reset that was undone again."""
@@ -49,7 +54,7 @@ class Resetter:
 
     def reset_all(self) -> list[Any]:
         self.drop_pool()
-        return unseeded("reset")(self._env)
+        return with_positions(self._env, unseeded("reset")(self._env))
 
     def drop_pool(self) -> None:
         self._pool = None
@@ -66,6 +71,8 @@ class Resetter:
         self.obstacle, self._pool = state["obstacle"], None
         if state["pool"] is not None:
             starts, in_place, observations, used = state["pool"]
+            if len(observations) == len(self._env.agents):  # formats 1 and 2 have no positions
+                observations = with_positions(self._env, observations)
             self._pool = Pool(Snapshot(self._env), starts, set(in_place), observations, used)
 
     def reset(self, envs: np.ndarray, rows: Tensor) -> list[Any]:
@@ -133,7 +140,7 @@ class Resetter:
         """Sets `obstacle` instead, if the reset does something that the probe didn't see."""
         before = snapshot(restorable=True)
         try:
-            observations = unseeded("reset")(self._env)
+            observations = with_positions(self._env, unseeded("reset")(self._env))
             after = snapshot()
             written = [p for p in before.written(after) if p not in self._findings.constants]
             path = before.other_change(after) or next(
@@ -183,7 +190,7 @@ class Resetter:
         others = torch.from_numpy(np.flatnonzero(~envs)).to(env.device, non_blocking=True)
         in_place = {path for path in spilled if before.tensors[path] is after.tensors[path]}
         _copy_rows(after, spilled, others, in_place)
-        return observations
+        return with_positions(env, observations)
 
 
 def _copy_rows(

@@ -1,0 +1,215 @@
+env: tdmarl/goal_swap
+hidden:
+- 4
+activation: tanh
+layer_norm: false
+share_params: true
+agent_index: false
+memory: none
+sequence_length: 16
+normalize_observation: false
+critic_input: auto
+lr: 0.05
+lr_schedule: linear
+max_grad_norm: 1.0
+clip_separately: true
+standardize_reward: true
+gamma: 0.99
+epochs: 1
+minibatch: 512
+remainder: spread
+lmbda: 0.9
+clip_epsilon: 0.2
+clip_value: null
+entropy_coeff: 0.003
+initial_std: 1.0
+critic_coeff: 1.0
+critic_memory: none
+normalize_value: true
+value_start: true
+normalize_advantage: agent
+target_kl: null
+blocks: 1
+heads: 1
+replay_ratio: null
+updates_per_batch: null
+n_steps: null
+td_lambda: null
+burn_in: 4
+tau: 0.02
+target_every: null
+exploration_start: 1.0
+exploration_end: 0.05
+exploration_share: 0.2
+double: true
+cut_traces: true
+dueling: true
+critics: null
+alpha: 0.1
+target_entropy: null
+policy_delay: 1
+smoothing: 0.0
+algo: mappo
+algo_kwargs: {}
+encoder: /tmp/project/encoder.py:Encoder
+encoder_kwargs:
+  squash:
+    '!type': /tmp/project/encoder.py:Squash
+    value: tanh
+comm: commnet
+comm_kwargs: {}
+message_size: 2
+message_loss: 0.0
+rounds: 1
+comm_delay: null
+hears: null
+detach: []
+hears_as_one: []
+comm_credit: auto
+frozen: false
+init_from: null
+policy: null
+saved_group: null
+saved_as: null
+defaults_version: 3
+workers: 0
+backend: process
+sync: true
+max_lag: null
+ray_address: null
+worker_timeout: 600.0
+worker_restarts: 3
+env_kwargs: {}
+num_envs: 2
+process_per_env: null
+groups: null
+max_agents: null
+reading:
+  byte_max: null
+  channels: auto
+  position: null
+  action_mask: null
+  team: null
+  drop: []
+  max_entities: null
+  max_edges: null
+  reward_weights: null
+  team_reward: false
+  version: 2
+transforms: []
+info_metrics: []
+shared_reward: none
+team: all
+credit_after_exit: false
+clip_reward: null
+normalize_reward: false
+per_group:
+  agent_2:
+    policy: /tmp/project/first
+    algo: mappo
+    algo_kwargs: {}
+    encoder: null
+    encoder_kwargs: {}
+    comm: commnet
+    comm_kwargs: {}
+    message_size: 2
+    message_loss: 0.0
+    rounds: 1
+    comm_delay: null
+    defaults_version: 3
+    hidden:
+    - 4
+    activation: tanh
+    layer_norm: false
+    share_params: true
+    agent_index: false
+    memory: none
+    normalize_observation: false
+    critic_input: auto
+    standardize_reward: true
+    initial_std: 1.0
+    critic_memory: none
+    normalize_value: true
+    value_start: true
+    blocks: 1
+    heads: 1
+    double: true
+    dueling: true
+    critics: null
+    alpha: 0.1
+    epochs: null
+    hears:
+    - agents
+    saved_as:
+      group: agents
+      groups:
+        agents:
+        - agent_0
+        - agent_1
+        - agent_2
+      env_groups: null
+      source_transforms: false
+      transforms:
+      - class_path: tdmarl.transforms:NormalizeObservation
+        init_args: {}
+      - class_path: tdmarl.transforms:FrameStack
+        init_args: {}
+      reading:
+        byte_max: null
+        channels: auto
+        position: null
+        action_mask: null
+        team: null
+        drop: []
+        max_entities: null
+        max_edges: null
+        reward_weights: null
+        team_reward: false
+        version: 2
+sides: null
+self_play:
+  pool: 0
+  every: null
+  sampling: uniform
+frames: 64
+batch:
+  size: 32
+  unit: env_steps
+  min_per_group: null
+  lockstep: true
+  together: []
+  until_episode_end: false
+  max_env_steps: null
+replay:
+  size: 100000
+  warmup: 1000
+  alpha: 0.0
+  beta: 0.4
+  beta_end: 1.0
+  storage: device
+train_every: 1
+stop:
+  agent_steps: null
+  episodes: null
+  seconds: null
+  target_return: null
+  cutoff: null
+  window: 100
+eval:
+  every: null
+  episodes: 64
+  steps: null
+  sample: false
+  env_kwargs: {}
+  against: []
+hooks: []
+best_metric: null
+best_mode: max
+checkpoint_seconds: 300.0
+rank_timeout: 300.0
+seed: 0
+device: cpu
+compile: false
+precision: fp32
+logger: none
+progress: false
