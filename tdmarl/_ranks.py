@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tdmarl import _pooling as pooling
 from tdmarl.errors import RankError, UsageError
 
 _T = TypeVar("_T")
@@ -26,8 +27,6 @@ class _World:
     rank: int = 0
     size: int = 1
     group: Any = None
-    pool: Callable[[Tensor], Tensor] | None = None
-    counts: Any = None
 
 
 _world = _World()
@@ -38,7 +37,8 @@ def _as(world: _World) -> Iterator[None]:
     global _world
     before, _world = _world, world
     try:
-        yield
+        with pooling.split_into(pooling.Parts(world.size, world.rank, summed)):
+            yield
     finally:
         _world = before
 
@@ -143,14 +143,6 @@ def summed(values: Tensor) -> Tensor:
     return values
 
 
-def highest(values: Tensor) -> Tensor:
-    """Of all their entries."""
-    top = values.amax()
-    if size() > 1:
-        _call(dist.all_reduce, top, dist.ReduceOp.MAX)
-    return top
-
-
 def totals(numbers: Sequence[int]) -> list[int]:
     return summed(torch.tensor(numbers, device="cpu")).tolist() if size() > 1 else list(numbers)
 
@@ -199,28 +191,3 @@ def by_first(work: Callable[[], _T]) -> _T:
 def copy_from_first(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors if size() > 1 else ():
         _call(dist.broadcast, tensor.detach(), 0)
-
-
-def pooling(pool: Callable[[Tensor], Tensor]) -> contextlib.AbstractContextManager[None]:
-    """For a loss, whose gradients are averaged over ranks. `pool` sums a statistic over them."""
-    return _as(replace(_world, pool=pool, counts={}))
-
-
-def is_pooling() -> bool:
-    return _world.pool is not None
-
-
-def pooled(statistic: Tensor) -> Tensor:
-    assert _world.pool is not None
-    return _world.pool(statistic.detach().double())
-
-
-def mean_count(mask: Tensor, total: Tensor | None = None) -> Tensor:
-    """How often it holds on the average rank; or if nowhere, a number to divide 0 by.
-
-    The `total` over all ranks, if that is known, saves this call and later ones from asking.
-    """
-    if id(mask) not in _world.counts:
-        total = pooled(mask.sum()) if total is None else total
-        _world.counts[id(mask)] = mask, (total.clamp(min=1) / size()).float()
-    return _world.counts[id(mask)][1]

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite
 
-from tdmarl import _ranks as ranks
+from tdmarl import _pooling as pooling
 from tdmarl import keys
 
 __all__ = ["acting", "blank", "flag", "groups_in", "life_ends", "living", "masked_mean", "present"]
@@ -174,9 +174,9 @@ def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
         >>> masked_mean(torch.tensor([1.0, 2.0, torch.nan]), torch.tensor([True, True, False]))
         tensor(1.5000)
     """
-    if ranks.is_pooling():
+    if pooling.is_averaged():
         mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask
-        return blank(values, mask).sum() / ranks.mean_count(mask)
+        return blank(values, mask).sum() / pooling.mean_count(mask)
     if mask is None:
         return values.mean()
     return blank(values, mask).sum() / mask.sum().clamp(min=1)

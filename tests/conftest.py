@@ -4,8 +4,9 @@ import hypothesis
 import pytest
 import torch
 
-from tdmarl._compile import program
+from tdmarl._compile import code, step
 from tdmarl._remote.ray_actor import on_loopback
+from tdmarl._utils import reads
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -31,8 +32,20 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def interpreted(monkeypatch):
     """Traced graphs run as they are. That tests all but Inductor, in a fraction of its time."""
-    monkeypatch.setattr(program, "_KERNELS", {})
-    monkeypatch.setattr(program, "inductor", lambda module, *_: torch.no_grad()(module.forward))
+    monkeypatch.setattr(code, "_CACHE", {})
+    monkeypatch.setattr(code, "inductor", lambda module, *_: module.forward)
+
+
+@pytest.fixture
+def eager_draws(monkeypatch):
+    """Graphs get the random numbers that eager code would draw, so that results can be compared."""
+
+    def step_by_step(draws, count):
+        steps = [[draw(1) for draw in draws] for _ in range(count)]
+        return [torch.cat(column) for column in zip(*steps, strict=True)]
+
+    monkeypatch.setattr(step, "drawn", step_by_step)
+    monkeypatch.setattr(reads, "_FREE", ())  # so that eager tasks, too, draw a reset at every step
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,12 @@
 import pytest
 import torch
 from helpers import collect, gradients, weights
+from tdmarl.collectors._storage import Storage
 from torchrl.envs import check_env_specs
 
 from tdmarl import make_env
 from tdmarl.algorithms import BUILT_IN
 from tdmarl.collectors import Budget, Collector, minibatches
-from tdmarl.collectors._storage import Storage
 from tdmarl.comm_models import Actor, Critic
 from tdmarl.envs._vmas.checking import follow
 from tdmarl.losses import MAPPOLoss

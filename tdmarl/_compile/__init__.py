@@ -1,39 +1,40 @@
-"""Tracing eager tensor code into one graph, and compiling that with Inductor.
+"""Running a function of tensors: compiled, as a CUDA graph, or for many runs at once.
 
-Dynamo can't follow VMAS, and would check hundreds of guards at each call. So the code runs once on
-real tensors while `Tracer` records its operators. Python is out of the loop from then on, and the
-caller must know when a trace still holds.
+Dynamo can't follow VMAS, and would check hundreds of guards at each call. So a `Step`'s function
+runs once on real tensors while `Tracer` records its operators, and Python is out of the loop from
+then on. `step.py` is the place to start reading.
 """
 
-from tdmarl._compile.attributes import is_off
-from tdmarl._compile.coroutines import Lockstep, lockstep
-from tdmarl._compile.cuda import Replayed, can_replay
-from tdmarl._compile.function import Compiled, fall_back
-from tdmarl._compile.loop import Loop
-from tdmarl._compile.program import Program, check_compiler
+from tdmarl._compile.code import check_compiler, has_compiler
+from tdmarl._compile.graph import Entries, Graph
+from tdmarl._compile.parts import Parts
+from tdmarl._compile.programs import Program, run, stage, staged
 from tdmarl._compile.rewrites import Rewrites
-from tdmarl._compile.rows import flat, put, written
-from tdmarl._compile.speed import Speed
-from tdmarl._compile.tracer import Tracer, Untraceable, is_tracing, require
+from tdmarl._compile.speed import Mode, Speed
+from tdmarl._compile.step import Outcome, Step, fall_back
+from tdmarl._compile.together import run_together
+from tdmarl._compile.tracer import NotNow, Tracer, Untraceable, active_tracer, require
 
 __all__ = [
-    "Compiled",
-    "Lockstep",
-    "Loop",
+    "Entries",
+    "Graph",
+    "Mode",
+    "NotNow",
+    "Outcome",
+    "Parts",
     "Program",
-    "Replayed",
     "Rewrites",
     "Speed",
+    "Step",
     "Tracer",
     "Untraceable",
-    "can_replay",
+    "active_tracer",
     "check_compiler",
     "fall_back",
-    "flat",
-    "is_off",
-    "is_tracing",
-    "lockstep",
-    "put",
+    "has_compiler",
     "require",
-    "written",
+    "run",
+    "run_together",
+    "stage",
+    "staged",
 ]

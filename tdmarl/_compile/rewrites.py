@@ -18,18 +18,30 @@ _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
 class Rewrites(TorchFunctionMode):
-    """Enter it within `tracer`. Masks get a fixed shape, and branches are removed or guarded."""
+    """Enter it within `tracer`. Masks get a fixed shape, and branches are removed or guarded.
+
+    If one is entered within another, it takes that one's place for the while.
+    """
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer, self._selections = tracer, Selections(tracer)
         self._branch: tuple[FrameType, range, Tensor] | None = None
-        tracer.condition = self._condition
+
+    def __enter__(self) -> "Rewrites":
+        self._outer, self._tracer.condition = self._tracer.condition, self._condition
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._tracer.condition = self._outer
+        super().__exit__(*exception)
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = func.__name__, kwargs or {}
+        if self._tracer.condition != self._condition:
+            return func(*args, **kwargs)
         if name == "__bool__" and args[0].numel() == 1 and args[0] not in self._selections:
             if not self._tracer.is_constant(args[0]) and self._assumes(args[0], caller()):
                 return True

@@ -1,71 +1,130 @@
-"""A long trace that repeats itself, compiled one section at a time, and each kind only once."""
+"""Running a graph in sections: between the ranks' exchanges, and where it repeats itself.
 
+Inductor's time grows faster than a graph's size. An unrolled loop, such as a recurrent network's or
+the substeps of a simulation, is therefore cut into its turns, and each kind of turn is compiled
+only once.
+"""
+
+import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor, fx
+
+from tdmarl import _ranks as ranks
+from tdmarl._compile.cuda import Captures
+from tdmarl._compile.tracer import EXCHANGE, module_of
+from tdmarl._compile.vmapping import functional
 
 Kernel = Callable[..., Sequence[Tensor]]
 Compiler = Callable[[fx.GraphModule, list[Tensor]], Kernel]
 
-_WORTH_SAVING = 2_000  # operators. With fewer, starting the compiler again costs about as much.
+_WORTH_SAVING = 600  # operators. With fewer, starting the compiler again costs about as much.
+_SHORTEST_TURN, _CANDIDATES = 20, 8
 
 
 class _Section(NamedTuple):
     module: fx.GraphModule
-    takes: list[fx.Node]
-    gives: list[fx.Node]
+    takes: list[int]  # places in the list of values
+    gives: list[int]
+    frees: list[int]
 
 
-def compile_in_sections(
-    module: fx.GraphModule, inputs: list[Tensor], cuts: Sequence[int], compiler: Compiler
-) -> Kernel:
-    """`cuts` are positions among the nodes. No tensor may be written after it has crossed one."""
-    *nodes, output = module.graph.nodes
-    if not cuts or len(nodes) < _WORTH_SAVING:
-        return compiler(module, inputs)
-    bounds = itertools.pairwise([len(inputs), *cuts, len(nodes)])
-    sections = [_section(nodes[start:end]) for start, end in bounds if start < end]
-    sizes = [(each.module.code, len(each.module.graph.nodes)) for each in sections]
-    if sum(size for _, size in sizes) - sum(dict(sizes).values()) < _WORTH_SAVING:
-        return compiler(module, inputs)
-    placeholders, outputs = nodes[: len(inputs)], output.args[0]
-    kinds: dict[Any, Kernel] = {}
+def has_exchanges(module: fx.GraphModule) -> bool:
+    return bool(module.graph.find_nodes(op="call_function", target=EXCHANGE))
+
+
+def in_sections(module: fx.GraphModule, inputs: list[Tensor], compiler: Compiler) -> Kernel:
+    pure = functional(module, inputs)  # so that no tensor is written after it has crossed a cut
+    *nodes, output = pure.graph.nodes
+    placeholders, body = nodes[: len(inputs)], nodes[len(inputs) :]
+    exchanges = [i for i, node in enumerate(body) if node.target is EXCHANGE]
+    cuts = {*exchanges, *(i + 1 for i in exchanges), *_turns(_signatures(body), 0)}
+    if not cuts:
+        return compiler(pure, inputs)
+    bounds = itertools.pairwise(sorted({0, *cuts, len(body)}))
+    places = {node: i for i, node in enumerate(placeholders)}
+    sections = [_section(body[start:end], places) for start, end in bounds]
+    outputs = [places[node] for node in output.args[0]]
+    last_use = {place: section for section in sections for place in section.takes}
+    for place in set(last_use) - set(outputs):
+        last_use[place].frees.append(place)
     kernels: list[Kernel] = []
+    kinds: dict[Hashable, Kernel] = {}
 
-    def run(*given: Tensor) -> Sequence[Tensor]:
-        values = dict(zip(placeholders, given, strict=True))
-        for number, (part, takes, gives) in enumerate(sections):
-            arguments = [values[node].contiguous() for node in takes]
-            if number == len(kernels):
-                kind = part.code, *((x.shape, x.dtype, x.device) for x in arguments)
-                if kind not in kinds:
-                    kinds[kind] = compiler(part, [x.clone() for x in arguments])
-                kernels.append(kinds[kind])
-            values.update(zip(gives, kernels[number](*arguments), strict=True))
-        return [values[node] for node in outputs]
+    def build(part: fx.GraphModule, arguments: list[Tensor]) -> Kernel:
+        if has_exchanges(part):
+            return lambda x: [ranks.summed(x)]
+        kind = part.code, *((x.shape, x.dtype, x.device) for x in arguments)
+        if kind not in kinds:
+            kinds[kind] = compiler(part, [x.clone() for x in arguments])
+        return _replayed(kinds[kind]) if exchanges else kinds[kind]
 
-    run(*inputs)  # so that nothing is left to compile while a CUDA graph is captured
+    def run(*given: Tensor, is_trial: bool = False) -> Sequence[Tensor]:
+        values: list[Tensor | None] = [*given, *[None] * (len(places) - len(given))]
+        for number, (part, takes, gives, frees) in enumerate(sections):
+            arguments = [values[i].contiguous() for i in takes]  # type: ignore[union-attr]
+            if is_trial:
+                kernels.append(build(part, arguments))
+            results = (part.forward if is_trial else kernels[number])(*arguments)
+            for place, value in zip(gives, results, strict=True):
+                values[place] = value
+            for place in frees:
+                values[place] = None
+        return [values[i].contiguous() for i in outputs]  # type: ignore[union-attr]
+
+    run(*inputs, is_trial=True)  # which builds the kernels, and exchanges nothing
     return run
 
 
-def _section(nodes: list[fx.Node]) -> _Section:
+def _replayed(kernel: Kernel) -> Kernel:
+    call = functools.partial(Captures().call, lambda inputs: kernel(*inputs))
+    return lambda *inputs: call(inputs, (), "a part of the update")
+
+
+def _section(nodes: list[fx.Node], places: dict[fx.Node, int]) -> _Section:
     own = set(nodes)
     read = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
     takes = [node for node in read if node not in own]
     gives = [node for node in nodes if not own.issuperset(node.users)]
-    return _Section(module_of(takes, nodes, gives), takes, gives)
+    places.update({node: len(places) + i for i, node in enumerate(gives)})
+    takes_at, gives_at = ([places[node] for node in side] for side in (takes, gives))
+    return _Section(module_of(takes, nodes, gives), takes_at, gives_at, [])
 
 
-def module_of(
-    takes: Sequence[fx.Node], nodes: Sequence[fx.Node], gives: Sequence[fx.Node]
-) -> fx.GraphModule:
-    """A copy whose names follow from the order alone, so that equal graphs have equal code."""
-    graph = fx.Graph()
-    copies = {node: graph.placeholder(f"n{number}") for number, node in enumerate(takes)}
-    for number, node in enumerate(nodes, len(takes)):
-        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = graph.create_node(node.op, node.target, args, kwargs, f"n{number}")
-    graph.output(tuple(copies[node] for node in gives))
-    return fx.GraphModule({}, graph)
+def _signatures(nodes: list[fx.Node]) -> np.ndarray:
+    """A number for each node, equal for the same operator and shape; negative inside a tuple."""
+    known: dict[Hashable, int] = {}
+    numbers = [known.setdefault((x.target, x.meta.get("shape")), len(known) + 1) for x in nodes]
+    signs = [-1 if "is_part" in node.meta else 1 for node in nodes]
+    return np.array(numbers, int) * np.array(signs, int)
+
+
+def _turns(signatures: np.ndarray, offset: int) -> list[int]:
+    """The positions at which the turns of the long loops start and end."""
+    latest: dict[bytes, int] = {}
+    distances: Counter[int] = Counter()
+    for i in range(len(signatures) - _SHORTEST_TURN):
+        window = signatures[i : i + _SHORTEST_TURN].tobytes()
+        distances[i - latest.get(window, i)] += 1
+        latest[window] = i
+    best = 0, 0, 0  # the operators saved, the start, and the length of a turn
+    periods = [x for x, _ in distances.most_common() if x >= _SHORTEST_TURN][:_CANDIDATES]
+    for period in periods:
+        differs = np.flatnonzero(signatures[period:] != signatures[:-period])
+        bounds = np.concatenate([[-1], differs, [len(signatures) - period]])
+        longest = int(np.diff(bounds).argmax())
+        start = int(bounds[longest]) + 1
+        while start < len(signatures) and signatures[start] < 0:  # a cut can't split a tuple
+            start += 1
+        best = max(best, ((int(bounds[longest + 1]) - start) // period * period, -period, start))
+    saved, period, start = best[0], -best[1], best[2]
+    if saved < _WORTH_SAVING:
+        return []
+    end = start + saved + period
+    end -= period * bool(end < len(signatures) and signatures[end] < 0)
+    own = range(offset + start, offset + end + 1, period)
+    return [*_turns(signatures[:start], offset), *own, *_turns(signatures[end:], offset + end)]

@@ -5,12 +5,15 @@ import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from tdmarl._utils import has_native_bf16
 from tdmarl.errors import check_choice
+
+# Whether to compile. With "trace", graphs run without Inductor, which is enough to vectorise them.
+Mode = bool | Literal["trace"]
 
 _BACKENDS: Any = torch.backends
 _PRODUCTS = (
@@ -36,7 +39,7 @@ def set_product_precisions(values: Sequence[str]) -> None:
 class Speed:
     """How models run. `precision` is that of their matrix products; all else is fp32."""
 
-    compile: bool = False
+    compile: Mode = False
     precision: str = "fp32"
 
     def __post_init__(self) -> None:

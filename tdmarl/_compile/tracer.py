@@ -1,9 +1,9 @@
 """Recording the operators of eager code."""
 
-import functools
+import contextlib
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tdmarl._compile.sections import module_of
+from tdmarl import _pooling as pooling
 from tdmarl._utils import (
     TorchDispatchMode,
+    default_generator,
     dispatch_modes,
     schema_of,
     storage_of,
+    tracing,
     tree_leaves,
     tree_map_only,
 )
@@ -27,19 +29,27 @@ _TORCH, _OWN = str(Path(torch.__file__).parent), str(Path(__file__).parent)
 _MAX_OPERATORS = 100_000
 _DRAWS = ("rand", "randn", "randint", "randperm", "uniform", "normal", "exponential", "bernoulli")
 
+# Marks where the ranks add up a tensor. The graph is cut there, so the operator itself only copies.
+_LIBRARY = torch.library.Library("tdmarl", "DEF")
+_LIBRARY.define("exchange(Tensor own) -> Tensor")
+_LIBRARY.impl("exchange", torch.clone, "CompositeExplicitAutograd")
+EXCHANGE = torch.ops.tdmarl.exchange.default
+
+Draw = Callable[[int], Tensor]  # from a number of steps to `[steps, ...]` random numbers
+
 
 class Untraceable(Exception):
     """The message says what the code does that one graph can't."""
+
+
+class NotNow(Exception):
+    """The code can't be traced from this state, but may be from a later one."""
 
 
 def active_tracer() -> "Tracer | None":
     if torch.compiler.is_dynamo_compiling():  # which can't look at the modes
         return None
     return next((mode for mode in dispatch_modes() if isinstance(mode, Tracer)), None)
-
-
-def is_tracing() -> bool:
-    return active_tracer() is not None
 
 
 def require(condition: Tensor) -> None:
@@ -65,9 +75,7 @@ class Tracer(TorchDispatchMode):
     """Builds a pure graph: it draws nothing, and writes to none of its inputs.
 
     Attributes:
-        inputs: the tensors from outside that the code has read, and its constants and draws.
-        used: after `finish`, the numbers of those that the graph takes.
-        draws: by input, how to draw it anew. They are in the order of the eager code's draws.
+        draws: the random numbers that the code has drawn, each with a way to draw more.
         guards: a condition for each value that Python has read, and where it did.
         condition: gives the condition, if any, on which the present write is to take effect.
     """
@@ -75,25 +83,43 @@ class Tracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.graph = fx.Graph()
-        self.inputs: list[Tensor] = []
-        self.draws: dict[int, Callable[[], Tensor]] = {}
-        self.used: list[int] = []
+        self.draws: list[tuple[Tensor, Draw]] = []
         self.guards: list[tuple[fx.Node, str]] = []
         self.condition: Callable[[], Tensor | None] = lambda: None
         self._nodes = WeakIdKeyDictionary()
         self._varying = WeakIdKeyDictionary()  # the storages that depend on inputs
         self._memories = WeakIdKeyDictionary()
         self._outside: dict[int, list[Tensor]] = {}  # by storage
-        self._written: set[int] = set()
+        self._inputs: dict[int, tuple[Tensor, fx.Node]] = {}  # by id
+        self._before: dict[int, tuple[Tensor, Tensor]] = {}  # written storages, and their copies
+        self._generators: dict[torch.Generator, Tensor] = {}
         self._first = self.graph.placeholder("first")
 
-    def outside(self) -> list[Tensor]:
-        """The tensors that the code has read, and not made."""
-        return [tensor for same in self._outside.values() for tensor in same]
+    def __enter__(self) -> "Tracer":
+        self._contexts = contextlib.ExitStack()
+        self._contexts.enter_context(tracing())
+        self._contexts.enter_context(pooling.split_into(pooling.parts()._replace(add=EXCHANGE)))
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._contexts.close()
+
+    def undo(self) -> None:
+        """Put the tensors from outside, and torch's generators, back as they were."""
+        for memory, copy in self._before.values():
+            memory.copy_(copy)
+        for generator, state in self._generators.items():
+            generator.set_state(state)
+
+    def constants_and_outside(self) -> list[Tensor]:
+        """The graph's inputs, apart from its draws."""
+        drawn = {id(tensor) for tensor, _ in self.draws}
+        return [tensor for key, (tensor, _) in self._inputs.items() if key not in drawn]
 
     def written(self) -> list[Tensor]:
         """The tensors from outside that the code has written to in place."""
-        groups = [same for storage, same in self._outside.items() if storage in self._written]
+        groups = [same for storage, same in self._outside.items() if storage in self._before]
         if any(len(same) > 1 for same in groups):
             raise Untraceable("it writes to a tensor that it also reads through another view")
         return [same[0] for same in groups]
@@ -122,9 +148,8 @@ class Tracer(TorchDispatchMode):
 
     def _input(self, tensor: Tensor) -> fx.Node:
         with self.graph.inserting_before(self._first):
-            node = self.graph.placeholder(f"input_{len(self.inputs)}")
-        node.meta["number"] = len(self.inputs)
-        self.inputs.append(tensor)
+            node = self.graph.placeholder(f"input_{len(self._inputs)}")
+        self._inputs[id(tensor)] = tensor, node
         return self.graph.call_function(aten.clone.default, (node,))
 
     def _constant(self, tensor: Tensor) -> fx.Node:
@@ -134,60 +159,35 @@ class Tracer(TorchDispatchMode):
             return self.graph.call_function(aten.full.default, (list(tensor.shape), value), options)
         return self._input(tensor.clone(memory_format=torch.contiguous_format))
 
-    def finish(self, outputs: list[Tensor]) -> fx.GraphModule:
-        """The graph returns `outputs`, and then 1 + the number of a guard that fails, or 0."""
-        nodes, call = list(map(self.node, outputs)), self.graph.call_function
+    def finish(self, outputs: list[Tensor]) -> Callable[[Tensor], bool]:
+        """End the graph. The result says whether it reads a tensor.
+
+        It returns `outputs`; and then, if it has guards, 0 or the number of one that fails.
+        """
+        call, layout = self.graph.call_function, {"memory_format": torch.contiguous_format}
+        nodes = [call(aten.clone.default, (self.node(x),), layout) for x in outputs]
         failed: Any = 0
         for number, (holds, _) in reversed(list(enumerate(self.guards, 1))):
             failed = call(torch.where, (holds, failed, number))
         self.graph.output((*nodes, *[failed] * bool(self.guards)))
         self._drop_unused()
-        *kept, output = self.graph.nodes
-        return module_of(kept[: len(self.used)], kept[len(self.used) :], output.args[0])
+        return lambda x: id(x) in self._inputs and bool(self._inputs[id(x)][1].users)
 
-    def cut(self) -> None:
-        """What follows may be a repeat, such as a turn of a loop, and need no compiling."""
-        next(iter(reversed(self.graph.nodes))).meta["cut"] = True
-
-    @torch.no_grad()
-    def inline(self, module: fx.GraphModule, cuts: list[int], inputs: list[Tensor]) -> Any:
-        """Run and record a finished graph, with its cuts."""
-        interpreter = fx.Interpreter(module)
-        interpreter.args_iter = iter(inputs)
-        for position, node in enumerate(module.graph.nodes, 1):
-            interpreter.env[node] = result = interpreter.run_node(node)
-            if position in cuts:
-                self.cut()
-        return result
-
-    def cuts(self) -> list[int]:
-        """After `finish`, the positions of the cuts that no tensor crosses and is then written."""
-        crossing, written, found = set[fx.Node](), set[object](), list[int]()
-        for position, node in reversed(list(enumerate(self.graph.nodes, 1))):
-            marked = node.meta.get("cut") and node.op != "placeholder"
-            if marked and written.isdisjoint(x.meta.get("memory") for x in crossing):
-                found.insert(0, position)
-            crossing.discard(node)
-            crossing.update(node.all_input_nodes)
-            written.update(node.meta.get("writes", ()))
-        return found
+    def module(self, inputs: Sequence[Tensor]) -> fx.GraphModule:
+        """After `finish`. `inputs` must have all that the graph reads."""
+        *nodes, output = (node for node in self.graph.nodes if node.op != "placeholder")
+        takes = [self._inputs[id(x)][1] if id(x) in self._inputs else None for x in inputs]
+        return module_of(takes, nodes, output.args[0])
 
     def _drop_unused(self) -> None:
         """A write in place counts as used if anything after it uses the same memory."""
         used: set[object] = set()
         for node in reversed(self.graph.nodes):
-            if (
-                node.users
-                or node.op == "output"
-                or not used.isdisjoint(node.meta.get("writes", ()))
-            ):
+            is_needed = node.users or node.op != "call_function" or node.target is EXCHANGE
+            if is_needed or not used.isdisjoint(node.meta.get("writes", ())):
                 used.update(source.meta.get("memory") for source in node.all_input_nodes)
             else:
-                if node.meta.get("cut"):
-                    node.prev.meta["cut"] = True
                 self.graph.erase_node(node)
-        kept = [node.meta["number"] for node in self.graph.find_nodes(op="placeholder")]
-        self.used = sorted(kept)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -198,6 +198,10 @@ class Tracer(TorchDispatchMode):
             return args[0]
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.name():
             return self._draw(func, args, kwargs)
+        if func.overloadpacket is aten._assert_async:
+            return self.guard(args[0], "")
+        if func.namespace == "profiler":
+            return func(*args, **kwargs)
         if func is aten._local_scalar_dense.default:
             value = func(*args)
             self.guard(self.run(aten.eq.Scalar, args[0], value), place())
@@ -235,8 +239,11 @@ class Tracer(TorchDispatchMode):
         recorded = aten.reshape.default if func in _VIEWS else func
         node = self.graph.call_function(recorded, *tree_map_only(Tensor, operand, (args, kwargs)))
         node.meta["writes"] = list(map(self._memory, targets))
+        for target in targets:
+            if (storage := storage_of(target)) in self._outside and storage not in self._before:
+                memory = target.new_empty(0).detach().set_(target.untyped_storage())
+                self._before[storage] = memory, memory.clone()
         result = func(*args, **kwargs)
-        self._written.update(filter(self._outside.__contains__, map(storage_of, targets)))
         many = isinstance(result, list | tuple)
         for index, output in enumerate(result if many else [result]):
             if isinstance(output, Tensor):
@@ -248,26 +255,51 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _draw(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        """Draws are made eagerly before each run of the graph, so they are those of eager code."""
+        """The graph takes its random numbers as inputs, which are drawn eagerly before it runs."""
         name = func.overloadpacket.__name__
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         shaped = name.endswith(("_", "_like"))
         if len(tensors) > shaped or name.removesuffix("_like").rstrip("_") not in _DRAWS:
             raise Untraceable(f"the chances of {name} at {place()} depend on a tensor")
-        draw: Any = functools.partial(func, *args, **kwargs)
-        if shaped:
-            like = functools.partial(args[0].new_empty(0).new_empty, args[0].shape)
-
-            def draw() -> Tensor:
-                return func(like(), *args[1:], **kwargs)
-
-        self.draws[len(self.inputs)] = draw
-        result = (drawn := draw()).clone()
+        device = args[0].device if shaped else kwargs.get("device")
+        generator = kwargs.get("generator") or default_generator(device)
+        if generator not in self._generators:
+            self._generators[generator] = generator.get_state()
+        draw = _for_many_steps(func, args, kwargs, shaped)
+        drawn = draw(1)[0].clone()
+        self.draws.append((drawn, draw))
+        result = drawn.clone()
         self._nodes[result], self._varying[result.untyped_storage()] = self._input(drawn), True
         return self.run(aten.copy_.default, args[0], result) if name.endswith("_") else result
 
 
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
+
+
+def _for_many_steps(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shaped: bool) -> Draw:
+    """`shaped`: the operator's first argument is a tensor, whose shape the result has."""
+    if shaped:
+        like, shape, rest = args[0].new_empty(0), args[0].shape, args[1:]
+        options = {name: x for name, x in kwargs.items() if name != "memory_format"}
+        return lambda count: func(like.new_empty(count, *shape), *rest, **options)
+    names = [argument.name for argument in schema_of(func).arguments]
+    if "size" not in names:
+        return lambda count: torch.stack([func(*args, **kwargs) for _ in range(count)])
+    at = names.index("size")
+    return lambda count: func(*args[:at], [count, *args[at]], *args[at + 1 :], **kwargs)
+
+
+def module_of(
+    takes: Sequence[fx.Node | None], nodes: Sequence[fx.Node], gives: Sequence[fx.Node]
+) -> fx.GraphModule:
+    """A copy whose names follow from the order alone, so that equal graphs have equal code."""
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"n{number}") for number, node in enumerate(takes)}
+    for number, node in enumerate(nodes, len(takes)):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = graph.create_node(node.op, node.target, args, kwargs, f"n{number}")
+    graph.output(tuple(copies[node] for node in gives))
+    return fx.GraphModule({}, graph)
 
 
 def targets_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

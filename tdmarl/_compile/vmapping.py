@@ -1,4 +1,4 @@
-"""From one run's graph to that of many, by `torch.func`."""
+"""From a traced graph to one without writes, and to that of many runs, by `torch.func`."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -8,10 +8,16 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tdmarl._compile.tracer import Untraceable
+from tdmarl._compile.tracer import EXCHANGE, Untraceable
 from tdmarl._utils import TorchDispatchMode, quiet_vmap
 
 aten = torch.ops.aten
+
+
+def functional(module: fx.GraphModule, inputs: Sequence[Tensor]) -> fx.GraphModule:
+    """`module` without writes in place."""
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        return _recorded(torch.func.functionalize(module), inputs)
 
 
 def vmapped(module: fx.GraphModule, stacked: Sequence[Tensor]) -> fx.GraphModule:
@@ -19,14 +25,12 @@ def vmapped(module: fx.GraphModule, stacked: Sequence[Tensor]) -> fx.GraphModule
     try:
         with quiet_vmap(), torch.autocast(stacked[0].device.type, enabled=False):
             # vmap can't write one run's values into a tensor that is the same for all.
-            pure = _recorded(torch.func.functionalize(module), [x[0].clone() for x in stacked])
+            pure = functional(module, [x[0].clone() for x in stacked])
             batched = torch.func.vmap(_batchable(pure))
             return _recorded(lambda *x: [y.contiguous() for y in batched(*x)], stacked)
     except Exception as error:
-        for inputs in zip(
-            *stacked, strict=True
-        ):  # if the fault is in one run's data, this raises it
-            module(*inputs)
+        for inputs in zip(*stacked, strict=True):
+            module(*inputs)  # if the fault is in one run's data, this raises it
         raise Untraceable(f"vmap fails on it ({str(error).strip().splitlines()[0]})") from error
 
 
@@ -85,10 +89,11 @@ class _Recorder(TorchDispatchMode):
         recorded = aten.reshape.default if _BATCHABLE.get(func) is aten.reshape.default else func
         node = self.graph.call_function(recorded, *self.nodes((args, kwargs or {})))
         if isinstance(result, Tensor):
-            self._nodes[result] = node
+            self._nodes[result], node.meta["shape"] = node, result.shape
         for index, output in enumerate(result if isinstance(result, list | tuple) else ()):
             if isinstance(output, Tensor):
                 self._nodes[output] = self.graph.call_function(operator.getitem, (node, index))
+                self._nodes[output].meta["is_part"] = True
         return result
 
 
@@ -96,4 +101,7 @@ def _recorded(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.Grap
     with _Recorder(inputs) as recorder:
         outputs = function(*inputs)
     recorder.graph.output(recorder.nodes(tuple(outputs)))
+    for node in reversed(recorder.graph.nodes):
+        if node.op == "call_function" and not node.users and node.target is not EXCHANGE:
+            recorder.graph.erase_node(node)
     return fx.GraphModule({}, recorder.graph)

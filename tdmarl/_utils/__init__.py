@@ -46,9 +46,11 @@ from tdmarl._utils.plugins import (
 )
 from tdmarl._utils.private_torch import (
     TorchDispatchMode,
+    assume,
     buffers_of,
     compile_graph,
     compiler_names,
+    copy_all,
     dispatch_modes,
     foreach_copy_,
     foreach_lerp_,
@@ -72,6 +74,7 @@ from tdmarl._utils.private_torch import (
 from tdmarl._utils.ram import check_fits, free_memory, readable
 from tdmarl._utils.reading import Reading, reading_of
 from tdmarl._utils.reads import Pending, note, noted, reads_are_free, to_device
+from tdmarl._utils.rows import flat, leaves, nested, put, written
 from tdmarl._utils.saved import (
     copied,
     env_state,
@@ -86,13 +89,13 @@ from tdmarl._utils.saved import (
 )
 from tdmarl._utils.saved_settings import pack_value, unpack_value
 from tdmarl._utils.seeds import (
+    default_generator,
     derived_seed,
-    generator_states,
     or_random,
     own_randomness,
     seed_everything,
-    set_generator_states,
 )
+from tdmarl._utils.tracing import is_off, is_tracing, tracing
 from tdmarl._utils.typed import decoded, encoded, type_names
 from tdmarl._utils.types import JSON, Count, JSONList, Loose, check_types, checked_type, expected
 
@@ -115,6 +118,7 @@ __all__ = [
     "absolute",
     "apply_changes",
     "arrays_copied",
+    "assume",
     "attribute_of",
     "buffers_of",
     "changes_of",
@@ -134,7 +138,9 @@ __all__ = [
     "construct",
     "copied",
     "copied_files",
+    "copy_all",
     "decoded",
+    "default_generator",
     "derived_seed",
     "described",
     "dispatch_modes",
@@ -142,12 +148,12 @@ __all__ = [
     "env_ids",
     "env_state",
     "expected",
+    "flat",
     "forbids_some",
     "foreach_copy_",
     "foreach_lerp_",
     "foreach_mul",
     "free_memory",
-    "generator_states",
     "group_map_of",
     "has_native_bf16",
     "has_scheduler",
@@ -157,13 +163,17 @@ __all__ = [
     "innermost",
     "is_batch_norm",
     "is_installed",
+    "is_off",
     "is_plugin",
+    "is_tracing",
     "label_of",
+    "leaves",
     "load_env_state",
     "load_episodes",
     "load_plugin",
     "make_legal",
     "name_of",
+    "nested",
     "note",
     "noted",
     "on_cpu",
@@ -174,6 +184,7 @@ __all__ = [
     "pack",
     "pack_value",
     "plugin_name",
+    "put",
     "quiet_vmap",
     "random_actions",
     "readable",
@@ -187,13 +198,13 @@ __all__ = [
     "save_episodes",
     "schema_of",
     "seed_everything",
-    "set_generator_states",
     "sources_of",
     "spec_without",
     "states_by_transform",
     "storage_of",
     "takes",
     "to_device",
+    "tracing",
     "transforms_of",
     "tree_flatten",
     "tree_flatten_with_path",
@@ -207,4 +218,5 @@ __all__ = [
     "unpack_value",
     "version_of",
     "without_dispatch_modes",
+    "written",
 ]

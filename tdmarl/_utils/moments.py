@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tdmarl import _ranks as ranks
+from tdmarl import _pooling as pooling
 from tdmarl.masks import blank
 
 
@@ -76,13 +76,11 @@ class Standardizer(nn.ModuleDict):
         for key, new in other.by_key.items():
             self.of(key, new.mean, 0).merge(new.count, new.mean, new.variance)
 
-    def merge_from_ranks(self, news: "Standardizer", device: Any) -> None:
-        """Add what each rank has learnt."""
-        # Copies on the CPU, as a tensor that is sent arrives on its sender's GPU.
-        own = {k: [x.cpu() for x in (m.count, m.mean, m.variance)] for k, m in news.by_key.items()}
-        for other in ranks.gathered(own):
-            for key, moments in other.items():
-                count, mean, variance = (x.to(device) for x in moments)
+    def merge_pooled(self, news: "Standardizer") -> None:
+        """Add what each process of a run has learnt. All have learnt the same entries."""
+        for key, new in sorted(news.by_key.items(), key=lambda item: str(item[0])):
+            moments = map(pooling.of_each, (new.count, new.mean, new.variance))
+            for count, mean, variance in zip(*moments, strict=True):
                 self.of(key, mean, 0).merge(count, mean, variance)
 
     def forward(

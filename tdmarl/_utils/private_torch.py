@@ -2,10 +2,11 @@
 
 import contextlib
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 from torch.utils import _python_dispatch, _pytree
 
@@ -20,9 +21,28 @@ tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
 
+# While tracing: the graph only holds where this condition does. Otherwise the code runs eagerly.
+assume = torch._assert_async
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul = torch._foreach_mul
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy in place, without gradients. A GPU copies all tensors of one dtype in one launch."""
+    by_dtype: dict[torch.dtype, list[int]] = {}
+    for i, target in enumerate(targets):
+        by_dtype.setdefault(target.dtype, []).append(i)
+    with torch.no_grad():
+        for chosen in by_dtype.values():
+            foreach_copy_([targets[i] for i in chosen], [sources[i] for i in chosen])
+
+
+def unchecked_tensordict(
+    entries: dict[str, Any], shape: torch.Size, device: torch.device | None, names: Any
+) -> TensorDict:
+    """For entries that are known to fit. The checks would take ten times as long as the rest."""
+    return TensorDict._new_unsafe(entries, shape, device, names, nested=False)
 
 
 def storage_of(tensor: Tensor) -> int:

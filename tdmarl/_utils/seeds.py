@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
 from torchrl.checkpoint import GlobalRNGState
 
 
@@ -28,17 +27,12 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
-def generator_states(device: torch.device | None) -> list[tuple[torch.Generator, Tensor]]:
-    """Those of torch's global generators that code on `device` draws from."""
-    generators = [torch.default_generator]
-    if device is not None and device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index or 0])
-    return [(generator, generator.get_state()) for generator in generators]
-
-
-def set_generator_states(states: list[tuple[torch.Generator, Tensor]]) -> None:
-    for generator, state in states:
-        generator.set_state(state)
+def default_generator(device: torch.device | None) -> torch.Generator:
+    """The one of torch's global generators that code on `device` draws from."""
+    if device is None or device.type != "cuda":
+        return torch.default_generator
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ Each class in `BUILT_IN` is an `--algo`, and each of its options is a flag.
 """
 
 from tdmarl.algorithms._algorithm import Algorithm
-from tdmarl.algorithms._gradients import checked_terms as checked_terms
 from tdmarl.algorithms._happo import HAPPO
 from tdmarl.algorithms._iddpg import IDDPG
 from tdmarl.algorithms._ippo import IPPO
@@ -22,10 +21,6 @@ from tdmarl.algorithms._option import Option as Option
 from tdmarl.algorithms._option import option
 from tdmarl.algorithms._pqn import PQN
 from tdmarl.algorithms._qmix import QMIX
-from tdmarl.algorithms._tied import TIED as TIED
-from tdmarl.algorithms._tied import StepHooks as StepHooks
-from tdmarl.algorithms._tied import TiedGroups as TiedGroups
-from tdmarl.algorithms._tied import tie as tie
 from tdmarl.algorithms._vdn import VDN
 
 BUILT_IN: dict[str, type[Algorithm]] = {

@@ -6,16 +6,16 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchrl.envs import EnvBase
 
-from tdmarl._compile import lockstep
+from tdmarl._optimization import Logged, Program, Step, TiedGroups, stage, staged, tie
 from tdmarl._utils import Pending
 from tdmarl.algorithms._option import Option, option
-from tdmarl.algorithms._tied import Step, TiedGroups, tie
 from tdmarl.comm_models import Actor, Critic, SuperAgent
 from tdmarl.data import AgentCounts, Minibatch, MinibatchSampler
 from tdmarl.errors import UsageError, check_choice
@@ -174,7 +174,9 @@ class Algorithm:
 
     def _start(self) -> None:
         self.updates = self.trained_steps = 0
-        self._progress, self._logged = 0.0, dict[str, list[Tensor]]()
+        self._progress, self._logged = 0.0, list[Logged]()
+        # A traced step follows the values that are attributes of the object itself.
+        vars(self).update({name: getattr(self, name) for name in self.options()})
         self._means: dict[str, float] | None = None
         self._initial = {
             n: getattr(self, n) for n, each in self.options().items() if not each.fixed
@@ -249,13 +251,14 @@ class Algorithm:
         """The algorithms that step together with this one, itself included. A stepper sets it."""
         return tie([self])[0]
 
-    def update(self, batch: TensorDictBase) -> Mapping[str, Any]:
+    @staged
+    def update(self, batch: TensorDictBase) -> Program[Mapping[str, Any]]:
         """Train on a collected `[envs, time]` batch. Returns metrics, which a run logs.
 
         By default this is one `step` on the whole batch. Of tied groups, only the first gets the
         call, and its steps train them all.
         """
-        self.step(batch)
+        yield from stage(self.step, batch)
         self.update_normalization(batch)
         return self.metrics()
 
@@ -269,10 +272,11 @@ class Algorithm:
             raise UsageError(f"{type(self).__name__} has no loss; write loss or build_loss")
         return self.loss_module(minibatch)
 
-    def _terms(self, minibatch: TensorDictBase) -> TensorDictBase:
+    def terms_of(self, minibatch: TensorDictBase) -> TensorDictBase:
         return self.loss(minibatch)
 
-    def step(self, minibatch: TensorDictBase, agents: AgentCounts | None = None) -> Step:
+    @staged
+    def step(self, minibatch: TensorDictBase, agents: AgentCounts | None = None) -> Program[Step]:
         """One clipped optimiser step on `loss`, for this group and those tied to it.
 
         A group that has no agent in `minibatch` takes no step. `agents` saves counting them.
@@ -280,38 +284,49 @@ class Algorithm:
         Returns:
             `minibatch`, after any hooks; and `metrics`, by group, for those that took a step.
         """
-        return self.tied.step(minibatch, agents)
+        return (yield from self.tied.step(minibatch, agents))
 
+    @staged
     def steps(
         self, sampler: MinibatchSampler, minibatches: Iterable[Minibatch]
-    ) -> list[Mapping[str, Mapping[str, Tensor]]]:
+    ) -> Program[list[Mapping[str, Mapping[str, Tensor]]]]:
         """A `step` on each of a sampler's minibatches. Returns their `metrics`.
 
-        Vectorised runs make them all at once, which is faster. The result then has one entry,
+        A compiled run makes them all at once, which is faster. The result then has one entry,
         whose tensors have a number for each step.
         """
-        if lockstep() and type(self).step is Algorithm.step:
-            minibatches = list(minibatches)
-            if (metrics := self.tied.repeat(sampler.items, minibatches)) is not None:
+        if self._steps_at_once():
+            minibatches, varies = list(minibatches), self.unit == "agent_steps"
+            metrics = yield from self.tied.repeat_on(sampler.items, minibatches, varies=varies)
+            if metrics is not None:
                 return [metrics]
-        return [self.step(sampler.take(each), each.agents).metrics for each in minibatches]
+        found: list[Mapping[str, Mapping[str, Tensor]]] = []
+        for each in minibatches:
+            found.append((yield from stage(self.step, sampler.take(each), each.agents)).metrics)
+        return found
 
+    def _steps_at_once(self) -> bool:
+        return self.tied.can_repeat and type(self).step is Algorithm.step
+
+    @staged
     def annotate(
         self, function: Callable[[TensorDictBase], TensorDictBase], batch: TensorDictBase
-    ) -> None:
+    ) -> Program[None]:
         """Call `function(batch)` without gradients, compiled and in bf16 if the run is.
 
-        It may write entries into `batch`, such as advantages, and change nothing else.
+        It may write entries into `batch`, such as advantages, and update tensors of the networks,
+        such as running statistics. It may change no other Python value.
         """
-        self.tied.gradients.annotate(function, batch, self.unit == "agent_steps")
+        varies = self.unit == "agent_steps"
+        yield from self.tied.optimization.annotate(function, batch, varies=varies)
 
     def expect_minibatches(self, rows: int, *, varies: bool) -> None:
         """Say how many rows the largest of the coming minibatches has, to save compiling twice."""
-        self.tied.gradients.expect(rows, varies=varies)
+        self.tied.optimization.expect(rows, varies=varies)
 
     @property
     def is_compiled(self) -> bool:
-        return self.tied.gradients.speed.compile
+        return bool(self.tied.optimization.speed.compile)
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         """Add `batch` to the observation statistics of the tied groups' networks."""
@@ -328,27 +343,19 @@ class Algorithm:
     def explore(self, progress: float) -> None:
         """Set the actor's exploration for the share of the run that is over."""
 
-    def _log(self, metrics: Mapping[str, Tensor]) -> None:
+    def log(self, metrics: Logged) -> None:
+        self._logged.append(metrics)
         self._means = None
-        for name, value in metrics.items():
-            self._logged.setdefault(name, []).append(value)
 
     def clear_metrics(self) -> None:
         """Start the means of `metrics` anew, for all of the tied groups."""
         for each in self.tied:
-            each._logged, each._means = {}, None
+            each._logged, each._means = [], None
 
     def metrics(self) -> dict[str, float]:
         """The counters, the learning rate, and the means of the loss's entries over the steps."""
         if self._means is None:
-            means = [torch.hstack(values).float().mean() for values in self._logged.values()]
-            self._means = dict(
-                zip(
-                    self._logged,
-                    Pending(torch.stack(means)).get().tolist() if means else (),
-                    strict=True,
-                )
-            )
+            self._means = _means(self._logged)
         counters = {name: getattr(self, name) for name in self.counters}
         return counters | {"lr": self.optimizer.param_groups[0]["lr"]} | self._means
 
@@ -367,3 +374,18 @@ class Algorithm:
         self.optimizer.load_state_dict(copy.deepcopy(state_dict["optimizer"]))
         for name in self.counters:
             setattr(self, name, state_dict[name])
+
+
+def _means(steps: list[Logged]) -> dict[str, float]:
+    """By name, over the steps that have it. It takes one read of the device."""
+    tables: dict[tuple[str, ...], list[Tensor]] = {}
+    for names, values in steps:
+        tables.setdefault(names, []).append(values)
+    pending = {names: Pending(torch.vstack(own)) for names, own in tables.items()}
+    columns: dict[str, list[np.ndarray]] = {}
+    for names, table in pending.items():
+        for name, column in zip(names, table.get().reshape(-1, len(names)).T, strict=True):
+            columns.setdefault(name, []).append(column)
+    return {
+        name: sum(x.sum().item() for x in own) / sum(map(len, own)) for name, own in columns.items()
+    }

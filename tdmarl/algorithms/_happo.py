@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
+from tdmarl._optimization import Program, stage, staged
 from tdmarl.algorithms._mappo import MAPPO
 from tdmarl.masks import acting, blank
 
@@ -41,7 +42,8 @@ class HAPPO(MAPPO):
     def passes(self) -> int:
         return self.epochs * sum(each.actor.slots for each in self.tied)
 
-    def train_on(self, batch: TensorDictBase) -> None:
+    @staged
+    def train_on(self, batch: TensorDictBase) -> Program[None]:
         turns = [(each, slot) for each in self.tied for slot in range(each.actor.slots)]
         log_factor = torch.zeros(batch.shape, device=batch.device)
         for number in self.tied.shuffled(len(turns)):
@@ -55,7 +57,7 @@ class HAPPO(MAPPO):
                     batch.set((each.group, keys.POLICY_WEIGHT), weight)
                     stack.enter_context(each.momentum_of(slot if each is owner else None))
                 before = owner.log_probs(batch)
-                super().train_on(batch)
+                yield from stage(super().train_on, batch)
             log_factor = log_factor + (owner.log_probs(batch) - before)[..., slot]
 
     @torch.no_grad()

@@ -14,7 +14,10 @@ from tdmarl.losses import MAPPOLoss, TDLoss
 
 
 class _Ready(Algorithm):
-    """Its `loss` is the module, as its users know it. Steps still go through the class's method."""
+    """An algorithm around a loss module and an optimiser that the user has built.
+
+    The attribute `loss` is that module, so `terms_of` calls the class's method of the same name.
+    """
 
     def _adopt(self, loss: Any, optimizer: Optimizer, **options: Any) -> None:
         rate = float(optimizer.param_groups[0]["lr"])
@@ -28,7 +31,7 @@ class _Ready(Algorithm):
             self.lr_schedule = "constant"
         super().set_progress(progress)
 
-    def _terms(self, minibatch: TensorDictBase) -> TensorDictBase:
+    def terms_of(self, minibatch: TensorDictBase) -> TensorDictBase:
         return type(self).loss(self, minibatch)
 
 

@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from tdmarl._optimization import Program, stage, staged
 from tdmarl.algorithms._on_policy import OnPolicyAlgorithm
 from tdmarl.algorithms._option import option
 from tdmarl.comm_models import Actor, Critic
@@ -87,32 +88,32 @@ class MAPPO(OnPolicyAlgorithm):
             **self.build_credit(normalize=self.normalize_value),
         )
 
-    def prepare(self, batch: TensorDictBase) -> None:
-        self.compute_advantages(batch)
+    @staged
+    def prepare(self, batch: TensorDictBase) -> Program[None]:
+        yield from stage(self.compute_advantages, batch)
 
-    def train_on(self, batch: TensorDictBase) -> None:
-        if all(each.target_kl is None for each in self.tied):
-            return super().train_on(batch)
-        sampler = self.sampler(batch)
-        for _ in range(self.epochs):
-            steps = self.steps(sampler, self.minibatches(sampler, 1))
-            if any(each.moved_too_far(steps) for each in self.tied):
-                break
-
-    def compute_advantages(self, batch: TensorDictBase) -> None:
+    @staged
+    def compute_advantages(self, batch: TensorDictBase) -> Program[None]:
         """Write values, advantages and value targets into `batch`."""
         loss = self.loss_module
-        is_plain = type(loss).compute_advantages is MAPPOLoss.compute_advantages
-        if is_plain:
-            loss.update_horizon(batch)
         if isinstance(loss, MAPPOLoss):
             loss.start_values(batch)
-        if is_plain:
-            self.annotate(loss.estimate_advantages, batch)
-            loss.update_value_norms(batch)
-        else:  # it may change the loss too, which a compiled graph can't
+        if type(loss).compute_advantages is MAPPOLoss.compute_advantages and loss.has_fixed_shapes:
+            loss.make_room(batch)
+            yield from stage(self.annotate, loss.advantages, batch)
+        else:  # it may do anything, which a graph can't
             with torch.no_grad():
                 loss.compute_advantages(batch)
+
+    @staged
+    def train_on(self, batch: TensorDictBase) -> Program[None]:
+        if all(each.target_kl is None for each in self.tied):
+            return (yield from stage(super().train_on, batch))
+        sampler = self.sampler(batch)
+        for _ in range(self.epochs):
+            steps = yield from stage(self.steps, sampler, self.minibatches(sampler, 1))
+            if any(each.moved_too_far(steps) for each in self.tied):
+                break
 
     def loss(self, minibatch: TensorDictBase) -> TensorDictBase:
         if len(self.tied) > 1 and all(isinstance(each.actor, Actor) for each in self.tied):

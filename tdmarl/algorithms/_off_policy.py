@@ -3,18 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from tdmarl import _ranks as ranks
+from tdmarl import keys
+from tdmarl._optimization import Program, stage, staged
+from tdmarl._utils import to_device
 from tdmarl.algorithms._algorithm import Algorithm
 from tdmarl.algorithms._exploring import Exploring
 from tdmarl.algorithms._option import option
 from tdmarl.comm_models import QCritic, burn_in
-from tdmarl.data import AgentCounts, Replay
+from tdmarl.data import AgentCounts, Draw, Replay, take, totals_over_ranks
 from tdmarl.errors import check_range
+from tdmarl.losses import TDLoss
 
 _ROUNDING = 1e-9
+_ROUND, _ROUND_BYTES = 16, 2**26  # the most updates, and rows, that are drawn at once
 _OWN_CAPACITY = 100_000
 
 
@@ -99,23 +104,74 @@ class OffPolicyAlgorithm(Algorithm):
             **self.build_credit(),
         }
 
-    def update(self, batch: TensorDictBase) -> Mapping[str, Any]:
+    @staged
+    def update(self, batch: TensorDictBase) -> Program[Mapping[str, Any]]:
         self.clear_metrics()
         if self.owns_replay:
-            steps_before = ranks.totals([len(self.replay)])[0]
+            steps_before = totals_over_ranks([len(self.replay)])[0]
             self.replay.extend(batch)
             self.collected(batch, steps_before)
-
         while self.is_update_owed():
-            windows, agents = self.sample()
-            step = self.step(windows, agents)
-            for each in self.tied:
-                if each.group in step.metrics:
-                    each.update_targets()
-            if step.metrics:
-                self.replay.update_priority(step.minibatch, self.tied.groups)
-
+            if self._steps_at_once():
+                yield from self._round()
+            else:
+                yield from self._update_on(*self.sample())
         return self.metrics()
+
+    def _update_on(self, windows: TensorDictBase, agents: AgentCounts) -> Program[None]:
+        step = yield from stage(self.step, windows, agents)
+        for each in self.tied:
+            if each.group in step.metrics:
+                each.update_targets()
+        if step.metrics:
+            self.replay.update_priority(step.minibatch, self.tied.groups)
+
+    def _steps_at_once(self) -> bool:
+        """Not if a method that runs between two steps has been replaced, or changes the loss."""
+        return super()._steps_at_once() and all(
+            type(each).sample is OffPolicyAlgorithm.sample
+            and type(each).update_targets is OffPolicyAlgorithm.update_targets
+            and isinstance(each.loss_module, TDLoss)
+            and each.loss_module.moves_targets_alike
+            for each in self.tied
+        )
+
+    def _round(self) -> Program[None]:
+        """Draw the minibatches of several updates, and make those all at once."""
+        draws: list[Draw] = []
+        odd: Draw | None = None
+        while len(draws) < _ROUND and self.is_update_owed():
+            draw = self._draw()
+            if not all((agents := draw.agents.over_ranks()).acting[g] for g in self.tied.groups):
+                odd = draw  # a group that has no agent in it takes no step
+                break
+            draws.append(draw)
+            self.tied.count(agents, self.tied.groups)
+            if len(draws) * self.minibatch * self.replay.row_bytes > _ROUND_BYTES:
+                break
+        if draws:
+            yield from self._update_on_all(draws)
+        if odd is not None:
+            yield from self._update_on(self._burnt_in(self.replay.gather(odd)), odd.agents)
+
+    def _update_on_all(self, draws: list[Draw]) -> Program[None]:
+        count, size = len(draws), self.tied.optimization.rows.size
+        windows = self.replay.gather(Draw.stacked(draws, size))
+        by_step: dict[str, Any] = {"rows": windows}
+        real = np.arange(size) < np.array([len(draw.places) for draw in draws])[:, None]
+        if self._sizes_vary or not real.all():
+            by_step["real"] = to_device(real, windows.device)
+        for each in self.tied:
+            numbers = range(each.updates - count + 1, each.updates + 1)
+            shares = np.array([each.target_share(number) for number in numbers], np.float32)
+            by_step[f"target share of {each.group}"] = to_device(shares, windows.device)
+            each.loss_module.count_updates(count)
+        _, errors = yield from self.tied.repeat({}, by_step, count, self._burnt_in)
+        if self.replay.alpha:
+            trained = windows[..., self.burn_in if self.tied.sequence_length else 0 :]
+            trained = trained.update({(g, keys.TD_ERROR): x for g, x in errors.items()})
+            places = to_device(np.flatnonzero(real), windows.device)
+            self.replay.update_priority(take(trained.flatten(0, 1), places), self.tied.groups)
 
     def collected(self, batch: TensorDictBase, steps_before: int) -> None:
         """Count a batch that has gone into the replay after `steps_before` env steps."""
@@ -128,7 +184,7 @@ class OffPolicyAlgorithm(Algorithm):
 
     def is_update_owed(self) -> bool:
         """Whether the tied groups have earned one more minibatch of the usual size."""
-        rows, agent_steps = ranks.totals(self.replay.totals(self.tied.groups))
+        rows, agent_steps = totals_over_ranks(self.replay.totals(self.tied.groups))
         if not (per_row := agent_steps / max(1, rows)):
             return False
         if self.updates_per_batch is not None or self.replay_ratio is None:
@@ -140,30 +196,39 @@ class OffPolicyAlgorithm(Algorithm):
 
     def sample(self) -> tuple[TensorDictBase, AgentCounts]:
         """`[windows, time]` from the replay, after their burn-in, and the agents in them."""
+        is_lean = all(each.lean for each in self.tied) and not self.is_compiled
+        draw = self._draw()
+        return self._burnt_in(self.replay.gather(draw, lean=is_lean)), draw.agents
+
+    @property
+    def _sizes_vary(self) -> bool:
+        return (self.tied.sequence_length or 1) > 1 or self.unit != "env_steps"
+
+    def _draw(self) -> Draw:
         length = self.tied.sequence_length
         held = self.replay.totals(self.tied.groups)[self.unit == "agent_steps"]
-        size = round(self.minibatch * held / max(1, *ranks.totals([held])))  # this rank's part
-        windows, agents = self.replay.sample_and_count(
+        size = round(self.minibatch * held / max(1, *totals_over_ranks([held])))  # this rank's part
+        draw = self.replay.draw(
             max(1, size),
             self.tied.groups,
-            unit=self.unit if held or ranks.size() == 1 else "env_steps",
+            unit=self.unit if held else "env_steps",
             n_steps=max(each.n_steps for each in self.tied),
             sequence_length=length or 1,
             burn_in=self.burn_in if length else 0,
-            lean=all(each.lean for each in self.tied)
-            and not self.is_compiled
-            and ranks.size() == 1,
         )
-        self.expect_minibatches(len(windows), varies=(length or 1) > 1 or self.unit != "env_steps")
-        if not length:
-            return windows, agents
+        self.expect_minibatches(len(draw.places), varies=self._sizes_vary)
+        return draw
+
+    def _burnt_in(self, windows: TensorDictBase) -> TensorDictBase:
+        if not self.tied.sequence_length:
+            return windows
         critics = [
             x for each in self.tied for x in getattr(each.loss_module, "critic_networks", ())
         ]
         modules = [each.actor for each in self.tied] + [
             x for x in critics if isinstance(x, QCritic)
         ]
-        return burn_in(modules, windows, self.burn_in), agents
+        return burn_in(modules, windows, self.burn_in)
 
     def loss(self, minibatch: TensorDictBase) -> TensorDictBase:
         return self.loss_module(minibatch, self.tied.sequence_length or 1)
@@ -173,8 +238,12 @@ class OffPolicyAlgorithm(Algorithm):
         self.replay.progress = min(progress, 1)
 
     def update_targets(self) -> None:
-        every = self.target_every
-        self.loss_module.update_targets(None if every is None else float(self.updates % every == 0))
+        share = None if self.target_every is None else self.target_share(self.updates)
+        self.loss_module.update_targets(share)
+
+    def target_share(self, update: int) -> float:
+        """How far the target networks move after the update with this number."""
+        return self.tau if self.target_every is None else float(update % self.target_every == 0)
 
     def metrics(self) -> dict[str, float]:
         result = super().metrics()

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from tensordict import TensorDictBase
 
+from tdmarl._optimization import Program, stage, staged
 from tdmarl.algorithms._algorithm import Algorithm
 from tdmarl.algorithms._option import option
 from tdmarl.data import Minibatch, MinibatchSampler, lean_rows
@@ -44,11 +45,12 @@ class OnPolicyAlgorithm(Algorithm):
     counters = (*Algorithm.counters, "dropped_steps")
     dropped_steps = 0
 
-    def update(self, batch: TensorDictBase) -> Mapping[str, Any]:
+    @staged
+    def update(self, batch: TensorDictBase) -> Program[Mapping[str, Any]]:
         self.clear_metrics()
         for each in self.tied:
-            each.prepare(batch)
-        self.train_on(batch)
+            yield from stage(each.prepare, batch)
+        yield from stage(self.train_on, batch)
         self.update_normalization(batch)
         return self.metrics()
 
@@ -59,10 +61,11 @@ class OnPolicyAlgorithm(Algorithm):
     def prepare(self, batch: TensorDictBase) -> None:
         """Write what the loss needs, such as its targets, into an `[envs, time]` batch."""
 
-    def train_on(self, batch: TensorDictBase) -> None:
+    @staged
+    def train_on(self, batch: TensorDictBase) -> Program[None]:
         """All epochs over a prepared batch."""
         sampler = self.sampler(batch)
-        self.steps(sampler, self.minibatches(sampler, self.epochs))
+        yield from stage(self.steps, sampler, self.minibatches(sampler, self.epochs))
 
     def sampler(self, batch: TensorDictBase) -> MinibatchSampler:
         if all(each.lean for each in self.tied):
@@ -74,7 +77,7 @@ class OnPolicyAlgorithm(Algorithm):
         agents = sampler.agents.over_ranks()
         for _ in range(epochs):
             minibatches = sampler.epoch(self.minibatch, self.unit, self.remainder)
-            largest = max((len(each.indices) for each in minibatches), default=0)
+            largest = max((len(each.places) for each in minibatches), default=0)
             self.expect_minibatches(largest, varies=self.unit == "agent_steps")
             for each in self.tied:
                 used = sum(minibatch.agents.acting[each.group] for minibatch in minibatches)

@@ -3,6 +3,7 @@
 from tensordict import TensorDictBase
 from torch import nn
 
+from tdmarl._optimization import Program, stage, staged
 from tdmarl.algorithms._exploring import Exploring
 from tdmarl.algorithms._on_policy import OnPolicyAlgorithm
 from tdmarl.algorithms._option import option
@@ -50,6 +51,7 @@ class PQN(Exploring, OnPolicyAlgorithm):
             standardize_reward=self.standardize_reward,
         )
 
-    def prepare(self, batch: TensorDictBase) -> None:
+    @staged
+    def prepare(self, batch: TensorDictBase) -> Program[None]:
         self.loss_module.update_rewards(batch)
-        self.annotate(self.loss_module.compute_targets, batch)
+        yield from stage(self.annotate, self.loss_module.compute_targets, batch)

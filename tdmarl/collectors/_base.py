@@ -14,6 +14,7 @@ from torchrl.envs import EnvBase
 
 from tdmarl import _ranks as ranks
 from tdmarl import keys
+from tdmarl._compile import Program, stage, staged
 from tdmarl._utils import (
     ENV_IDS,
     env_state,
@@ -109,34 +110,43 @@ class BudgetCollector(BaseCollector):
     def _steps_for(self, frames: int) -> int:
         return -(-int(frames) // self.all_envs)
 
+    @property
+    def has_ended(self) -> bool:
+        return self._steps_to_go() <= 0
+
     def _steps_to_go(self) -> float:
         return (
             np.inf if self.total_frames < 0 else self._steps_for(self.total_frames - self._frames)
         )
 
     def iterator(self) -> Iterator[TensorDictBase]:
-        while self._steps_to_go() > 0:
-            if self.pre_collect_hook is not None:
-                self.pre_collect_hook()
-            before = self._frames, [quota.state_dict() for quota in self.quotas]
-            self._changes.note()
-            if self.all_envs > self.num_envs:
-                tell_curricula(self.env, self._frames, self.all_envs)
-            try:
-                with shared_by_ranks(self.env.modules(), self.env.device):
-                    batch, self.failed = self._collect(), False
-            except BaseException:  # a checkpoint may follow, and the rows so far are lost
-                self._frames, self.failed = before[0], True
-                for quota, state in zip(self.quotas, before[1], strict=True):
-                    quota.load_state_dict(state)
-                raise
-            finally:
-                self._changes.after_batch()
-            if self.post_collect_hook is not None:
-                self.post_collect_hook(batch)
-            yield batch
+        while not self.has_ended:
+            yield self.next_batch()
 
-    def _fill(self) -> None:
+    @staged
+    def next_batch(self) -> Program[TensorDictBase]:
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
+        before = self._frames, [quota.state_dict() for quota in self.quotas]
+        self._changes.note()
+        if self.all_envs > self.num_envs:
+            tell_curricula(self.env, self._frames, self.all_envs)
+        try:
+            with shared_by_ranks(self.env.modules()):
+                batch, self.failed = (yield from stage(self._collect)), False
+        except BaseException:  # a checkpoint may follow, and the rows so far are lost
+            self._frames, self.failed = before[0], True
+            for quota, state in zip(self.quotas, before[1], strict=True):
+                quota.load_state_dict(state)
+            raise
+        finally:
+            self._changes.after_batch()
+        if self.post_collect_hook is not None:
+            self.post_collect_hook(batch)
+        return batch
+
+    @staged
+    def _fill(self) -> Program[None]:
         full = False
         while not full:
             room = self._steps_for(min(quota.check_limit() for quota in self.quotas))
@@ -144,7 +154,7 @@ class BudgetCollector(BaseCollector):
             steps = min(*(quota.steps_left() for quota in self.quotas), room, self._steps_to_go())
             steps = 1 if self.budget.until_episode_end and ranks.size() > 1 else steps
             by_episodes = self.budget.unit == "episodes"
-            added = self._play(None if by_episodes else int(steps))
+            added = yield from stage(self._play, None if by_episodes else int(steps))
             full = self._add(added, self.quotas[0].size * by_episodes)
 
     def _add(self, added: Round, episodes: int) -> bool:

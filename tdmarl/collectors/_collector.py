@@ -1,60 +1,43 @@
 """A synchronous collector that stays on the env's device."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdmarl import _ranks as ranks
 from tdmarl import keys
-from tdmarl._compile import (
-    Compiled,
-    Loop,
-    Replayed,
-    Speed,
-    can_replay,
-    flat,
-    lockstep,
-    put,
-    written,
-)
+from tdmarl._compile import Mode, Program, Speed, stage, staged
 from tdmarl._utils import (
-    Pending,
-    generator_states,
+    check_fits,
+    flat,
     load_episodes,
+    nested,
     pack,
     random_actions,
     save_episodes,
-    set_generator_states,
     to_device,
     unpack,
 )
 from tdmarl.collectors._base import BudgetCollector, Round, one_budget
 from tdmarl.collectors._budget import Budget
-from tdmarl.collectors._finite import all_finite
-from tdmarl.collectors._storage import Storage
+from tdmarl.collectors._steps import Steps
 from tdmarl.data import count, fixed_slots, mark_idle, note_full, unmask_fixed, with_entries_of
 from tdmarl.errors import UsageError
 
-Entries = Mapping[Any, Tensor]
-
-
-class _Broken(Exception):
-    """A rollout can't go on. Its `finish` undoes it."""
+_ATTEMPTS = 2  # to roll out, before the rest of a batch is played step by step
 
 
 class Collector(BudgetCollector):
     """Steps a batched env with a policy, and yields batches of shape `[envs, time]`.
 
-    Every batch is a view of the same preallocated storage, on the env's device, and the next
-    one overwrites it: `clone()` a batch to keep it. Episodes carry on from batch to batch. The
-    policy is used as it is, not copied, so its weights need no syncing.
+    The batches are on the env's device. Episodes carry on from batch to batch. The policy is used
+    as it is, not copied, so its weights need no syncing.
 
     With a budget in episodes, a batch starts that many and plays each to its end. The rows of an
     env that has finished are marked `idle`.
@@ -67,9 +50,9 @@ class Collector(BudgetCollector):
         total_frames: env steps in all, rounded up likewise, or to whole batches of episodes. The
             last batch may be shorter. -1 never stops.
         exploration_type: how the policy chooses its actions.
-        compile: run the policy's step as one compiled graph; and with a compiled env, make all of a
-            batch's steps without a wait for the device. The policy may then depend on no
-            Python value that changes, other than its modules' attributes.
+        compile: compile the policy's step. With a compiled env, the policy, the env and its
+            transforms become one graph, and a batch needs only one wait for the device. The policy
+            may then depend on no Python value that changes, other than its modules' attributes.
         precision: `"fp32"`, or `"bf16"` or `"tf32"` for the policy's matrix products.
 
     Attributes:
@@ -94,7 +77,7 @@ class Collector(BudgetCollector):
         budget: Budget | None = None,
         total_frames: int = -1,
         exploration_type: ExplorationType = ExplorationType.RANDOM,
-        compile: bool = False,
+        compile: Mode = False,
         precision: str = "fp32",
     ) -> None:
         if len(env.batch_size) != 1:
@@ -106,187 +89,112 @@ class Collector(BudgetCollector):
         super().__init__(env, env.batch_size[0], budget, total_frames, policy)
         self.requested_frames_per_batch = frames_per_batch or self.frames_per_batch
         self.policy = functools.partial(random_actions, env) if policy is None else policy
-        self.exploration_type, self._speed = exploration_type, Speed(compile, precision)
-        modules = policy.modules if isinstance(policy, nn.Module) else tuple
-        compile = compile and not any(getattr(part, "runs_eagerly", False) for part in modules())
-        self._compiled = (
-            Compiled(self._written_by_policy, "the policy", watched=modules) if compile else None
-        )
-        self._replayed, self._loop = Replayed("a batch's collection"), Loop("collection")
-        self._filled, self.is_finite = 0, False
+        self.exploration_type = exploration_type
+        self._steps = Steps(env, self.policy, Speed(compile, precision))
         self._current: TensorDictBase | None = None
-        self._storage: Storage | None = None
+        self._has_checked_size = False
+        self._start_batch()
 
-    def _collect(self) -> TensorDictBase:
-        self._filled, self.is_finite = 0, True
-        self._fill()
-        batch = self._label(self._rows(0).copy())
+    def _start_batch(self) -> None:
+        self._pieces: list[TensorDictBase] = []  # [envs, time] each
+        self._singles: list[dict[Any, Tensor]] = []  # the steps since the last piece
+        self.is_finite = True
+
+    @staged
+    def _collect(self) -> Program[TensorDictBase]:
+        self._start_batch()
+        yield from stage(self._fill)
+        batch = self._label(self._rows())
         has_gaps = keys.IDLE in batch or fixed_slots(batch)
         if getattr(type(self.env), "is_always_full", False) and not has_gaps:
             note_full(batch)
         return batch
 
-    def _play(self, steps: int | None) -> Round:
-        start, cut_short, device = self._filled, False, self.env.device
-        with (
-            torch.no_grad(),
-            set_exploration_type(self.exploration_type),
-            self._speed.products(device),
-        ):
-            if steps is None:
-                self._play_episodes()
-            else:
-                cut_short = self._play_steps(steps)
-        unmask_fixed(rows := self._rows(start))
-        return Round(*count(rows, self._counted), cut_short)
+    def _rows(self) -> TensorDictBase:
+        """Hands out the batch so far."""
+        pieces, self._pieces = self._pieces, []
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
-    def _rows(self, start: int) -> TensorDictBase:
-        assert self._storage is not None
-        return self._storage.data[:, start : self._filled]
+    @staged
+    def _play(self, steps: int | None) -> Program[Round]:
+        start, cut_short = len(self._pieces), False
+        if steps is None:
+            self._play_episodes()
+        else:
+            cut_short = yield from self._play_steps(steps)
+        self._end_piece()
+        counts = [count(piece, self._counted) for piece in self._pieces[start:]]
+        by_group = {g: sum(own[g] for _, own in counts) for g in self._counted}
+        return Round(sum(env_steps for env_steps, _ in counts), by_group, cut_short)
 
-    def _step(self) -> TensorDictBase:
-        current = self.env.reset() if self._current is None else self._current
-        row, self._current = self.env.step_and_maybe_reset(self._act(current))
-        self.is_finite = False  # as far as is known
-        return row
-
-    def _act(self, row: TensorDictBase) -> TensorDictBase:
-        if self._compiled is None:
-            with self._speed.autocast(row.device):
-                return self.policy(row)
-        seen = row.exclude("_step") if self.budget.unit == "episodes" else row
-        put(row, self._compiled(seen, self.exploration_type))
-        return row
-
-    def _written_by_policy(self, row: Any, mode: ExplorationType) -> dict[Any, Tensor]:
-        row = row if isinstance(row, TensorDictBase) else self._nested(row)
-        with self._speed.autocast(row.device):
-            return written(self.policy, row)
-
-    def _nested(self, entries: Mapping[Any, Tensor]) -> TensorDictBase:
-        assert self._current is not None
-        row = self._current.empty(recurse=True)
-        put(row, entries)
-        return row
-
-    def _store(self, row: TensorDictBase) -> None:
-        if self._storage is None:
-            steps = min(self.frames_per_batch // self.num_envs, self._steps_to_go())
-            self._storage = Storage(row, max(1, int(steps)))
-        self._storage.write(self._filled, flat(row))
-        self._filled += 1
-
-    def _roll_out(self, steps: int) -> bool:
-        """The steps of `_play_steps`, with one read of the device for them all.
-
-        Returns false, with nothing changed, if they can't be made so or a guard fails.
-        """
-        policy, storage = self._compiled, self._storage
-        assert storage is not None
-        if policy is None or policy.obstacle:
-            return False
-        can_start = hasattr(type(self.env), "start_rollout") and not self.budget.until_episode_end
-        if (rollout := self.env.start_rollout(steps) if can_start else None) is None:
-            return False
-        randomness = generator_states(self.env.device)
-        play = self._play_together if lockstep() else self._play_alone
-        row, is_finite = play(rollout, dict(sorted(flat(self._current).items())), steps)
-        if not rollout.finish():
-            set_generator_states(randomness)
-            return False
-        self._current, self._filled = self._nested(row), self._filled + steps
-        self.is_finite &= bool(is_finite.get()[0])
-        return True
-
-    def _advance(
-        self, rollout: Any, row: Entries, actions: Container[Any]
-    ) -> tuple[Entries, Entries]:
-        """The next row, and what is stored of this step."""
-        assert self._compiled is not None
-        row = {**row, **self._compiled(row, self.exploration_type)}
-        if (results := rollout.step(row)) is None:
-            raise _Broken
-        stored = row | {(keys.NEXT, *key): x for key, x in results[0].items()}
-        return {key: x for key, x in row.items() if key not in actions} | results[1], stored
-
-    def _play_alone(self, rollout: Any, first: Entries, steps: int) -> tuple[Entries, Pending]:
-        """The last row, and whether all is finite."""
-        policy, storage = self._compiled, self._storage
-        assert policy is not None
-        assert storage is not None
-        start, actions = self._filled, set(self.env.action_keys)
-        versions = policy.version(), rollout.version(), storage.version(start + steps)
-        is_replayed = can_replay(self.env.device) and None not in versions
-
-        def play(given: Entries) -> Entries:
-            row: Entries = _part(given, "row")
-            if is_replayed:
-                rollout.state = _part(given, "env")
-            with contextlib.suppress(_Broken):
-                for t in range(start, start + steps):
-                    row, stored = self._advance(rollout, row, actions)
-                    storage.write(t, stored)
-            is_finite = all_finite(storage.data[:, start : start + steps])
-            return _parts(row=row, env=rollout.state if is_replayed else {}, finite={(): is_finite})
-
-        given = _parts(row=first, env=rollout.state if is_replayed else {})
-        key = (*versions, start, steps, self.exploration_type) if is_replayed else None
-        ends = self._replayed(play, given, key, generators=rollout.generators)
-        if is_replayed:
-            rollout.state = _part(ends, "env")
-            storage.note_writes()
-        return _part(ends, "row"), Pending(ends["finite", ()])
-
-    def _play_together(self, rollout: Any, first: Entries, steps: int) -> tuple[Entries, Pending]:
-        """The same, in the kernels of all runs of a lockstep."""
-        policy, storage, actions = self._compiled, self._storage, set(self.env.action_keys)
-        assert policy is not None
-        assert storage is not None
-        if rollout.version() is None:
-            return self._play_alone(rollout, first, steps)
-
-        def step(state: Entries, _: Entries) -> tuple[Entries, Entries]:
-            row, stored = self._advance(rollout, _part(state, "row"), actions)
-            return _parts(row=row, env=rollout.state), {**stored, (): all_finite(stored)}
-
-        def key() -> Hashable | None:
-            versions = policy.version(guards=True), rollout.version()
-            return None if None in versions else (*versions, self.exploration_type)
-
-        state = _parts(row=first, env=dict(sorted(rollout.state.items())))
-        try:
-            ends, rows = self._loop(step, state, key, steps, generators=rollout.generators)
-        except _Broken:
-            return first, Pending(torch.zeros(()))
-        rollout.state = _part(ends, "env")
-        storage.write_steps(self._filled, rows)
-        return _part(ends, "row"), Pending(rows[()].all())
-
-    def _play_steps(self, steps: int) -> bool:
+    def _play_steps(self, left: int) -> Program[bool]:
         """Returns whether the end of an episode cut the batch short."""
-        has_tried = False
-        for left in range(steps, 0, -1):
-            if not has_tried and self._storage is not None and self._current is not None:
-                has_tried = True
-                if self._roll_out(left):
-                    break
-            self._store(row := self._step())
+        rolls_out = self._steps.can_roll_out and not self.budget.until_episode_end
+        attempts = _ATTEMPTS * rolls_out
+        while left:
+            # The policy adds entries to an env's very first row, so that step is unlike the rest.
+            is_first, current = self._current is None, self._row()
+            rollout = self.env.start_rollout(1 if is_first else left) if attempts else None
+            if rollout is not None:
+                mode = self.exploration_type
+                played = yield from self._steps.roll_out(rollout, current, mode, is_rare=is_first)
+                if played is not None:
+                    self._end_piece()
+                    self._pieces.append(played.rows)
+                    self._current, left = played.current, left - rollout.steps
+                    self.is_finite &= played.is_finite
+                    continue
+                attempts = (attempts - 1) * self._steps.can_roll_out
+            self._store(row := self._step(is_rare=rolls_out))
+            left -= 1
             if self.budget.until_episode_end and row.get((keys.NEXT, keys.DONE)).any():
                 return True
         return False
+
+    def _row(self) -> TensorDictBase:
+        """The one that the next step starts from."""
+        if self._current is None:
+            with torch.no_grad():
+                self._current = self.env.reset()
+        if not self._has_checked_size:
+            steps = int(min(self.frames_per_batch // self.num_envs, self._steps_to_go()))
+            what = f"a batch of {self.num_envs * steps:,} env steps"
+            size = 2 * self._current.bytes() * steps  # each row comes with the one that follows
+            check_fits(size, self.env.device, what, "make batches smaller")
+            self._has_checked_size = True
+        return self._current
+
+    def _step(self, *, is_rare: bool = False) -> TensorDictBase:
+        row = self._steps.act(self._row(), self.exploration_type, is_rare=is_rare)
+        with torch.no_grad(), set_exploration_type(self.exploration_type):
+            row, self._current = self.env.step_and_maybe_reset(row)
+        self.is_finite = False  # as far as is known
+        return row
+
+    def _store(self, row: TensorDictBase) -> None:
+        """A copy, since an env or a policy may write to its tensors again."""
+        self._singles.append({key: x.clone() for key, x in flat(row).items()})
+        self._template = row
+
+    def _end_piece(self) -> None:
+        if steps := self._singles:
+            entries = {key: torch.stack([x.pop(key) for x in steps], 1) for key in sorted(steps[0])}
+            self._pieces.append(rows := nested(entries, self._template, len(steps)))
+            unmask_fixed(rows)
+            self._singles = []
 
     def _play_episodes(self) -> None:
         """Every episode that starts is finished, so that short ones aren't favoured."""
         quota, taken = self.quotas[0], 0
         active = np.arange(self.num_envs) < (episodes := ranks.share(quota.size))
-        unstarted, self._current = episodes - active.sum(), self.env.reset()
+        unstarted, self._current = episodes - active.sum(), None
         while active.any():
             quota.check_limit(taken)
             steps = to_device(active.copy(), self._episodes.device)
             if not active.all():  # envs that can skip a step will
-                self._current.set("_step", steps)
+                self._row().set("_step", steps)
             row = self._step().exclude("_step").copy()
-            self._current.pop("_step", None)
+            self._row().pop("_step", None)
             mark_idle(row, ~steps)
             self._store(row)
             taken += int(active.sum())
@@ -317,11 +225,3 @@ class Collector(BudgetCollector):
         else:  # an earlier format's row may lack some entries
             self._current = with_entries_of(self._current, self.env.observation_spec.zero())
         self._changes.forget_own()
-
-
-def _parts(**parts: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
-    return {(name, key): x for name, entries in parts.items() for key, x in entries.items()}
-
-
-def _part(joined: Mapping[Any, Tensor], name: str) -> dict[Any, Tensor]:
-    return {key: x for (own, key), x in joined.items() if own == name}

@@ -8,10 +8,12 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torch.nn import functional as F
 
 from tdmarl import _ranks as ranks
 from tdmarl import keys
-from tdmarl._utils import Pending, attribute_of, env_ids, pack, reading_of, recall, remember
+from tdmarl._compile import Entries, Step
+from tdmarl._utils import Pending, attribute_of, env_ids, on_host, pack, reading_of
 from tdmarl.data import fixed_slots
 from tdmarl.masks import blank, env_rewards, flag, groups_in, living, present
 
@@ -44,7 +46,10 @@ class EpisodeTracker:
         groups: Iterable[str] = (),
         info_metrics: Iterable[str] = (),
         team_reward: bool = False,
+        *,
+        compile: bool = False,
     ) -> None:
+        self._step = Step(self._sums, "the episodes' statistics", compile=compile)
         self.info_metrics, self.team_reward, self._checked = list(info_metrics), team_reward, False
         self._groups = list(groups)
         self._open: Tensor | None = None  # [envs, 1, groups + 1]: returns, then length, so far
@@ -63,7 +68,7 @@ class EpisodeTracker:
         self._groups, self._open = state_dict["groups"], state_dict["open"]
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        done, columns = self._columns(batch)
+        done, columns, self._open = self._columns(batch, self._open_for(batch))
         step, env = done.T.nonzero(as_tuple=True)
         episodes = TensorDict({key: x[env, step] for key, x in columns.items()}, env.shape)
         if self.info_metrics and not self._checked:
@@ -77,17 +82,16 @@ class EpisodeTracker:
         The result gives the number of the episodes that end in it, and the mean of each entry. An
         info's mean is over the episodes that have it, which `("info", "NAME_episodes")` counts.
         """
-        done, columns = self._columns(batch)
-        for name in self.info_metrics:
-            is_given = ~columns[keys.INFO, name].isnan()
-            columns[keys.INFO, name] = blank(columns[keys.INFO, name], is_given)
-            columns[keys.INFO, f"{name}_episodes"] = is_given
-        table = torch.stack([x.double() for x in (done, *columns.values())], -1)
-        sums = Pending(ranks.summed(blank(table, done).sum((0, 1))))
+        state, key = {"open": self._open_for(batch)}, (*self.info_metrics, self.team_reward)
+        outcome = self._step.run(state, batch, key=key)
+        after = dict(self._sums(state, batch, {})[0] if outcome is None else outcome.state)
+        self._open = after.pop("open")
+        ((names, table),) = after.items()
+        sums = Pending(ranks.summed(table))
 
         def result() -> tuple[int, dict[Any, float]]:
             count, *totals = sums.get().tolist()
-            total = dict(zip(columns, totals, strict=True))
+            total = dict(zip(names, totals, strict=True))
             means = {key: x / (count or math.nan) for key, x in total.items()}
             for name in self.info_metrics:
                 means[keys.INFO, f"{name}_episodes"] = given = total[keys.INFO, f"{name}_episodes"]
@@ -97,10 +101,35 @@ class EpisodeTracker:
 
         return result
 
-    def _columns(self, batch: TensorDictBase) -> tuple[Tensor, dict[Any, Tensor]]:
-        """Where episodes end, and what the entries would be if they did: `[envs, time]` each."""
-        following = batch.get(keys.NEXT)
+    def _sums(self, state: Entries, batch: TensorDictBase, _: object) -> tuple[Entries, Entries]:
+        """Under their names: the number of the episodes that end, and the sums of their entries."""
+        done, columns, under_way = self._columns(batch, state["open"])
+        for name in self.info_metrics:
+            is_given = ~columns[keys.INFO, name].isnan()
+            columns[keys.INFO, name] = blank(columns[keys.INFO, name], is_given)
+            columns[keys.INFO, f"{name}_episodes"] = is_given
+        sums = [blank(x.double(), done).sum() for x in (done, *columns.values())]
+        return {"open": under_way, tuple(columns): torch.stack(sums)}, {}
+
+    def _open_for(self, batch: TensorDictBase) -> Tensor:
+        """The sums of the episodes under way, with a row for each env id of `batch`."""
         self._groups = self._groups or groups_in(batch)
+        ids, done = env_ids(batch), batch.get((keys.NEXT, keys.DONE))
+        width = len(self._groups) + bool(fixed_slots(batch)) + self.team_reward + 1
+        table = (
+            done.new_zeros(0, 1, width, dtype=torch.float64) if self._open is None else self._open
+        )
+        missing = (len(batch) if ids is None else int(on_host(ids).max()) + 1) - len(table)
+        return (F.pad(table, (0, 0, 0, 0, 0, missing)) if missing > 0 else table).to(done.device)
+
+    def _columns(
+        self, batch: TensorDictBase, under_way: Tensor
+    ) -> tuple[Tensor, dict[Any, Tensor], Tensor]:
+        """Where episodes end, and what the entries would be if they did: `[envs, time]` each.
+
+        The last result is the new table of the episodes under way.
+        """
+        following = batch.get(keys.NEXT)
         rewards = [env_rewards(batch, following, group).sum((-2, -1)) for group in self._groups]
         if fixed := fixed_slots(batch):
             each = [blank(env_rewards(batch, following, g), ~x) for g, x in fixed.items()]
@@ -108,15 +137,15 @@ class EpisodeTracker:
         rewards += [self._once(batch, following)] if self.team_reward else []
         totals = torch.stack([*rewards, ~flag(batch, keys.IDLE)], -1).double().cumsum(1)
         ids = env_ids(batch)
-        if self._open is not None:
-            totals += recall(self._open.to(totals.device), ids)
+        totals += under_way if ids is None else under_way[ids]
         done = flag(following, keys.DONE)
         # An episode's sum is the running total less the total at the previous end.
         steps = torch.arange(1, done.shape[1] + 1, device=done.device)
         last_end = blank(steps.expand_as(done), done).cummax(1).values
-        padded = torch.nn.functional.pad(totals, (0, 0, 1, 0))
+        padded = F.pad(totals, (0, 0, 1, 0))
         at_last_end = padded.gather(1, last_end.unsqueeze(-1).expand_as(totals))
-        self._open = remember(self._open, ids, (totals - at_last_end)[:, -1:])
+        rest = (totals - at_last_end)[:, -1:]
+        under_way = rest if ids is None else under_way.index_copy(0, ids, rest)
         totals[:, 1:] -= at_last_end[:, :-1]
         *returns, length = totals.unbind(-1)
         columns: dict[Any, Any] = {"return_once": returns.pop()} if self.team_reward else {}
@@ -127,9 +156,8 @@ class EpisodeTracker:
             columns[keys.SUCCESS] = flag(following, keys.SUCCESS)
         for name in self.info_metrics:
             columns[keys.INFO, name] = self._info(following, name)
-        return done, columns | {
-            ("group_return", g): x for g, x in zip(self._groups, returns, strict=True)
-        }
+        columns |= {("group_return", g): x for g, x in zip(self._groups, returns, strict=True)}
+        return done, columns, under_way
 
     def _once(self, batch: TensorDictBase, following: TensorDictBase) -> Tensor:
         there = torch.cat([living(batch.get(group)) for group in self._groups], -1)

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._compile import flat
+from tdmarl._utils import flat
 from tdmarl.errors import ContractError
 from tdmarl.masks import blank, groups_in, present, took_part
 

@@ -67,13 +67,13 @@ class Worker:
                 normalizer.set_extra_state(state)
         for normalizer in normalizers(self._env):
             normalizer.start_report()
-        self._collector._filled = 0
+        self._collector._start_batch()
         return self._collector
 
     def _fragment(self, counts: Round) -> Fragment:
         news = [normalizer.unreported for normalizer in normalizers(self._env)]
         (changes := self._collector._changes).after_batch()
-        rows = self._collector._rows(0).clone()
+        rows = self._collector._rows()
         return Fragment(rows, counts, news, env_state(self._env), changes.own_state())
 
     def set_seed(self, seed: int) -> None:

@@ -10,8 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from tdmarl._compile import is_tracing
-from tdmarl._utils import described, tried
+from tdmarl._utils import described, is_tracing, tried
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import blank
 

@@ -136,6 +136,11 @@ class _PopArt(PopArtValueNorm):
         head.weight.detach().mul_(_FIRST_GAIN)  # type: ignore[operator]
         self.double()  # the variance is a difference of squares, and values may be far from 0
 
+    @property
+    def rescaled(self) -> list[Tensor]:
+        """The weights that `update` writes to."""
+        return list(self._head[0].parameters())
+
     def _running_stats(self) -> tuple[Tensor, Tensor]:
         mean, variance = super()._running_stats()
         return mean.float(), variance.float().where(self.debiasing_term > 0, 1)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, TensorSpec
 from torchrl.envs import EnvBase
 
-from tdmarl import _ranks as ranks
+from tdmarl import _pooling as pooling
 from tdmarl import keys
 from tdmarl._utils import Reading, Standardizer, attribute_of, described, reading_of, tried
 from tdmarl.comm_models._cnn import CNN, channels_of, is_image
@@ -34,12 +34,10 @@ class _Normalizing(nn.Module):
         return {path: data.get(path).float() for path in self.moments.by_key}
 
     def update(self, data: TensorDictBase, present: Tensor | None) -> None:
-        entries = self._tracked(data)
-        (news := Standardizer() if ranks.size() > 1 else self.moments).learn(
-            entries, data.ndim, present
-        )
-        if entries and news is not self.moments:
-            self.moments.merge_from_ranks(news, next(iter(entries.values())).device)
+        news = Standardizer() if pooling.parts().count > 1 else self.moments
+        news.learn(self._tracked(data), data.ndim, present)
+        if news is not self.moments:
+            self.moments.merge_pooled(news)
 
 
 class Features(_Normalizing):

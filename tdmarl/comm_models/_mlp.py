@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tdmarl._compile import is_tracing
+from tdmarl._utils import is_tracing
 from tdmarl.errors import check_choice, check_range
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

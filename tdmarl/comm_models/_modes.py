@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tdmarl import _ranks as ranks
+from tdmarl import _pooling as pooling
 from tdmarl._utils import is_batch_norm
 from tdmarl.masks import blank
 
@@ -74,7 +74,7 @@ def _learn(there: Tensor | None, norm: Any, inputs: tuple[Tensor, ...]) -> None:
     if there is not None and len(values) % there.numel() == 0:
         mask = there.flatten().repeat_interleave(len(values) // there.numel())
     powers = torch.stack([blank(values**power, mask).sum(0) for power in range(3)])
-    count, total, squares = ranks.summed(powers)
+    count, total, squares = pooling.pooled(powers)
     mean = total / count.clamp(min=1)
     variance = (squares - mean * total) / (count - 1).clamp(min=1)
     # The first batches count alike, so that the initial values of 0 and 1 leave no trace.

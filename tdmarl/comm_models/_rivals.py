@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn import functional as F
 
-from tdmarl import _ranks as ranks
+from tdmarl import _pooling as pooling
 from tdmarl import keys
 from tdmarl.masks import blank, took_part
 
@@ -43,7 +43,7 @@ class Rivalry:
         # Where most windows have no reward, the few others are all the evidence that there is.
         differ = (windows != windows.sort(1).values[:, windows.shape[1] // 2, None]).any(0)
         sums = torch.stack([_sums(steps * is_unusual, is_unusual), _sums(windows, differ)])
-        if (latest := ranks.summed(sums).tolist()) != self._latest:
+        if (latest := pooling.pooled(sums).tolist()) != self._latest:
             self.sums = (torch.tensor(self.sums).double() + torch.tensor(latest).double()).tolist()
         self._latest = latest
 

@@ -10,6 +10,7 @@ from typing import Any
 from torchrl.envs import EnvBase, Transform
 
 from tdmarl import _ranks as ranks
+from tdmarl._compile import Mode
 from tdmarl._utils import (
     check_arguments,
     closed_on_error,
@@ -43,15 +44,20 @@ def env_count(config: Config) -> int:
     return ranks.share(config.num_envs or max(min(usual, config.batch.size or usual), least))
 
 
-def build_env(config: Config, seed: int, at_most: int | None = None) -> EnvBase:
-    """`at_most` lowers the number of envs, unless the source fixes it, and leaves them eager."""
+def build_env(
+    config: Config, seed: int, at_most: int | None = None, mode: Mode | None = None
+) -> EnvBase:
+    """`at_most` lowers the number of envs, unless the source fixes it, and leaves them eager.
+
+    `mode` takes the place of the option `compile`.
+    """
     num_envs = env_count(config)
     return _env_builder(config)(
         num_envs=min(num_envs, at_most or num_envs),
         exact=config.num_envs is not None and at_most is None,
         seed=seed,
         device=checked_device(config.device),
-        compile=config.compile and at_most is None,
+        compile=(config.compile is True and at_most is None) if mode is None else mode,
     )
 
 

@@ -7,6 +7,9 @@ from tdmarl.data._counts import fixed_slots as fixed_slots
 from tdmarl.data._counts import is_full as is_full
 from tdmarl.data._counts import mark_idle as mark_idle
 from tdmarl.data._counts import note_full as note_full
+from tdmarl.data._counts import note_survey as note_survey
+from tdmarl.data._counts import survey as survey
+from tdmarl.data._counts import totals_over_ranks as totals_over_ranks
 from tdmarl.data._counts import unmask_fixed as unmask_fixed
 from tdmarl.data._joining import cut_off as cut_off
 from tdmarl.data._joining import join as join
@@ -18,6 +21,7 @@ from tdmarl.data._minibatches import even_length as even_length
 from tdmarl.data._minibatches import lean_rows as lean_rows
 from tdmarl.data._minibatches import minibatches
 from tdmarl.data._minibatches import take as take
+from tdmarl.data._replay import Draw as Draw
 from tdmarl.data._replay import Replay
 from tdmarl.data._resharing import reshared as reshared
 from tdmarl.data._split import even_sizes as even_sizes

@@ -11,7 +11,7 @@ from torch import Tensor
 from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._utils import note, noted
-from tdmarl.masks import acting, blank, flag, groups_in, present
+from tdmarl.masks import acting, blank, flag, groups_in, living, present, would_act
 
 
 class AgentCounts(NamedTuple):
@@ -72,12 +72,77 @@ def is_full(mask: Tensor | None) -> bool:
     return mask is None or noted(mask) is True
 
 
-def _full_row(rows: TensorDictBase, groups: Sequence[str]) -> list[int] | None:
-    """What `tally` gives for each row, if that is known without a read."""
-    teams = [rows.get(group) for group in groups]
-    if keys.IDLE in rows or not all(is_full(of(x)) for x in teams for of in (acting, present)):
+class Oddities(NamedTuple):
+    """What a replay must know of a group in a batch."""
+
+    has_gaps: bool  # in some row, or in what follows it, a slot doesn't act
+    has_waits: bool  # a living agent doesn't act
+
+
+def acts_next(rows: TensorDictBase, group: str) -> Tensor | None:
+    """`[*B, N]`: the slot acts in what follows a row, or nothing of that counts."""
+    following = rows.get(keys.NEXT)
+    ahead = would_act(following, group)
+    return None if ahead is None else ahead | flag(following, keys.TERMINATED)[..., None]
+
+
+def waits_next(rows: TensorDictBase, group: str) -> Tensor:
+    """`[*B, N]`: the agent goes on living after a row, but doesn't act."""
+    following = rows.get(keys.NEXT)
+    agents, goes_on = following.get(group), ~flag(following, keys.DONE)[..., None]
+    there, acts = living(agents), acting(agents)
+    return there & goes_on & ~(there if acts is None else acts)
+
+
+def survey(rows: TensorDictBase) -> Tensor:
+    """`[*B, groups, 4]`: all that the host needs to know of the masks. `note_survey` takes it."""
+    columns = []
+    for group in groups_in(rows):
+        agents = rows.get(group)
+        masks = acting(agents), present(agents), acts_next(rows, group), waits_next(rows, group)
+        columns.append(torch.stack([head_count(rows, group, mask) for mask in masks], -1))
+    return torch.stack(columns, -2)
+
+
+def note_survey(batch: TensorDictBase, groups: Sequence[str], table: np.ndarray) -> None:
+    """Record a `survey` of a batch without idle rows, so that nothing needs to read its masks."""
+    for group, own in zip(groups, np.moveaxis(table.astype(int), -2, 0), strict=True):
+        agents = batch.get(group)
+        note(agents.get(keys.MASK), own[..., 0])
+        note(agents.get(keys.ALIVE), own[..., 1])
+        has_gaps = bool(own[..., [0, 2]].min() < agents.shape[-1])
+        note(batch.get((keys.NEXT, group, keys.MASK)), Oddities(has_gaps, bool(own[..., 3].any())))
+
+
+def oddities(batch: TensorDictBase, group: str) -> Oddities | None:
+    """Those of a collector's batch, if they are known without a read."""
+    mask, ahead = (batch.get((*at, group, keys.MASK), None) for at in ((), (keys.NEXT,)))
+    if mask is None or ahead is None or noted(mask) is None:
         return None
-    return [1, *[agents.shape[-1] for agents in teams] * 2]
+    return Oddities(False, False) if is_full(mask) else noted(ahead)
+
+
+def _known_table(rows: TensorDictBase, groups: Sequence[str]) -> np.ndarray | None:
+    """What `tally` gives, if that is known without a read."""
+    if keys.IDLE in rows:
+        return None
+    teams = [rows.get(group) for group in groups]
+    masks = [(of(agents), agents.shape[-1]) for of in (acting, present) for agents in teams]
+    table = np.ones((*rows.shape, 1 + len(masks)), int)
+    for column, (mask, slots) in enumerate(masks, 1):
+        known = True if mask is None else noted(mask)
+        if known is True:
+            table[..., column] = slots
+        elif isinstance(known, np.ndarray) and known.size == rows.numel() and mask.is_contiguous():  # type: ignore[union-attr]
+            table[..., column] = known.reshape(rows.shape)
+        else:
+            return None
+    return table
+
+
+def totals_over_ranks(numbers: Sequence[int]) -> list[int]:
+    """Counts on the host, summed over the ranks of a distributed run."""
+    return ranks.totals(numbers)
 
 
 def count(batch: TensorDictBase, groups: Iterable[str]) -> tuple[int, dict[str, int]]:
@@ -94,8 +159,8 @@ def count_over_ranks(batch: TensorDictBase) -> tuple[int, dict[str, int]]:
 
 
 def _totals(rows: TensorDictBase, groups: Sequence[str]) -> list[int]:
-    if (each := _full_row(rows, groups)) is not None:
-        return [number * rows.numel() for number in each]
+    if (table := _known_table(rows, groups)) is not None:
+        return np.einsum("ij->j", table.reshape(-1, table.shape[-1])).tolist()
     return _table(rows, groups).reshape(-1, 1 + 2 * len(groups)).sum(0).tolist()
 
 
@@ -104,9 +169,8 @@ def tally(rows: TensorDictBase, groups: Sequence[str]) -> np.ndarray:
 
     It takes at most one read of the device, and may not be written to.
     """
-    if (each := _full_row(rows, groups)) is not None:
-        return np.broadcast_to(each, (*rows.shape, len(each)))
-    return _table(rows, groups).cpu().numpy()
+    known = _known_table(rows, groups)
+    return _table(rows, groups).cpu().numpy() if known is None else known
 
 
 def _table(rows: TensorDictBase, groups: Sequence[str]) -> Tensor:
@@ -127,10 +191,10 @@ def fixed_slots(rows: TensorDictBase) -> dict[str, Tensor]:
 
 
 def unmask_fixed(rows: TensorDictBase) -> None:
-    """Make the steps of fixed policies no training samples, in the rows' own memory."""
+    """Make the steps of fixed policies no training samples."""
     for group, fixed in fixed_slots(rows).items():
         for data in (rows, rows.get(keys.NEXT)):
-            data.get((group, keys.MASK)).logical_and_(~fixed)
+            data.set((group, keys.MASK), data.get((group, keys.MASK)) & ~fixed)
 
 
 def mark_idle(rows: TensorDictBase, idle: Tensor) -> None:

@@ -68,7 +68,7 @@ def minibatches(
 class Minibatch(NamedTuple):
     """Which of a sampler's items make a minibatch, and what they hold."""
 
-    indices: Tensor
+    places: np.ndarray
     env_steps: int
     agents: AgentCounts
 
@@ -96,7 +96,10 @@ class MinibatchSampler:
         for group in self._groups:
             check_choice("group", group, groups_in(batch))
         self.items = batch.reshape(-1) if sequence_length is None else _cut(batch, sequence_length)
-        table, self._device = tally(self.items, self._groups), flag(batch, keys.IDLE).device
+        table = tally(batch, self._groups)
+        self._device = batch.device or flag(batch, keys.IDLE).device
+        if missing := self.items.numel() - batch.numel():  # idle rows fill the last sequences
+            table = np.pad(table, ((0, 0), (0, missing // len(batch)), (0, 0)))
         counts = table.reshape(len(self.items), -1, table.shape[-1])
         counts = counts[:, 0] if counts.shape[1] == 1 else counts.sum(1)
         (self._real,) = np.nonzero(counts[:, 0])
@@ -119,8 +122,8 @@ class MinibatchSampler:
         order = np.concatenate([np.sort(part) for part in parts])
         if not (sizes := [len(part) for part in parts if len(part)]):
             return []
-        indices = to_device(self._real[order], self._device).split(sizes)
-        starts = list(itertools.accumulate(sizes[:-1], initial=0))
+        starts, places = list(itertools.accumulate(sizes[:-1], initial=0)), self._real[order]
+        indices = [places[start : start + size] for start, size in zip(starts, sizes, strict=True)]
         totals = np.add.reduceat(self._counts.take(order, 0), starts).tolist()
         return [
             Minibatch(index, each[0], AgentCounts.from_tally(each, self._groups))
@@ -133,14 +136,12 @@ class MinibatchSampler:
         totals = ranks.summed(torch.from_numpy(own)).tolist()
         rows = (self._real[np.sort(part)] if len(part) else np.zeros(1, int) for part in parts)
         return [
-            Minibatch(
-                to_device(index, self._device), steps, SummedCounts.from_tally(each, self._groups)
-            )
+            Minibatch(index, steps, SummedCounts.from_tally(each, self._groups))
             for index, steps, each in zip(rows, own[:, 0].tolist(), totals, strict=True)
         ]
 
     def take(self, minibatch: Minibatch) -> TensorDictBase:
-        rows = take(self.items, minibatch.indices)
+        rows = take(self.items, to_device(minibatch.places, self._device))
         if not minibatch.env_steps:
             mark_idle(rows, ~torch.zeros_like(flag(rows, keys.IDLE)))
         return rows

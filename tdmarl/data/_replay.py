@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +12,11 @@ from torch import Tensor
 from torchrl import logger
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 
+from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._utils import (
     Pending,
     env_ids,
-    noted,
     on_host,
     pack,
     reads_are_free,
@@ -25,16 +25,43 @@ from tdmarl._utils import (
     to_device,
     unpack,
 )
-from tdmarl.data._counts import AgentCounts, tally, with_gaps
+from tdmarl.data._counts import AgentCounts, acts_next, oddities, tally, waits_next, with_gaps
 from tdmarl.data._joining import with_entries_of
 from tdmarl.data._minibatches import take
 from tdmarl.data._priorities import SumTree
 from tdmarl.data._ring import Ring
 from tdmarl.errors import UsageError, check_choice, check_range
-from tdmarl.masks import acting, blank, flag, groups_in, living, would_act
+from tdmarl.masks import acting, blank, flag, groups_in
 
 _UNUSED = keys.COMM, keys.NEXT_MEMORY, keys.LOG_PROB, keys.RAW_ACTION, keys.MESSAGE, keys.ATTENTION
 _LEAST_PRIORITY = 1e-4
+
+
+class Draw(NamedTuple):
+    """Which rows make up a sample. The arrays are `[windows, time]`.
+
+    Attributes:
+        places: where the rows are in the replay.
+        real: the row is a transition.
+        weight: its importance weight, or 0 if it isn't trained on.
+        starts: `[windows]`: the place of each window's first trained row.
+        agents: those in the rows that have a weight.
+    """
+
+    places: np.ndarray
+    real: np.ndarray
+    weight: np.ndarray
+    starts: np.ndarray
+    agents: AgentCounts
+
+    @staticmethod
+    def stacked(draws: Sequence["Draw"], size: int) -> "Draw":
+        """`[draws, size, time]`, with windows repeated as padding. `agents` are the first one's."""
+        places, real, weight, starts = (
+            np.stack([np.resize(x, (size, *x.shape[1:])) for x in column])
+            for column in zip(*(draw[:4] for draw in draws), strict=True)
+        )
+        return Draw(places, real, weight, starts, draws[0].agents)
 
 
 class Replay:
@@ -80,6 +107,7 @@ class Replay:
         self.beta_end, self.progress = beta_end, 0.0
         self._where, self._directory = device, directory
         self.buffer: ReplayBuffer | None = None
+        self.row_bytes = 0
         self._trees: dict[tuple[str, ...], SumTree] = {}
         self._highest: dict[tuple[str, ...], float] = {}
         self._errors: list[tuple[tuple[str, ...], Pending, Pending]] = []
@@ -141,6 +169,7 @@ class Replay:
             {"_cursor": (start + len(rows)) % self.capacity, "_write_count": written + len(rows)}
         )
         self._rows = self.buffer.storage[:]
+        self.row_bytes = self.row_bytes or self._rows.bytes() // len(self._rows)
         self._lean_rows = self._rows.exclude(*_needless(self._complete))
 
     def _replace_rows(self, rows: TensorDictBase) -> None:
@@ -226,37 +255,30 @@ class Replay:
         self._highest = highest
 
     def _note_gaps(self, batch: TensorDictBase) -> None:
-        following, masks = batch.get(keys.NEXT), []
-        over = flag(following, keys.TERMINATED)[..., None]  # then nothing of `following` counts
+        masks, gaps = [], set()
         for group in self._complete:
-            if noted(batch.get((group, keys.MASK), over)):  # its env is always full
-                continue
-            ahead = would_act(following, group)
-            masks += [
-                (group, acting(batch.get(group))),
-                (group, ahead if ahead is None else ahead | over),
-            ]
-        gaps = with_gaps(masks)
+            if (known := oddities(batch, group)) is None:
+                masks += [(group, acting(batch.get(group))), (group, acts_next(batch, group))]
+            elif known.has_gaps:
+                gaps.add(group)
+        gaps |= with_gaps(masks)
         self._complete = [group for group in self._complete if group not in gaps]
 
     def _note_waits(self, batch: TensorDictBase) -> None:
         """A window must reach an agent's next decision, however long it waits."""
         for group in self._groups:
-            agents = batch.get((keys.NEXT, group))
-            if group in self._complete or (acts := acting(agents)) is None:
+            if group in self._complete or acting(batch.get((keys.NEXT, group))) is None:
                 continue
-            waiting = living(agents) & ~acts & ~flag(batch[keys.NEXT], keys.DONE)[..., None]
-            time = torch.arange(1, batch.shape[1] + 1, device=acts.device)[:, None]
+            if (known := oddities(batch, group)) is not None and not known.has_waits:
+                self._waits.pop(group, None)
+                continue
+            waiting = waits_next(batch, group)
+            time = torch.arange(1, batch.shape[1] + 1, device=waiting.device)[:, None]
             table, ids = self._waits.get(group), env_ids(batch)
             before = time.new_zeros(()) if table is None else -recall(table, ids)
             waits = time - torch.where(waiting, before, time).cummax(1).values
             self._waits[group] = remember(table, ids, waits[:, -1:])
             self._longest_wait[group] = max(self._longest_wait.get(group, 0), int(waits.max()))
-
-    def agents_per_row(self, groups: Sequence[str]) -> float:
-        """The mean valid agent steps of `groups` in a stored transition."""
-        rows, agent_steps = self.totals(groups)
-        return agent_steps / max(1, rows)
 
     def totals(self, groups: Sequence[str]) -> tuple[int, int]:
         """The transitions that it holds, and the valid agent steps of `groups` in them."""
@@ -291,10 +313,17 @@ class Replay:
             lean: leave out flags that tell a loss nothing, such as the masks of a group that has
                 always been complete. The loss is the same, and faster.
         """
-        sizes: Any = {"n_steps": n_steps, "sequence_length": sequence_length, "burn_in": burn_in}
-        return self.sample_and_count(size, groups, unit=unit, lean=lean, **sizes)[0]
+        sizes = {"n_steps": n_steps, "sequence_length": sequence_length, "burn_in": burn_in}
+        return self.gather(self.draw(size, groups, unit=unit, **sizes), lean=lean)
 
     def sample_and_count(
+        self, size: int, groups: Sequence[str] | None = None, *, lean: bool = False, **options: Any
+    ) -> tuple[TensorDictBase, AgentCounts]:
+        """`sample`, and the agents in its rows that have a weight, without a read of the device."""
+        draw = self.draw(size, groups, **options)
+        return self.gather(draw, lean=lean), draw.agents
+
+    def draw(
         self,
         size: int,
         groups: Sequence[str] | None = None,
@@ -303,9 +332,8 @@ class Replay:
         n_steps: int = 1,
         sequence_length: int = 1,
         burn_in: int = 0,
-        lean: bool = False,
-    ) -> tuple[TensorDictBase, AgentCounts]:
-        """`sample`, and the agents in its rows that have a weight, without a read of the device."""
+    ) -> Draw:
+        """The first half of `sample`: choose the windows. It uses only the host."""
         length, burn = sequence_length, burn_in
         for name, value in {"size": size, "n_steps": n_steps, "sequence_length": length}.items():
             check_range(name, value, 1)
@@ -328,18 +356,23 @@ class Replay:
             priorities = self._tree(names).weights[starts]
             rise = 0 if self.beta_end is None else (self.beta_end - self.beta) * self.progress
             weight *= (priorities.min() / priorities)[:, None] ** (self.beta + rise)
-        places = to_device(index.reshape(-1), self._rows.device)
-        windows = take(self._lean_rows if lean else self._rows, places, index.shape, "time")
+        counts = self._ring.counts[index[trained]].sum(0).tolist()
+        return Draw(index, real, weight, starts, AgentCounts.from_tally(counts, self._groups))
+
+    def gather(self, draw: Draw, *, lean: bool = False) -> TensorDictBase:
+        """The second half of `sample`: the rows of the windows, on the device."""
+        # The losses of all ranks must go the same way, whatever gaps their replays have seen.
+        rows = self._lean_rows if lean and ranks.size() == 1 else self._rows
+        shape = draw.places.shape
+        windows = take(rows, to_device(draw.places.reshape(-1), rows.device), shape, "time")
         extra = {
-            keys.WEIGHT: weight[..., None],
-            keys.IDLE: ~real[..., None],
-            keys.REPLAY_INDEX: starts.repeat(index.shape[1]).reshape(index.shape),
+            keys.WEIGHT: draw.weight[..., None],
+            keys.IDLE: ~draw.real[..., None],
+            keys.REPLAY_INDEX: draw.starts.repeat(shape[-1]).reshape(shape),
         }
         for key, value in extra.items():
-            windows.set(key, to_device(value, self._rows.device))
-        counts = self._ring.counts[index[trained]].sum(0).tolist()
-        windows = windows.to(self._device) if windows.device != self._device else windows
-        return windows, AgentCounts.from_tally(counts, self._groups)
+            windows.set(key, to_device(value, rows.device))
+        return windows.to(self._device) if windows.device != self._device else windows
 
     def _checked(self, groups: Sequence[str] | None) -> tuple[str, ...]:
         if self.buffer is None:

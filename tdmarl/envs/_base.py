@@ -13,7 +13,7 @@ from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._compile import fall_back
+from tdmarl._compile import Mode, fall_back
 from tdmarl._utils import own_copy
 from tdmarl.envs._isolation import copying
 from tdmarl.envs._spaces import leaves
@@ -64,26 +64,33 @@ class Group:
 
 
 class Rollout(Protocol):
-    """Steps of a compiled env, with their resets, on plain tensors.
+    """The coming steps of an env of tensor code, as plain functions of tensors.
 
-    The host learns at the end whether they hold: whether all guards passed, for one.
+    The collector traces `step` and `reset` together with the policy and the transforms. Both leave
+    the env as it is. They may write in place to the tensors of the state.
 
     Attributes:
-        state: all tensors that the steps carry along. A CUDA graph sets them in the steps' place.
-        generators: those of its own that the steps draw from.
+        steps: how many steps can be made like this. It may be fewer than were asked for.
+        key: equal for rollouts whose functions run the same operators.
+        state: all tensors that the steps carry along.
+        data: tensors that they only read, such as start states.
+        report: the entries of the last state that `finish` needs on the host.
     """
 
+    steps: int
+    key: Hashable
     state: Entries
-    generators: Sequence[torch.Generator]
+    data: Entries
+    report: Sequence[tuple[str, ...]]
 
-    def version(self) -> Hashable | None:
-        """Equal for rollouts that launch the same work; `None` if that isn't known."""
+    def step(self, state: Entries, row: Entries) -> tuple[Entries, Entries]:
+        """The next state, and the entries that follow `row`, which has the actions."""
 
-    def step(self, row: Entries) -> tuple[Entries, Entries] | None:
-        """What follows `row`, and the same after any resets. `None` if the steps can't hold."""
+    def reset(self, state: Entries, data: Entries, following: Entries) -> tuple[Entries, Entries]:
+        """The state and the next row, with new episodes where `following` is done."""
 
-    def finish(self) -> bool:
-        """Whether they hold. If not, the env is as it was before them."""
+    def finish(self, state: Entries | None, report: Mapping[tuple[str, ...], np.ndarray]) -> None:
+        """Put the last state into the env. `None` means that the steps weren't made."""
 
 
 class TeamEnv(EnvBase):
@@ -213,10 +220,10 @@ class TeamEnv(EnvBase):
         return "the env runs on the host"
 
     def start_rollout(self, steps: int) -> "Rollout | None":
-        """The next `steps`, without a wait for the device; or `None` if they can't be made so."""
+        """Up to `steps` steps; or `None` if the next one must be made by `step`."""
         return None
 
-    def compile_step(self) -> None:
+    def compile_step(self, mode: Mode = True) -> None:
         self._eager_because = "only VMAS scenarios and tasks have a step of tensor code"
         fall_back("the env", self._eager_because)
 

@@ -115,7 +115,7 @@ def _completed(env: EnvBase, options: EnvOptions) -> EnvBase:
     if options.info_metrics:
         _report_infos(env, options.info_metrics)
     if options.compile and hasattr(env, "compile_step"):
-        env.compile_step()
+        env.compile_step(options.compile)
     elif options.compile:
         fall_back("the env", "the source built it as a TorchRL env")
     if options.groups is None or options.max_agents is not None:

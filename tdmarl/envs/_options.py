@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from tdmarl._compile import Mode
 from tdmarl._utils import Groups, Reading
 from tdmarl.errors import UsageError, check_range
 
@@ -26,7 +27,7 @@ class EnvOptions:
     info_keys: InfoKeys = ()
     info_metrics: Sequence[str] = ()
     with_state: bool = True
-    compile: bool = False
+    compile: Mode = False
     workers: int = 0
     reading: Reading = field(default_factory=Reading)
 

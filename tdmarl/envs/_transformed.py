@@ -1,14 +1,28 @@
 """What an env must still do under transforms that know nothing of agents."""
 
 import functools
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from tdmarl import keys
-from tdmarl._utils import innermost, random_actions, transforms_of
+from tdmarl._compile import Parts
+from tdmarl._utils import flat, innermost, nested, random_actions, transforms_of
 from tdmarl.masks import blank, groups_in, life_ends, living
-from tdmarl.transforms import GroupTransform, changes_actions, keep_raw, wants_raw
+from tdmarl.transforms import (
+    GroupTransform,
+    changes_actions,
+    is_traceable,
+    keep_raw,
+    raw_entries,
+    wants_raw,
+)
+
+Entries = dict[tuple[str, ...], Tensor]
 
 
 def with_transform(env: EnvBase, transform: Transform) -> EnvBase:
@@ -26,6 +40,7 @@ def adopted(env: EnvBase) -> EnvBase:
         return env
     vars(env)["_step"] = functools.partial(_step, env)
     vars(env)["append_transform"] = functools.partial(with_transform, env)
+    vars(env)["start_rollout"] = functools.partial(_start_rollout, env)
     base = innermost(env)
     if not getattr(base, "gives_masks", True):
         vars(env)["rand_action"] = functools.partial(random_actions, env)
@@ -38,7 +53,10 @@ def adopted(env: EnvBase) -> EnvBase:
 
 
 def _step(env: TransformedEnv, tensordict: TensorDictBase) -> TensorDictBase:
-    following = TransformedEnv._step(env, tensordict)
+    return _with_ended_lives(env, TransformedEnv._step(env, tensordict))
+
+
+def _with_ended_lives(env: TransformedEnv, following: TensorDictBase) -> TensorDictBase:
     if all(isinstance(part, GroupTransform) for part in transforms_of(env)):
         return following
     for group in groups_in(following):
@@ -49,3 +67,63 @@ def _step(env: TransformedEnv, tensordict: TensorDictBase) -> TensorDictBase:
             agents.update(dict(zip((keys.TERMINATED, keys.TRUNCATED), ends, strict=True)))
             agents.set(keys.MASK, agents.get(keys.MASK) & living(agents))
     return following
+
+
+def rollout_obstacle(env: EnvBase) -> str | None:
+    """Why the host must look at each step of `env`, even if that is compiled; or `None`."""
+    base = env.base_env if "start_rollout" in vars(env) else env
+    if not hasattr(type(base), "start_rollout"):
+        return "the env is TorchRL's"
+    for transform in transforms_of(env):
+        if not is_traceable(transform):
+            return f"the transform {type(transform).__name__} isn't marked is_traceable"
+    return base.rollout_obstacle
+
+
+def _start_rollout(env: TransformedEnv, steps: int) -> "_TransformedRollout | None":
+    inner = None if rollout_obstacle(env) else env.base_env.start_rollout(steps)
+    return None if inner is None else _TransformedRollout(env, inner)
+
+
+class _TransformedRollout:
+    """An env's `Rollout` with its transforms, which are called as `TransformedEnv` calls them.
+
+    Their reset runs at every step, with `_reset` true for the envs that are done.
+    """
+
+    def __init__(self, env: TransformedEnv, inner: Any) -> None:
+        self._env, self._inner = env, inner
+        self.steps, self.state, self.data = inner.steps, inner.state, inner.data
+        self.key, self.report = (inner.key, *map(id, transforms_of(env))), inner.report
+
+    def parts(self) -> Parts:
+        own = getattr(self._inner, "parts", Parts)()
+        transforms = [part for each in transforms_of(self._env) for part in each.modules()]
+        return Parts([*own.watched, *transforms], own.tunable, own.ignored)
+
+    def step(self, state: Entries, row: Entries) -> tuple[Entries, Entries]:
+        env, base = self._env, self._env.base_env
+
+        def step_base(given: TensorDictBase) -> TensorDictBase:
+            nonlocal state
+            state, self._following = self._inner.step(state, flat(given))
+            return base.nest(self._following)
+
+        given = env.transform.inv(nested(row, env.observation_spec.zero()))
+        following = env.transform._step(given, raw_entries(base).step(step_base, given))
+        return state, flat(env._step_proc_data(_with_ended_lives(env, following)))
+
+    def reset(self, state: Entries, data: Entries, following: Entries) -> tuple[Entries, Entries]:
+        env, base, done = self._env, self._env.base_env, following[keys.DONE,]
+        state, first = self._inner.reset(state, data, self._following | {(keys.DONE,): done})
+        row = nested(following, env.observation_spec.zero()).exclude(*env.reward_keys)
+        given = row.select(*env.state_spec.keys(True, True), strict=False).set("_reset", done)
+        given = env.transform._reset_env_preprocess(given)
+        new = flat(env.transform._reset(given, raw_entries(base).added_to(base.nest(first))))
+        return state, {
+            key: x.where(~done.view(-1, *[1] * (x.ndim - 1)), new.get(key, x.new_zeros(())))
+            for key, x in flat(row).items()
+        }
+
+    def finish(self, state: Entries | None, report: Mapping[Any, np.ndarray]) -> None:
+        self._inner.finish(state, report)

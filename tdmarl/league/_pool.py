@@ -12,8 +12,7 @@ from torchrl.envs import EnvBase
 
 from tdmarl import _ranks as ranks
 from tdmarl import keys
-from tdmarl._compile import is_tracing
-from tdmarl._utils import ENV_IDS, apply_changes, changes_of, reads_are_free
+from tdmarl._utils import ENV_IDS, apply_changes, changes_of, is_tracing, reads_are_free
 from tdmarl.collectors import EpisodeTracker
 from tdmarl.comm_models import SuperAgent
 from tdmarl.errors import UsageError, check_choice, check_range

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from tdmarl import keys
-from tdmarl._compile import is_off
+from tdmarl._utils import is_off
 from tdmarl.comm_models import Actor, DeterministicActor, with_memory, with_senders
 from tdmarl.errors import UsageError, check_range
 from tdmarl.losses._stock import as_actor, as_critic, group_of, policy_outputs
@@ -310,6 +310,10 @@ class DDPGLoss(_ActorCriticLoss):
 
     def update_targets(self, tau: float | None = None) -> None:
         super().update_targets(0.0 if tau is None and not self.trains_actor else tau)
+
+    @property
+    def moves_targets_alike(self) -> bool:
+        return type(self).update_targets is DDPGLoss.update_targets and self.policy_delay == 1
 
     @property
     def trains_actor(self) -> bool:

@@ -8,8 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._compile import is_tracing, require
-from tdmarl._utils import reads_are_free
+from tdmarl._utils import assume, is_tracing, reads_are_free
 from tdmarl.masks import blank, groups_in, took_part
 
 
@@ -142,7 +141,7 @@ def _unnamed(rows: TensorDictBase) -> TensorDictBase:
 def _with_fixed_count(rank: Tensor, shape: torch.Size) -> tuple[Tensor, ...]:
     """The rows where `rank` goes up, with room for a truncation at every eighth step."""
     room = shape[:-1].numel() * min(shape[-1], 2 + shape[-1] // 8)
-    require(rank[-1] <= room)
+    assume(rank[-1] <= room)
     places = torch.searchsorted(rank, torch.arange(1, room + 1, device=rank.device))
     places = places.clamp(max=len(rank) - 1)
     return tuple(places // shape[dim + 1 :].numel() % size for dim, size in enumerate(shape))

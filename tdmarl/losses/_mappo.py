@@ -1,5 +1,6 @@
 """The MAPPO and IPPO loss of one group."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,14 +10,13 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torch.distributions import Distribution
-from torchrl.modules import ValueNorm
+from torchrl.modules import PopArtValueNorm, ValueNorm
 from torchrl.objectives import LossModule
 
-from tdmarl import _ranks as ranks
+from tdmarl import _pooling as pooling
 from tdmarl import keys
-from tdmarl._compile import is_off
+from tdmarl._utils import is_off
 from tdmarl.comm_models import Actor, Critic, watch_rivals
-from tdmarl.data import is_full
 from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.losses import _ppo
 from tdmarl.losses._entries import inputs_for, read, with_usual_keys
@@ -151,7 +151,7 @@ class MAPPOLoss(LossModule):
         self.clip_epsilon, self.clip_value = clip_epsilon, clip_value
         self.entropy_coeff, self.critic_coeff = entropy_coeff, critic_coeff
         self.loss_critic_type, self.normalize_advantage = loss_critic_type, normalize_advantage
-        self._tensor_keys, self._values_started = self.default_keys(), not value_start
+        self._tensor_keys, self.values_started = self.default_keys(), not value_start
         self.horizon = Horizon(group) if fixed_horizon and value_start else None
         self.value_offsets = [0.0, 0.0]  # for a critic, and a team critic, that have no bias
         if isinstance(actor, Actor):
@@ -181,17 +181,34 @@ class MAPPOLoss(LossModule):
         clipping starts from the present.
         """
         watch_rivals([self.actor_network], batch)
-        self.update_horizon(batch)
         if isinstance(self.critic_network, Critic):
             self.start_values(batch)
+        return self.advantages(batch)
+
+    @torch.no_grad()
+    def advantages(self, batch: TensorDictBase) -> TensorDictBase:
+        """The part of `compute_advantages` that is a plain function of tensors.
+
+        It can be compiled if the loss `has_fixed_shapes`, and after a call of `make_room`.
+        """
+        self.update_horizon(batch)
         self.update_value_norms(self.estimate_advantages(batch))
         return batch
 
-    def update_horizon(self, batch: TensorDictBase) -> None:
-        """The first part of `compute_advantages`, for `fixed_horizon`."""
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Other normalisers than PopArt take a list of targets, whose length varies."""
+        norms = self.value_norm, getattr(self.team_critic_network, "value_norm", None)
+        return all(norm is None or isinstance(norm, PopArtValueNorm) for norm in norms)
+
+    def make_room(self, batch: TensorDictBase) -> None:
         if self.horizon is not None:
-            batch = with_usual_keys(batch, self.tensor_keys, self.group)
-            self.horizon.to(flag(batch, keys.IDLE).device).update(batch)
+            self.horizon.make_room(batch)
+
+    def update_horizon(self, batch: TensorDictBase) -> None:
+        """Follow the lengths of the agents' episodes, for `fixed_horizon`."""
+        if self.horizon is not None:
+            self.horizon.update(with_usual_keys(batch, self.tensor_keys, self.group))
 
     @torch.no_grad()
     def start_values(self, batch: TensorDictBase) -> None:
@@ -203,9 +220,21 @@ class MAPPOLoss(LossModule):
         constant to its outputs.
         """
         check_choice("group", self.group, groups_in(batch))
-        if self._values_started or not ranks.summed((there := living(batch.get(self.group))).sum()):
+        if self.values_started or not pooling.pooled(
+            (there := living(batch.get(self.group))).sum()
+        ):
             return
-        self._values_started, few = True, batch[..., :2]
+        # The level depends on the horizon, which learns of this batch only with its advantages.
+        horizon, self.horizon = self.horizon, copy.deepcopy(self.horizon)
+        try:
+            self.values_started = True
+            self.update_horizon(batch)
+            self._shift_critics(batch, there)
+        finally:
+            self.horizon = horizon
+
+    def _shift_critics(self, batch: TensorDictBase, there: Tensor) -> None:
+        few = batch[..., :2]
         with torch.autocast(next(iter(batch.values(True, True))).device.type, enabled=False):
             batch = with_usual_keys(batch.copy(), self.tensor_keys, self.group)
             if (team := self.team_critic_network) is not None:
@@ -219,11 +248,11 @@ class MAPPOLoss(LossModule):
     def get_extra_state(self) -> Tensor:
         if any(self.value_offsets):
             return torch.tensor([1, *self.value_offsets], dtype=torch.float64)
-        return torch.tensor(self._values_started)
+        return torch.tensor(self.values_started)
 
     def set_extra_state(self, state: Tensor) -> None:
         started, *offsets = state.reshape(-1).tolist()
-        self._values_started, self.value_offsets = bool(started), offsets or [0.0, 0.0]
+        self.values_started, self.value_offsets = bool(started), offsets or [0.0, 0.0]
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         state_dict.setdefault(f"{prefix}_extra_state", torch.tensor(True))  # format 1 has none
@@ -231,7 +260,7 @@ class MAPPOLoss(LossModule):
 
     @torch.no_grad()
     def estimate_advantages(self, batch: TensorDictBase) -> TensorDictBase:
-        """The part of `compute_advantages` that only writes into `batch`, and so compiles."""
+        """The part of `compute_advantages` that writes into `batch`."""
         check_choice("group", self.group, groups_in(batch))
         names, agents = self.tensor_keys, batch.get(self.group)
         mask, source = acting(agents), with_usual_keys(batch, names, self.group)
@@ -270,7 +299,7 @@ class MAPPOLoss(LossModule):
         reward = blank(reward, took_part(batch, following, self.group))
         if self.team_critic_network is not None:
             reward = reward + blank(self._later_team_rewards(batch).expand_as(value), terminated)
-        elif self.horizon is not None and self._values_started:
+        elif self.horizon is not None and self.values_started:
             reward = reward + self.gamma * self.horizon.terminal_value(self.gamma) * terminated
         next_value = next_values(batch, value, truncated, self._value)
         return _Steps(reward, value, next_value, terminated, truncated)
@@ -282,15 +311,15 @@ class MAPPOLoss(LossModule):
         batch.set(names.sample_log_prob, log_prob.reshape(old.shape))
         return (log_prob - old.reshape(log_prob.shape)).exp()
 
+    @torch.no_grad()
     def update_value_norms(self, batch: TensorDictBase) -> None:
         """The rest of `compute_advantages`: add the targets in `batch` to the statistics."""
         agents = batch.get(self.group)
         if (norm := getattr(self.team_critic_network, "value_norm", None)) is not None:
             target = agents.get(keys.TEAM_VALUE_TARGET)[..., 0, :]
-            _add_targets(norm, target[~flag(batch, keys.IDLE)] if keys.IDLE in batch else target)
+            _add_targets(norm, target, ~flag(batch, keys.IDLE))
         if self.value_norm is not None:
-            target, mask = batch.get(self.tensor_keys.value_target), acting(agents)
-            _add_targets(self.value_norm, target if is_full(mask) else target[mask])
+            _add_targets(self.value_norm, batch.get(self.tensor_keys.value_target), acting(agents))
 
     def _team_steps(self, batch: TensorDictBase) -> _Steps:
         done, terminated = (
@@ -386,15 +415,22 @@ class MAPPOLoss(LossModule):
         return value + self.value_offsets[0] if self.value_offsets[0] else value
 
 
-def _add_targets(norm: ValueNorm, targets: Tensor) -> None:
-    if ranks.size() > 1:  # two numbers with the mean and the variance of all ranks' targets
-        own = targets.double()
-        count, *sums = ranks.summed(torch.stack([(own**power).sum() for power in range(3)]))
-        mean, square = (x / count for x in sums)
-        spread = (square - mean**2).clamp(min=0).sqrt()
-        targets = torch.stack([mean - spread, mean + spread])[: 2 * bool(count)].to(targets.dtype)
-    if targets.numel():
-        norm.update(targets.reshape(-1, 1))
+def _add_targets(norm: ValueNorm, targets: Tensor, mask: Tensor | None) -> None:
+    """Add the targets where `mask` holds, and those of all other processes."""
+    if not isinstance(norm, PopArtValueNorm) and pooling.parts().count == 1:
+        if (chosen := targets if mask is None else targets[mask]).numel():
+            norm.update(chosen.reshape(-1, 1))
+        return
+    # It gets two numbers with the mean and the variance of the targets.
+    own = targets.double()
+    powers = torch.ones_like(own), own, own.square()
+    count, total, squares = pooling.pooled(torch.stack([blank(x, mask).sum() for x in powers]))
+    mean = total / count.clamp(min=1)
+    spread = (squares / count.clamp(min=1) - mean**2).clamp(min=0).sqrt()
+    before = [(x, x.clone()) for x in (*norm.buffers(), *getattr(norm, "rescaled", ()))]
+    norm.update(torch.stack([mean - spread, mean + spread]).to(targets.dtype)[:, None])
+    for tensor, old in before:  # a batch without a target changes nothing
+        tensor.copy_(tensor.where(count > 0, old))
 
 
 def _entropy(dist: Distribution) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torchrl.objectives.utils import distance_loss
 
-from tdmarl import _ranks as ranks
+from tdmarl import _pooling as pooling
 from tdmarl.masks import blank
 
 _MOST_LOG_RATIO = 20.0  # far past any clipping, and far from an overflow
@@ -21,7 +21,7 @@ def standardize(advantage: Tensor, mask: Tensor | None, *, per_slot: bool) -> Te
     A slot with a single sample has no spread of its own, and takes the group's statistics.
     """
     flat = advantage.reshape(-1, advantage.shape[-1])
-    if ranks.is_pooling():
+    if pooling.is_averaged():
         mask = torch.ones_like(advantage, dtype=torch.bool) if mask is None else mask
         return _standardize_over_ranks(advantage, mask, per_slot)
     if mask is None:
@@ -43,8 +43,9 @@ def _standardize(values: Tensor, mask: Tensor | None, per_slot: bool) -> Tensor:
 
 def _standardize_over_ranks(values: Tensor, mask: Tensor, per_slot: bool) -> Tensor:
     own = blank(values, mask).double()
-    sums = ranks.pooled(torch.stack([mask, own, own.square()]).reshape(3, -1, own.shape[-1]).sum(1))
-    ranks.mean_count(mask, sums[0].sum())
+    powers = torch.stack([mask, own, own.square()]).reshape(3, -1, own.shape[-1])
+    sums = pooling.pooled(powers.sum(1))
+    pooling.mean_count(mask, sums[0].sum())
     count, total, squares = sums.where((sums[0] > 1) & per_slot, sums.sum(1, keepdim=True))
     mean = total / count.clamp(min=1)
     variance = (squares - mean * total).clamp(min=0) / (count - 1).clamp(min=1)

@@ -12,9 +12,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from tdmarl import _ranks as ranks
+from tdmarl import _pooling as pooling
 from tdmarl import keys
-from tdmarl._utils import env_ids, pack, recall, remember
+from tdmarl._utils import env_ids, is_tracing, on_host, pack
 from tdmarl.masks import blank, flag, life_ends, living
 
 
@@ -27,7 +27,8 @@ class Horizon(nn.Module):
 
     def __init__(self, group: str) -> None:
         super().__init__()
-        self.group, self._ages = group, None  # [envs, 1, slots]
+        self.group = group
+        self._ages: Tensor | None = None  # [env ids, 1, slots]
         self.register_buffer("shortest", torch.tensor(torch.iinfo(torch.long).max))
         self.register_buffer("longest", torch.tensor(0))
         self.register_buffer("first_reward", torch.tensor(0.0))
@@ -40,21 +41,42 @@ class Horizon(nn.Module):
         rest = torch.ones_like(self.first_reward) - gamma
         return blank(self.first_reward / rest, self.is_fixed() & (rest > 0))
 
+    def make_room(self, batch: TensorDictBase) -> None:
+        """Get ready for the envs of `batch`. After this, `update` changes no tensor's shape."""
+        agents, ids = batch.get(self.group), env_ids(batch)
+        device = batch.device or flag(batch, keys.IDLE).device
+        if self.longest.device != device:
+            self.to(device)
+        envs = len(batch) if ids is None else int(on_host(ids).max()) + 1
+        known = 0 if self._ages is None else len(self._ages)
+        if self._ages is not None and (known == envs or (known > envs and ids is not None)):
+            self._ages = self._ages.to(device)
+            return
+        shape = (envs, 1) if ids is not None else (*batch.shape[:-1], 1)
+        ages = torch.zeros(*shape, agents.shape[-1], dtype=torch.long, device=device)
+        if self._ages is not None and ids is not None:
+            ages[:known] = self._ages
+        self._ages = ages
+
     @torch.no_grad()
     def update(self, batch: TensorDictBase) -> None:
+        if not is_tracing():
+            self.make_room(batch)
+        assert self._ages is not None
         agents, following, ids = batch.get(self.group), batch.get(keys.NEXT), env_ids(batch)
         there, terminated = living(agents), life_ends(following, self.group)[0]
-        time = torch.arange(batch.shape[-1], device=terminated.device)[:, None]
-        before: Any = 0
-        if self._ages is not None and (ids is not None or len(self._ages) == len(batch)):
-            before = recall(self._ages.to(time.device), ids)
-        ages = time + 1 - torch.where(flag(agents, keys.IS_INIT), time, -before).cummax(-2).values
-        self._ages = remember(self._ages, ids, ages[..., -1:, :])  # type: ignore[assignment]
+        time = (~flag(batch, keys.IDLE)).cumsum(-1)[..., None]
+        before = self._ages if ids is None else self._ages[ids]
+        ages = time - torch.where(flag(agents, keys.IS_INIT), time - 1, -before).cummax(-2).values
+        last = ages[..., -1:, :]
+        self._ages = last if ids is None else self._ages.index_copy(0, ids, last)
         reward = following.get((self.group, keys.REWARD)).reshape(agents.shape)
-        total, count = ranks.summed(torch.stack([blank(reward, there).sum(), there.sum()]))
+        total, count = pooling.pooled(torch.stack([blank(reward, there).sum(), there.sum()]))
         self.first_reward += blank(total / count.clamp(min=1), self.longest == 0)
-        self.shortest.clamp_(max=-ranks.highest(-ages.where(terminated & there, self.shortest)))
-        self.longest.clamp_(min=ranks.highest(blank(ages + ~terminated, there)))
+        shortest = ages.where(terminated & there, self.shortest).amin()
+        ends = pooling.of_each(torch.stack([shortest, blank(ages + ~terminated, there).amax()]))
+        self.shortest.clamp_(max=ends[:, 0].amin())
+        self.longest.clamp_(min=ends[:, 1].amax())
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"ages": pack(self._ages)}
@@ -86,7 +108,7 @@ class RewardScale(nn.Module):
         """Update `horizon` first."""
         reward, ends = reward.double(), terminated.double()
         terms = torch.ones_like(reward), reward, reward.square(), ends, ends * reward
-        self.sums += ranks.summed(
+        self.sums += pooling.pooled(
             blank(torch.stack(terms, -1), mask).reshape(-1, len(terms)).sum(0)
         )
         mean, square, share, at_ends = (self.sums[1:] / self.sums[0].clamp(min=1)).unbind()

@@ -14,8 +14,7 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.utils import distance_loss
 
 from tdmarl import keys
-from tdmarl._compile import is_tracing
-from tdmarl._utils import Moments, buffers_of, foreach_lerp_
+from tdmarl._utils import Moments, buffers_of, foreach_lerp_, is_tracing
 from tdmarl.comm_models import Actor, kept_norms, watch_rivals
 from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.losses._entries import read, with_usual_keys
@@ -215,9 +214,22 @@ class TDLoss(LossModule):
     @torch.no_grad()
     def update_targets(self, tau: float | None = None) -> None:
         """Call this after each optimiser step: it moves the target networks `tau` of the way."""
-        self._updates, self._moved_by_hand = self._updates + 1, True
+        self.count_updates(1)
         if (share := self.tau if tau is None else tau) and self._pairs[0]:
             foreach_lerp_(*self._pairs, share)
+
+    @property
+    def moves_targets_alike(self) -> bool:
+        """Whether every update is like the others, so that `move_targets` can be in its graph."""
+        return type(self).update_targets is TDLoss.update_targets
+
+    @torch.no_grad()
+    def move_targets(self, share: Tensor) -> None:
+        for target, source in zip(*self._pairs, strict=True):
+            target.lerp_(source, share)
+
+    def count_updates(self, count: int) -> None:
+        self._updates, self._moved_by_hand = self._updates + count, True
 
     def _note_call(self) -> None:
         """Count the updates under a stock updater, and notice if nothing moves the targets."""

@@ -5,14 +5,13 @@ many of them far from the end of a batch or an episode, and few close to it. So 
 that late-looking states are better, and the policy chases those in place of the reward.
 """
 
-import contextlib
 import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from tdmarl import _ranks as ranks
+from tdmarl import _pooling as pooling
 from tdmarl.masks import blank, masked_mean
 
 _TOLERANCE = 0.01
@@ -35,10 +34,10 @@ def missing_level(
         >>> round(missing_level(zero - 2, zero, zero, no, None, gamma=0.9))
         -20
     """
-    with ranks.pooling(ranks.summed) if ranks.size() > 1 else contextlib.nullcontext():
+    with pooling.averaged():
         error = masked_mean(reward + gamma * blank(next_value, ~terminated) - value, mask)
         leak = masked_mean(1 - gamma * (~terminated).double(), mask)
-    level = float(ranks.summed(error) / ranks.summed(leak))
+    level = float(pooling.pooled(error) / pooling.pooled(leak))
     return level if math.isfinite(level) else 0.0
 
 
@@ -65,5 +64,6 @@ def shift_values(critic: nn.Module, values: Callable[[], Tensor], amount: float)
                 amount = 0.0
                 break
             bias.copy_(old)
-    ranks.copy_from_first(biases)  # each has tried rows of its own
-    return ranks.gathered(amount)[0]
+        for bias in biases:  # each process has tried rows of its own, and the first one decides
+            bias.copy_(pooling.of_each(bias)[0])
+    return float(pooling.of_each(torch.tensor(amount, dtype=torch.float64))[0])

@@ -1,7 +1,7 @@
 """The base of batched envs that are written in torch."""
 
 import abc
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._compile import Compiled, lockstep
+from tdmarl._compile import Mode, Parts, Step
 from tdmarl._utils import (
     described,
     or_random,
@@ -31,6 +31,7 @@ State = dict[str, Tensor]
 
 _TURN_FLAGS = (keys.CAN_SPEAK, keys.CAN_HEAR)
 _BYPASSED = "step", "_step", "reset", "_reset", "step_and_maybe_reset"  # by a rollout
+_NO_PARAMETERS = "changed_parameters", "seeds", "is_closed", "layouts", "group_map"
 _STATE = "_state"  # in the place of a group's name
 
 
@@ -128,7 +129,7 @@ class Task(TeamEnv):
         self._set_seed(or_random(seed))
         self._state: State = {}
         self._row: Entries = {}
-        self._compiled: dict[str, Compiled] = {}
+        self._compiled: dict[str, Step] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Setting a parameter is the same as `set_parameters`."""
@@ -191,11 +192,23 @@ class Task(TeamEnv):
         image = self.draw(state)
         return image.finish(f"step {state['steps']}") if isinstance(image, Canvas) else image
 
-    def compile_step(self) -> None:
-        name = f"task {type(self).__name__!r}"
-        self._compiled = {
-            f.__name__: Compiled(f, name, tunable=lambda: [self]) for f in (self._begin, self._play)
-        }
+    def compile_step(self, mode: Mode = True) -> None:
+        def step_for(function: Callable[..., Entries]) -> Step:
+            return Step(
+                lambda state, given, _: (function(given), {}),
+                f"task {type(self).__name__!r}",
+                compile=mode,
+                parts=self._parts,
+                exact=True,
+                strict=True,
+            )
+
+        self._compiled = {f.__name__: step_for(f) for f in (self._begin, self._play)}
+
+    def _parts(self) -> Parts:
+        """A task's parameters are its public attributes. Its state is an argument."""
+        private = [name for name in vars(self) if name.startswith("_")]
+        return Parts(tunable=[self], ignored=[*private, *_NO_PARAMETERS])
 
     @property
     def compile_fallback(self) -> str | None:
@@ -204,7 +217,9 @@ class Task(TeamEnv):
         return next(filter(None, (each.obstacle for each in self._compiled.values())), None)
 
     def _run(self, function: Callable[..., Entries], given: dict[str, Any]) -> Entries:
-        return self._keep(self._compiled.get(function.__name__, function)(given))
+        step = self._compiled.get(function.__name__)
+        outcome = step and step.run({}, given)
+        return self._keep(function(given) if outcome is None else outcome.state)
 
     def _keep(self, results: Mapping[Any, Tensor]) -> Entries:
         """Keeps a new state and row, which come as one dict. Returns the row."""
@@ -221,13 +236,9 @@ class Task(TeamEnv):
     def _restarted(self, fresh: Tensor) -> Entries:
         return self._run(self._begin, {"fresh": fresh, "before": self._row | _entries(self._state)})
 
-    @property
-    def _resets_blindly(self) -> bool:
-        """New episodes are drawn at every step, without a look at whether any has ended."""
-        return not reads_are_free(self.device) or bool(self._compiled and lockstep())
-
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if not self._resets_blindly or self.rollout_obstacle:
+        """Where a look at the done flags would be a wait, new episodes are drawn at every step."""
+        if reads_are_free(self.device) or self.rollout_obstacle:
             return super().maybe_reset(tensordict)
         return tensordict.update(self.nest(self._restarted(tensordict.get(keys.DONE).reshape(-1))))
 
@@ -237,7 +248,7 @@ class Task(TeamEnv):
         return f"the task has its own {own[0]}" if own else None
 
     def start_rollout(self, steps: int) -> Rollout | None:
-        return None if self.compile_fallback or self.rollout_obstacle else _TaskRollout(self)
+        return None if self.compile_fallback or self.rollout_obstacle else _TaskRollout(self, steps)
 
     def _first(self, given: object = None) -> Entries:
         nobody = self.zeros(*self.team_shape, dtype=torch.bool)
@@ -324,32 +335,33 @@ class Task(TeamEnv):
 
 
 class _TaskRollout:
-    def __init__(self, task: Task) -> None:
-        self.task = task
-        self.generators: Sequence[torch.Generator] = [task.generator]
+    key = None
+    report = ()
 
-    @property
-    def state(self) -> Entries:
-        return self.task._row | _entries(self.task._state)
+    def __init__(self, task: Task, steps: int) -> None:
+        self._task, self.steps = task, steps
+        self.state = dict(sorted((task._row | _entries(task._state)).items()))
+        self.data: Entries = {}
 
-    @state.setter
-    def state(self, entries: Entries) -> None:
-        self.task._keep(entries)
+    def parts(self) -> Parts:
+        return self._task._parts()
 
-    def version(self) -> Hashable | None:
-        versions = tuple(each.version() for each in self.task._compiled.values())
-        return None if None in versions else versions
+    def step(self, state: Entries, row: Entries) -> tuple[Entries, Entries]:
+        own = {key[1]: x for key, x in state.items() if key[0] == _STATE}
+        after = self._task._play({"state": own, "action": row[self._task._group, keys.ACTION]})
+        return after, _without_state(after)
 
-    def step(self, row: Entries) -> tuple[Entries, Entries]:
-        task = self.task
-        following = task._stepped(row[task._group, keys.ACTION])
-        done = following[keys.DONE,].reshape(-1)
-        if task._resets_blindly or done.any():
-            task._restarted(done)
-        return following, task._row
+    def reset(self, state: Entries, data: Entries, following: Entries) -> tuple[Entries, Entries]:
+        after = self._task._begin({"fresh": following[keys.DONE,].reshape(-1), "before": state})
+        return dict(sorted(after.items())), _without_state(after)
 
-    def finish(self) -> bool:
-        return True
+    def finish(self, state: Entries | None, report: object) -> None:
+        if state is not None:
+            self._task._keep(state)
+
+
+def _without_state(entries: Entries) -> Entries:
+    return {key: x for key, x in entries.items() if key[0] != _STATE}
 
 
 def _entries(state: State) -> Entries:

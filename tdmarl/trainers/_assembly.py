@@ -19,21 +19,23 @@ from torchrl.envs import EnvBase
 from torchrl.trainers import Trainer, TrainerHookBase
 
 from tdmarl import _ranks as ranks
+from tdmarl._compile import Mode
 from tdmarl.collectors import WORKER_OPTIONS, Collector, WorkerCollector
 from tdmarl.comm_models import Critic, QCritic, SuperAgent
 from tdmarl.config import Config, build_algorithms, entry_factory, env_count, worker_env
 from tdmarl.errors import UsageError
 from tdmarl.runs import check_saveable
+from tdmarl.trainers._loop import RunTrainer
 from tdmarl.trainers._schedule import StopAfter, StopAtReturn, StopOnConvergence, TrainEvery
 from tdmarl.trainers._stepper import Stepper, is_ending
 from tdmarl.transforms import ClipReward, NormalizeReward, ShareReward, shared_by_ranks
 
 
 def build_stepper(
-    env: EnvBase, policy: SuperAgent, config: Config, scratch: Path | None = None
+    env: EnvBase, policy: SuperAgent, config: Config, mode: Mode, scratch: Path | None = None
 ) -> Stepper:
     algorithms = build_algorithms(env, policy, config, scratch)
-    return Stepper(algorithms, compile=config.compile, precision=config.precision)
+    return Stepper(algorithms, compile=mode, precision=config.precision)
 
 
 def acting_policy(policy: SuperAgent, stepper: Stepper) -> TensorDictModuleBase:
@@ -55,9 +57,9 @@ class _Remembering(TensorDictModuleBase):
 
 
 def build_collector(
-    config: Config, env: EnvBase, policy: Any, seed: int
+    config: Config, env: EnvBase, policy: Any, seed: int, mode: Mode
 ) -> Collector | WorkerCollector:
-    options: dict[str, Any] = {"compile": config.compile, "precision": config.precision}
+    options: dict[str, Any] = {"compile": mode, "precision": config.precision}
     options |= {"budget": config.batch, "total_frames": config.frames}
     if not config.workers:
         return Collector(env, policy, **options)
@@ -67,7 +69,7 @@ def build_collector(
 
 
 def build_trainer(config: Config, collector: BaseCollector, stepper: Stepper) -> Trainer:
-    trainer = Trainer(
+    trainer = RunTrainer(
         collector=collector,
         total_frames=config.frames,
         frame_skip=1,
@@ -101,7 +103,7 @@ class _Rewards:
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         for transform in self._transforms:
             if isinstance(transform, NormalizeReward):
-                with shared_by_ranks([transform], self._device):
+                with shared_by_ranks([transform]):
                     transform.update(batch)
             batch = transform(batch)
         return batch

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tdmarl.algorithms import TiedGroups
+from tdmarl._optimization import TiedGroups
 from tdmarl.data import even_length, even_sizes, minibatch_count
 from tdmarl.errors import check_range
 from tdmarl.trainers._trial import Trial

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tdmarl._compile import run
 from tdmarl._remote import Lost, Process, RayActor, Remote, connected
 from tdmarl.collectors import Workers
 from tdmarl.runs import trusting
@@ -29,7 +30,7 @@ class _Runner:
 
         with trusting(True):  # the sweep has checked, and this machine may know none of the code
             if len(jobs) == 1:
-                return [train_one(jobs[0], pause, to_file=True)]
+                return [run(train_one(jobs[0], pause, to_file=True))]
             return train_together(jobs, pause, to_files=True)
 
 

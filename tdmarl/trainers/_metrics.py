@@ -57,7 +57,7 @@ class Metrics(TrainerHookBase):
         self.latest: dict[str, Any] = {}
         self.sources: list[Callable[[], Mapping[str, float]]] = []
         self._stepper, self._path, self._progress = stepper, path, progress
-        self._tracker = EpisodeTracker()
+        self._tracker = EpisodeTracker(compile=stepper.speed.compile is True)
         self._totals: dict[str, float] = {"env_steps": 0, "episodes": 0, "seconds": 0.0}
 
     def register(self, trainer: Trainer, name: str = "metrics") -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import sys
 import traceback
 import warnings
@@ -12,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tdmarl._compile import Lockstep, check_compiler
+from tdmarl._compile import Program, check_compiler, run_together
 from tdmarl._utils import check_fits
 from tdmarl.config import Config
 from tdmarl.envs import checked_device
@@ -123,11 +122,10 @@ def train_together(jobs: Sequence[Job], pause: Pause, *, to_files: bool = False)
     frames = sum(config.frames for config in configs)
     is_shown = configs[0].progress and not to_files
     with tqdm(total=frames, unit=" steps", unit_scale=True, disable=not is_shown) as bar:
-        runs = [functools.partial(train_one, job, pause, to_files, bar) for job in jobs]
-        return Lockstep(compile=configs[0].compile).run(runs)
+        return run_together([train_one(job, pause, to_files, bar) for job in jobs])
 
 
-def train_one(job: Job, pause: Pause, to_file: bool, bar: tqdm | None = None) -> Result:
+def train_one(job: Job, pause: Pause, to_file: bool, bar: tqdm | None = None) -> Program[Result]:
     run, changes = RunFolder(job[0]), job[1]
     try:
         with contextlib.ExitStack() as stack:
@@ -136,7 +134,7 @@ def train_one(job: Job, pause: Pause, to_file: bool, bar: tqdm | None = None) ->
                 stack.enter_context(contextlib.redirect_stdout(file))
                 stack.enter_context(contextlib.redirect_stderr(file))
             try:
-                return go_on(run, changes, pause, bar)
+                return (yield from go_on(run, changes, pause, bar))
             except (Exception, SystemExit):
                 with run.output.open("a", encoding="utf-8") as file:
                     traceback.print_exc(file=file)

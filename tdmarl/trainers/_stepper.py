@@ -1,6 +1,6 @@
 """Running algorithms inside TorchRL's Trainer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,17 +9,10 @@ from torch import Tensor, nn
 from torchrl.trainers import OptimizationStepper, Trainer
 
 from tdmarl import _ranks as ranks
-from tdmarl._compile import Speed
+from tdmarl._compile import Mode, Program, Speed, stage, staged
+from tdmarl._optimization import TIED, StepHooks, TiedGroups, tie
 from tdmarl._utils import pack, unpack
-from tdmarl.algorithms import (
-    TIED,
-    Algorithm,
-    Learner,
-    ReplayLearner,
-    StepHooks,
-    TiedGroups,
-    tie,
-)
+from tdmarl.algorithms import Algorithm, Learner, ReplayLearner
 from tdmarl.collectors import Quota, check_finite
 from tdmarl.comm_models import watch_rivals
 from tdmarl.data import Replay, join
@@ -36,7 +29,7 @@ class Stepper(OptimizationStepper, StepHooks):
 
     Args:
         algorithms: one for each group that learns.
-        compile: run the advantages, and each step's gradients, as compiled graphs.
+        compile: compile the advantages and the optimiser step.
         precision: `"fp32"`, or `"bf16"` or `"tf32"` for the networks' matrix products.
 
     Attributes:
@@ -64,11 +57,11 @@ class Stepper(OptimizationStepper, StepHooks):
     saves_replay = True
 
     def __init__(
-        self, algorithms: Sequence[Algorithm], *, compile: bool = False, precision: str = "fp32"
+        self, algorithms: Sequence[Algorithm], *, compile: Mode = False, precision: str = "fp32"
     ) -> None:
-        self._speed = Speed(compile, precision)
-        self.tied = tie(algorithms, self._speed)
-        self.algorithms = self.learners = {each.group: each for each in algorithms}
+        self.speed = Speed(compile, precision)
+        self.tied = tie(algorithms, self.speed)
+        self.algorithms = {each.group: each for each in algorithms}
         self.losses = nn.ModuleList(each.networks for each in algorithms)
         self._sharing = [t for t in self.tied if not getattr(t.first, "owns_replay", True)]
         self.replay: Any = self._sharing[0].first.replay if self._sharing else None
@@ -88,14 +81,13 @@ class Stepper(OptimizationStepper, StepHooks):
             )
         self.check_ties(getattr(trainer.collector, "quotas", ()))
         super().register(trainer, name)
-        # The algorithms' own loops take the place of the Trainer's, which is left empty. It would
-        # also keep every batch's losses for good.
-        trainer.optim_steps_per_batch, trainer.auto_log_optim_steps = 0, False
+        # The algorithms' own loops take the place of the Trainer's, whose automatic log would keep
+        # every batch's losses for good.
+        trainer.optim_steps, trainer.auto_log_optim_steps = self._optimize, False
         for tied in self.tied:
             tied.hooks = self
         trainer.register_op("batch_process", self._check)
         trainer.register_op("pre_steps_log", self._receive)  # after all batch_process hooks
-        trainer.register_op("post_epoch_log", self._update)
         trainer.register_op("post_steps", self._keep)
 
     def check_ties(self, quotas: Sequence[Quota]) -> None:
@@ -129,48 +121,61 @@ class Stepper(OptimizationStepper, StepHooks):
         for batches in self._kept.values():
             batches.append(batch)
 
-    def _update(self, batch: TensorDictBase) -> None:
+    @staged
+    def _optimize(self, batch: TensorDictBase) -> Program[None]:
+        """The Trainer's `optim_steps`. `TrainEvery` skips a batch by setting `num_epochs` to 0."""
         trainer, self._totals = self._trainer, []
+        trainer._pre_optim_hook()
+        if not trainer.num_epochs:
+            return
+        trainer._pre_epoch_log_hook(batch)
+        trainer._pre_epoch_hook(batch)
+        waiting = () if is_ending(trainer) else getattr(trainer.collector, "waiting", ())
         for tied in self.tied:
-            if tied.first.group in getattr(trainer.collector, "waiting", ()) and not is_ending(
-                trainer
-            ):
-                continue
-            own, tied.gradients.may_grow = batch, tied in self._sharing or not is_ending(trainer)
-            if tied in self._kept:
-                own, self._kept[tied], tied.has_normalized = join(self._kept[tied]), [], False
-            with self._speed.products(own.device):
-                metrics = tied.first.update(own)
-            self._returned[tied.first.group] = checked_metrics(tied.first, metrics)
-            if not tied.has_normalized:
-                tied.update_normalization(own)
-        mean = TensorDict(loss=torch.hstack(self._totals).mean()) if self._totals else None
-        trainer._post_optim_complete_log_hook(trainer._optim_count, mean)
+            if tied.first.group not in waiting:
+                yield from self._update(tied, batch)
+        if trainer._post_optim_complete_log_ops:
+            mean = TensorDict(loss=torch.hstack(self._totals).mean()) if self._totals else None
+            trainer._post_optim_complete_log_hook(trainer._optim_count, mean)
+        trainer._post_epoch_log_hook(batch)
+        trainer._post_epoch_hook()
 
-    def around(self, minibatch: TensorDictBase, train: Callable[[Any], Tensor]) -> None:
-        """What the Trainer's own loop does for each step."""
-        trainer, self._train = self._trainer, train
-        trainer._optim_count += 1
-        minibatch = trainer._process_optim_batch_hook(minibatch)
-        self.step(trainer, minibatch)
-        trainer._post_optim_hook()
-        trainer._post_optim_log(minibatch)
+    def _update(self, tied: TiedGroups, batch: TensorDictBase) -> Program[None]:
+        if tied in self._kept:
+            batch, self._kept[tied], tied.has_normalized = join(self._kept[tied]), [], False
+            tied.optimization.is_last = is_ending(self._trainer)
+        with self.speed.products(batch.device):
+            metrics = yield from stage(tied.first.update, batch)
+        self._returned[tied.first.group] = checked_metrics(tied.first, metrics)
+        if not tied.has_normalized:
+            tied.update_normalization(batch)
 
     def need_each_step(self) -> bool:
         trainer = self._trainer
         hooks = trainer._process_optim_batch_ops, trainer._post_optim_ops
         return any((*hooks, trainer._post_optim_log_ops))
 
-    def after_steps(self, losses: Tensor) -> None:
-        self._trainer._optim_count += len(losses)
+    def before_step(self, minibatch: TensorDictBase) -> TensorDictBase:
+        self._trainer._optim_count += 1
+        return self._trainer._process_optim_batch_hook(minibatch)
+
+    def after_steps(self, losses: Tensor, minibatch: TensorDictBase | None) -> None:
         self._totals.append(losses)
+        if minibatch is None:
+            self._trainer._optim_count += len(losses)
+        else:
+            self._trainer._post_optim_hook()
+            self._trainer._post_optim_log(minibatch)
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
-        self._totals.append(self._train(sub_batch))
-        return TensorDict(loss=self._totals[-1])
+        """One optimiser step of every group. Training doesn't go through this."""
+        self._totals = []
+        for tied in self.tied:
+            tied.first.step(sub_batch)
+        return TensorDict(loss=torch.hstack(self._totals).sum()) if self._totals else TensorDict()
 
     def _keep(self) -> None:
-        """Copy the latest batch if a group still needs it, before the collector overwrites it."""
+        """Copy the latest batch if a group still needs it, as a collector may overwrite it."""
         if unused := [batches for batches in self._kept.values() if batches]:
             copy = unused[0][-1].clone()
             for batches in unused:
@@ -189,8 +194,9 @@ class Stepper(OptimizationStepper, StepHooks):
         return {
             "learners": {group: each.state_dict() for group, each in self.algorithms.items()},
             "rivals": [(link.are_rivals, link.rivalry.sums) for link in self._links()],
-            "room": [tied.gradients.rows.size for tied in self.tied],
-            "steps": [tied.gradients.steps.size for tied in self._kept],
+            "room": [tied.optimization.rows.size for tied in self.tied],
+            "items": [tied.optimization.items.size for tied in self.tied],
+            "steps": [tied.optimization.steps.size for tied in self._kept],
             "kept": pack(list(self._kept.values())),
             **(
                 {"replay": self.replay.state_dict()}
@@ -209,9 +215,11 @@ class Stepper(OptimizationStepper, StepHooks):
         for group, algorithm in self.algorithms.items():
             algorithm.load_state_dict(state_dict["learners"][group])
         for tied, size in zip(self.tied, state_dict["room"], strict=True):
-            tied.gradients.rows.size = size
+            tied.optimization.rows.size = size
+        for tied, size in zip(self.tied, state_dict.get("items", ()), strict=False):
+            tied.optimization.items.size = size
         for tied, size in zip(self._kept, state_dict.get("steps", ()), strict=True):
-            tied.gradients.steps.size = size
+            tied.optimization.steps.size = size
         self._kept = dict(zip(self._kept, unpack(state_dict.get("kept", ()), device), strict=True))
         if "replay" in state_dict:
             self.replay.load_state_dict(state_dict["replay"], device)

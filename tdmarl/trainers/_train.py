@@ -15,7 +15,8 @@ from torchrl.trainers import Trainer
 from tqdm import tqdm
 
 from tdmarl import _ranks as ranks
-from tdmarl._compile import check_compiler, lockstep
+from tdmarl._compile import Mode, Program, check_compiler, stage
+from tdmarl._compile import run as run_program
 from tdmarl._remote import check_ray
 from tdmarl._utils import derived_seed, own_randomness, pack
 from tdmarl.algorithms import OffPolicyAlgorithm
@@ -85,7 +86,7 @@ def train(
     with ranks.joined() if distributed else contextlib.nullcontext(), trusting(trust_code):
         count, may_exist = ranks.size(), is_restarted(run)
         own = ranks.by_first(lambda: _checked_start(config, run, count, may_exist))
-        return go_on(run, {}) if own is None else _run(own, run, is_new=True)
+        return run_program(go_on(run, {}) if own is None else _run(own, run, is_new=True))
 
 
 def is_restarted(run: RunFolder) -> bool:
@@ -146,7 +147,7 @@ def resume(
     with ranks.joined() if distributed else contextlib.nullcontext(), trusting(trust_code):
         run = ranks.by_first(lambda: RunFolder.holding(path))
         ranks.by_first(lambda: check_trust(run, TO_TRAIN))
-        return go_on(run, changes)
+        return run_program(go_on(run, changes))
 
 
 def go_on(
@@ -154,10 +155,10 @@ def go_on(
     changes: Mapping[str, Any],
     pause: Callable[[], str | None] | None = None,
     bar: tqdm | None = None,
-) -> dict[str, Any]:
+) -> Program[dict[str, Any]]:
     """`resume`. With `pause`, that names what stops the run early, in the place of signals.
 
-    `bar` is that of all runs of a lockstep.
+    A run that trains together with others gets their common progress `bar`.
     """
     count, parts = ranks.size(), list[Any]()
 
@@ -171,12 +172,10 @@ def go_on(
         config, last = ranks.by_first(read)
         if last is not None:
             _say(f"{run.path} has finished; to go on, raise --frames or change a rule of --stop")
-            if (together := lockstep()) is not None:
-                together.leave()
             return last
         saved = ranks.scattered(parts or None)
         parts.clear()
-        return _run(config, run, saved=saved, pause=pause, bar=bar)
+        return (yield from _run(config, run, saved=saved, pause=pause, bar=bar))
 
 
 def checked_plan(config: Config) -> tuple[Config, Plan]:
@@ -209,9 +208,9 @@ def _run(
     saved: dict[str, Any] | None = None,
     pause: Callable[[], str | None] | None = None,
     bar: tqdm | None = None,
-) -> dict[str, Any]:
+) -> Program[dict[str, Any]]:
     _check_tools(config)
-    traced = dataclasses.replace(config, compile=True) if lockstep() else config
+    mode: Mode = config.compile is True or (bar is not None and "trace")
     checked_device(config.device)  # which starts a GPU's generator, so that it is seeded too
     with contextlib.ExitStack() as stack:
         stack.enter_context(ranks.training(config.device, config.rank_timeout))
@@ -219,12 +218,16 @@ def _run(
         own_seed = config.seed if is_first else derived_seed(config.seed, ("rank", ranks.rank()))
         stack.enter_context(own_randomness(own_seed))
         seed = derived_seed(own_seed, "training")
-        env = build_env(traced, seed, at_most=1 if config.workers else None)
+        env = (
+            build_env(config, seed, at_most=1)
+            if config.workers
+            else build_env(config, seed, mode=mode)
+        )
         stack.callback(env.close, raise_if_closed=False)
-        policy, stepper = _learners(traced, env, run, saved)
+        policy, stepper = _learners(config, env, run, saved, mode)
         league = SelfPlay(config, env, policy) if config.self_play.pool else None
         acting = acting_policy(policy if league is None else league.policy, stepper)
-        collector = build_collector(traced, env, acting, seed)
+        collector = build_collector(config, env, acting, seed, mode)
         stack.callback(collector.shutdown)
         config = dataclasses.replace(config, num_envs=collector.all_envs)
         trainer = build_trainer(config, collector, stepper)
@@ -266,9 +269,9 @@ def _run(
                 run.go_back_to(trainer.collected_frames)
                 trainer.logger = build_logger(config.logger, run, trainer.collected_frames, stack)
         if bar is not None:
-            _keep_in_step(trainer, bar)
+            _show_progress(trainer, bar)
         try:
-            trainer.train()
+            yield from stage(trainer.train)
         except Exception:
             if not collector.failed or ranks.size() > 1:  # the others wouldn't join a checkpoint
                 with run.writing(only_if_full=True):
@@ -288,7 +291,7 @@ def _run(
 
 
 def _learners(
-    config: Config, env: EnvBase, run: RunFolder, saved: Mapping[str, Any] | None
+    config: Config, env: EnvBase, run: RunFolder, saved: Mapping[str, Any] | None, mode: Mode
 ) -> tuple[SuperAgent, Stepper]:
     """All ranks start from the weights of the first, which alone reads other runs."""
     policy, critics = build_policy(env, config), dict[str, Any]()
@@ -301,19 +304,17 @@ def _learners(
         if ranks.size() > 1:
             load_policy(ranks.by_first(lambda: pack(policy_state(env, policy))), env, policy)
     scratch = run.scratch / f"rank_{ranks.rank()}" if ranks.rank() else run.scratch
-    stepper = build_stepper(env, policy, config, scratch)
+    stepper = build_stepper(env, policy, config, mode, scratch)
     start_critics(critics, stepper.algorithms.values())
     ranks.copy_from_first([*stepper.losses.parameters(), *stepper.losses.buffers()])
     return policy, stepper
 
 
-def _keep_in_step(trainer: Trainer, bar: tqdm) -> None:
-    together, shown = lockstep(), 0
-    assert together is not None
+def _show_progress(trainer: Trainer, bar: tqdm) -> None:
+    shown = 0
 
     def after_iteration(batch: object) -> None:
         nonlocal shown
-        together.next_iteration()
         before, shown = shown, min(trainer.collected_frames, trainer.total_frames)
         bar.update(shown - before)
 

@@ -1,7 +1,6 @@
 """A short rollout of a few envs, which measures what a plan can't know from the config."""
 
 import contextlib
-import dataclasses
 import itertools
 from dataclasses import dataclass
 
@@ -11,13 +10,14 @@ from torchrl.envs import EnvBase
 from torchrl.trainers import TrainerHookBase
 
 from tdmarl import keys
+from tdmarl._optimization import checked_terms
 from tdmarl._utils import check_fits, innermost, own_randomness
-from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm, checked_terms
+from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm
 from tdmarl.collectors import Collector
 from tdmarl.comm_models import Graph, SuperAgent, assumptions, kept_norms
 from tdmarl.config import Config, build_env, build_policy, entry_factory, env_count, isolated
 from tdmarl.data import count
-from tdmarl.envs import SerialAdapter, TeamEnv, checked_device, is_vectorised
+from tdmarl.envs import SerialAdapter, checked_device, is_vectorised, rollout_obstacle
 from tdmarl.errors import UsageError
 from tdmarl.masks import flag
 from tdmarl.runs import load_sources, saved_paths, with_saved_options
@@ -76,7 +76,7 @@ def run_trial(config: Config) -> Trial:
         stack.callback(env.close, raise_if_closed=False)
         config = with_saved_options(config, env) if saved_paths(config) else config
         load_sources(config, env, policy := build_policy(env, config))
-        stepper = build_stepper(env, policy, dataclasses.replace(config, compile=False))
+        stepper = build_stepper(env, policy, config, False)
         check_evaluation(config, env, policy)
         envs, slots = env.batch_size[0], {g: len(agents) for g, agents in env.group_map.items()}
         slots = {group: n for group, n in slots.items() if group not in policy.fixed_groups}
@@ -106,9 +106,7 @@ def run_trial(config: Config) -> Trial:
             fixed=fixed,
             episode_length=steps / (episodes or envs),
             stepper=stepper,
-            rollout_obstacle=env.rollout_obstacle
-            if isinstance(env, TeamEnv)
-            else "the env has transforms, or is TorchRL's",
+            rollout_obstacle=rollout_obstacle(env),
             assumed=_assumed(env, policy, config),
             row_bytes=batch.bytes() / batch.numel(),
             weight_bytes=_BYTES_PER_WEIGHT * sum(p.numel() for p in stepper.losses.parameters()),

@@ -4,6 +4,7 @@ They work on tdmarl's envs and on TorchRL's own multi-agent envs.
 """
 
 from tdmarl.transforms._base import GroupTransform as GroupTransform
+from tdmarl.transforms._base import is_traceable as is_traceable
 from tdmarl.transforms._frames import FrameStack
 from tdmarl.transforms._index import AddAgentIndex
 from tdmarl.transforms._index import with_index as with_index
@@ -24,6 +25,7 @@ from tdmarl.transforms._raw import changes_in_view as changes_in_view
 from tdmarl.transforms._raw import is_of_the_game as is_of_the_game
 from tdmarl.transforms._raw import keep_raw as keep_raw
 from tdmarl.transforms._raw import keeps_the_view as keeps_the_view
+from tdmarl.transforms._raw import raw_entries as raw_entries
 from tdmarl.transforms._raw import serve_raw as serve_raw
 from tdmarl.transforms._raw import wants_raw as wants_raw
 from tdmarl.transforms._regroup import MergeGroups, Regroup, SplitGroup

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl import envs
 from torchrl.envs import Transform
 
 from tdmarl import keys
@@ -14,6 +15,11 @@ from tdmarl.errors import UsageError, check_choice
 from tdmarl.masks import groups_in
 
 GroupNames = str | Sequence[str] | None
+
+_TRACEABLE = (
+    *(envs.StepCounter, envs.InitTracker, envs.RewardSum, envs.RewardScaling, envs.RewardClipping),
+    *(envs.ObservationNorm, envs.ClipTransform, envs.DoubleToFloat),
+)
 
 
 class GroupTransform(Transform):
@@ -79,3 +85,13 @@ def in_time(batch: TensorDictBase, user: object) -> tuple[TensorDictBase, ...]:
             "rollout, whose last dimension is named 'time', or append it to the env"
         )
     return batch.unbind(-1)
+
+
+def is_traceable(transform: Transform) -> bool:
+    """Whether a transform is known to be tensor code, whose reset leaves the other envs alone.
+
+    A class says so with `is_traceable = True`, which its subclasses don't inherit.
+    """
+    kind = type(transform)
+    is_known = kind.__module__.startswith("tdmarl.") or kind in _TRACEABLE
+    return vars(kind).get("is_traceable", is_known)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, VecNormV2
 
-from tdmarl import _ranks as ranks
+from tdmarl import _pooling as pooling
 from tdmarl import keys
 from tdmarl._utils import Standardizer, env_ids, recall, remember, transforms_of
 from tdmarl.errors import check_range
@@ -65,9 +65,9 @@ def normalizers(env: EnvBase) -> list[_Normalizer]:
 
 
 @contextlib.contextmanager
-def shared_by_ranks(parts: Iterable[object], device: Any) -> Iterator[None]:
+def shared_by_ranks(parts: Iterable[object]) -> Iterator[None]:
     """The normalisers among `parts` end with all that any rank's have learnt within this."""
-    each = [x for x in parts if isinstance(x, _Normalizer)] if ranks.size() > 1 else []
+    each = [x for x in parts if isinstance(x, _Normalizer)] if pooling.parts().count > 1 else []
     before = [normalizer.get_extra_state() for normalizer in each]
     for normalizer in each:
         normalizer.start_report()
@@ -75,7 +75,7 @@ def shared_by_ranks(parts: Iterable[object], device: Any) -> Iterator[None]:
     for normalizer, state in zip(each, before, strict=True):
         assert normalizer.unreported is not None
         normalizer.set_extra_state(state)
-        normalizer.moments.merge_from_ranks(normalizer.unreported, device)
+        normalizer.moments.merge_pooled(normalizer.unreported)
 
 
 def freeze_statistics(transforms: Sequence[nn.Module]) -> list[Any]:

@@ -84,6 +84,7 @@ class DropAgents(_ActsForAgents):
     """
 
     leaves_by = keys.TRUNCATED
+    is_traceable = False  # the team's size follows a count of steps in Python
     _per_episode = ("_living", "_hidden", "_legal", "_inner")
 
     def __init__(

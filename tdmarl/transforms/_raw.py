@@ -64,6 +64,11 @@ def wants_raw(base: EnvBase) -> bool:
     return "_raw" in vars(base)
 
 
+def raw_entries(base: EnvBase) -> "_Raw":
+    """What adds the raw entries to the rows of `base`. It adds none if none are wanted."""
+    return vars(base).get("_raw") or _Raw()
+
+
 def keep_raw(env: EnvBase, tag: str | None = None) -> None:
     """Give the env's rows `(group, "raw")`, once it has a transform that makes that differ."""
     base, parts = innermost(env), transforms_of(env)
@@ -102,8 +107,9 @@ class _Raw:
         for group, own in self._specs.items():
             spec[group, keys.RAW] = own
         base.full_observation_spec = spec
-        for name in () if before else ("_step", "_reset", "maybe_reset"):
-            vars(base)[name] = functools.partial(getattr(self, name), getattr(base, name))
+        around = {"_step": self.step, "_reset": self._reset, "maybe_reset": self._reset}
+        for name, method in () if before else around.items():
+            vars(base)[name] = functools.partial(method, getattr(base, name))
         return True
 
     def _spec(self, base: EnvBase, group: str, with_actions: bool) -> Composite:
@@ -120,7 +126,7 @@ class _Raw:
                 spec[keys.ACTION_MASK] = seen[keys.ACTION_MASK].clone()
         return spec
 
-    def _with_raw(self, row: TensorDictBase) -> TensorDictBase:
+    def added_to(self, row: TensorDictBase) -> TensorDictBase:
         for group, spec in self._specs.items():
             agents, names = row.get(group), set(spec.keys()) - {keys.ACTION, keys.FIXED}
             copies = agents.select(*names, strict=False).clone()
@@ -128,17 +134,14 @@ class _Raw:
             agents.set(keys.RAW, copies.update(zeros))
         return row
 
-    def _step(self, step: Any, row: TensorDictBase) -> TensorDictBase:
+    def step(self, step: Any, row: TensorDictBase) -> TensorDictBase:
         """Where `(raw, "fixed")` holds, `(raw, "action")` is the action, in the env's own terms."""
         for agents in map((row := row.copy()).get, self._specs):
             if (plays := agents.get((keys.RAW, keys.FIXED), None)) is not None:
                 raw = agents.get(keys.RAW)
                 for key, action in raw.select(keys.ACTION).items(True, True):
                     agents.set(key, where(plays, action, agents.get(key).to(action.dtype)))
-        return self._with_raw(step(row))
+        return self.added_to(step(row))
 
     def _reset(self, reset: Any, *arguments: Any, **options: Any) -> TensorDictBase:
-        return self._with_raw(reset(*arguments, **options))
-
-    def maybe_reset(self, maybe_reset: Any, row: TensorDictBase) -> TensorDictBase:
-        return self._with_raw(maybe_reset(row))
+        return self.added_to(reset(*arguments, **options))

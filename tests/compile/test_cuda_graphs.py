@@ -4,13 +4,13 @@ import pretend_graphs
 import pytest
 import torch
 from helpers import weights
+from tdmarl.algorithms._gradients import Gradients
+from tdmarl.collectors._storage import Storage
 from torchrl.trainers import TrainerHookBase
 
 from tdmarl._compile import Replayed, cuda
 from tdmarl._utils import reads
-from tdmarl.algorithms._gradients import Gradients
 from tdmarl.collectors import Budget
-from tdmarl.collectors._storage import Storage
 from tdmarl.trainers import Config, ReplayConfig, train
 
 pytestmark = pytest.mark.filterwarnings("error:.*(runs eagerly|without a CUDA graph)")

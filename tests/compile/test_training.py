@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 import torch
 from helpers import collect, logged, weights
+from tdmarl.algorithms._gradients import Gradients
 
 from tdmarl import make_env
 from tdmarl._compile import cpu, program, speed
-from tdmarl.algorithms._gradients import Gradients
 from tdmarl.cli import main
 from tdmarl.collectors import Budget, Collector
 from tdmarl.comm_models import Actor

@@ -1,21 +1,26 @@
 """Groups that must step together, because one's loss trains another's parameters."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from tdmarl import _ranks as ranks
-from tdmarl._compile import Speed, lockstep
-from tdmarl.algorithms._gradients import Gradients, Metrics, parameters_of
+from tdmarl._compile import Program, Speed
+from tdmarl._optimization.padding import longer
+from tdmarl._optimization.step import Optimization, Results, Rewrite, parameters_of
+from tdmarl._utils import to_device
 from tdmarl.comm_models import distributions
 from tdmarl.data import AgentCounts, Minibatch
 from tdmarl.errors import UsageError
 from tdmarl.losses import MAPPOLoss
+
+Metrics = dict[str, dict[str, Tensor]]  # by group and name
 
 TIED = "are tied by shared parameters or a differentiable link, so they update together"
 
@@ -23,16 +28,15 @@ TIED = "are tied by shared parameters or a differentiable link, so they update t
 class StepHooks:
     """What goes round the optimiser steps. A stepper runs its Trainer's hooks here."""
 
-    def around(self, minibatch: TensorDictBase, train: Callable[[Any], Tensor]) -> None:
-        """Calls `train`, which gives the loss, on the minibatch."""
-        train(minibatch)
-
     def need_each_step(self) -> bool:
-        """If not, steps may be made without `around`."""
+        """If not, many steps may be made at once, without `before_step`."""
         return False
 
-    def after_steps(self, losses: Tensor) -> None:
-        """Gets the losses of steps that were."""
+    def before_step(self, minibatch: TensorDictBase) -> TensorDictBase:
+        return minibatch
+
+    def after_steps(self, losses: Tensor, minibatch: TensorDictBase | None) -> None:
+        """Gets the loss and the minibatch of one step, or the losses of many."""
 
 
 class Step(NamedTuple):
@@ -48,7 +52,7 @@ class TiedGroups:
     Attributes:
         groups: their names.
         first: the algorithm whose `update` trains them all.
-        gradients: computes those of each step, eagerly or compiled.
+        optimization: makes the steps.
         hooks: go round each step.
         has_normalized: `update_normalization` has been called since this was last cleared.
     """
@@ -64,7 +68,7 @@ class TiedGroups:
         self.groups, self.first = [each.group for each in algorithms], algorithms[0]
         roots = [module for each in algorithms for module in _reach(each)]
         self._recurrent = any(getattr(m, "recurrent", False) for r in roots for m in r.modules())
-        self.gradients = Gradients(algorithms, roots, speed)
+        self.optimization = Optimization(algorithms, roots, speed)
         self.hooks = StepHooks()
         self.has_normalized = False
         ways = {(type(x).update, getattr(type(x), "train_on", None)) for x in algorithms}
@@ -94,7 +98,7 @@ class TiedGroups:
 
     def distribution(self, group: str, minibatch: TensorDictBase) -> Distribution:
         """A group's `get_dist`. Within a step, one forward pass serves all of the groups."""
-        memo = self.gradients.memo
+        memo = self.optimization.memo
         if memo.get("rows") is not minibatch:
             return self._algorithms[self.groups.index(group)].actor.get_dist(minibatch)
         if "distributions" not in memo:
@@ -107,44 +111,75 @@ class TiedGroups:
         """The numbers below `count`, in an order that follows the seed and that all ranks share."""
         return ranks.gathered(torch.randperm(count, device="cpu").tolist())[0]
 
-    def step(self, minibatch: TensorDictBase, agents: AgentCounts | None) -> Step:
+    def step(self, minibatch: TensorDictBase, agents: AgentCounts | None) -> Program[Step]:
+        """One step, with the hooks round it."""
         counts = (agents or AgentCounts.of(minibatch, self.groups)).over_ranks()
-        active = tuple(group for group in self.groups if counts.acting[group])
+        if not (active := [group for group in self.groups if counts.acting[group]]):
+            return Step(minibatch, {})
         # A group that isn't there takes no step: momentum alone would move its weights.
-        moved = {g for own in active for g in self._shares[own]}
-        moved |= {g for own in active for g in self._hears[own] if counts.present[g]}
-        step, stepping = Step(minibatch, {}), tuple(g for g in self.groups if g in moved)
+        reached = {g for own in active for g in self._shares[own]}
+        reached |= {g for own in active for g in self._hears[own] if counts.present[g]}
+        moved = [group for group in self.groups if group in reached]
+        minibatch = self.hooks.before_step(minibatch)
+        results = yield from self.optimization.step(minibatch, active, moved)
+        self.count(counts, moved)
+        metrics = self._report(results, moved)
+        self.hooks.after_steps(results.loss, minibatch)
+        return Step(minibatch, metrics)
 
-        def train(rows: TensorDictBase) -> Tensor:
-            nonlocal step
-            total, metrics = self.gradients(rows, active, stepping)
-            step = Step(rows, {group: metrics[group] for group in stepping})
-            for each in self:
-                each.trained_steps += counts.acting[each.group]
-                if each.group in moved:
-                    each._log(metrics[each.group])
-                    each.updates += 1
-            return total
-
-        if active:
-            self.hooks.around(minibatch, train)
-        return step
-
-    def repeat(self, items: TensorDictBase, minibatches: Sequence[Minibatch]) -> Metrics | None:
-        """In a lockstep, a step on each, all at once. `None` if they must be made one by one."""
-        if not (lockstep() and minibatches) or self.hooks.need_each_step():
-            return None
-        acting = {group: [x.agents.acting[group] for x in minibatches] for group in self.groups}
-        if not all(map(all, acting.values())):
-            return None
-        if (results := self.gradients.repeat(items, [x.indices for x in minibatches])) is None:
-            return None
+    def count(self, agents: AgentCounts, moved: Sequence[str]) -> None:
+        """Add a step to the algorithms' counters."""
         for each in self:
-            each.trained_steps += sum(acting[each.group])
-            each.updates += len(minibatches)
-            each._log(results[1][each.group])
-        self.hooks.after_steps(results[0])
-        return results[1]
+            each.trained_steps += agents.acting[each.group]
+            each.updates += each.group in moved
+
+    def _report(self, results: Results, moved: Sequence[str]) -> Metrics:
+        for each in self:
+            if each.group in moved:
+                each.log(results.logged[each.group])
+        return {group: results.logged[group].by_name() for group in moved}
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether many steps can be made at once. All groups must act in each of them."""
+        return self.optimization.can_repeat and not self.hooks.need_each_step()
+
+    def repeat(
+        self,
+        data: Any,
+        by_step: Mapping[str, Any],
+        count: int,
+        refresh: Rewrite | None = None,
+    ) -> Program[tuple[Metrics, dict[str, Tensor]]]:
+        """Steps that the caller has counted. Returns their metrics, and TD errors by group."""
+        results = yield from self.optimization.repeat(data, by_step, count, refresh)
+        metrics = self._report(results, self.groups)
+        self.hooks.after_steps(results.loss, None)
+        return metrics, results.errors
+
+    def repeat_on(
+        self, items: TensorDictBase, minibatches: Sequence[Minibatch], *, varies: bool
+    ) -> Program[Metrics | None]:
+        """A step on each minibatch of `items`, all at once; or `None` if that can't be done."""
+        sizes, all_act = self.optimization, all(all(x.agents.acting.values()) for x in minibatches)
+        if not (minibatches and all_act and self.can_repeat):
+            return None
+        if not sizes.is_last:
+            sizes.items.fit(len(items), varies=varies)
+        lengths = np.array([len(each.places) for each in minibatches])
+        is_odd = sizes.is_last and len(items) != sizes.items.size and not varies
+        if is_odd or len(items) > sizes.items.size or lengths.max() > sizes.rows.size:
+            return None
+        index = np.stack([np.resize(each.places, sizes.rows.size) for each in minibatches])
+        by_step = {"index": to_device(index, items.device)}
+        real = (
+            np.arange(sizes.rows.size) < (lengths * [x.env_steps > 0 for x in minibatches])[:, None]
+        )
+        if varies or not real.all():
+            by_step["real"] = to_device(real, items.device)
+        for each in minibatches:
+            self.count(each.agents, self.groups)
+        return (yield from self.repeat(longer(items, sizes.items.size), by_step, len(index)))[0]
 
     @functools.cached_property
     def _normalizers(self) -> list[Any]:

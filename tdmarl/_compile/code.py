@@ -1,0 +1,131 @@
+"""The one cache of graphs, and the loop that repeats a graph."""
+
+import functools
+import platform
+import shutil
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from tdmarl._compile.sections import Kernel, has_exchanges, in_sections
+from tdmarl._compile.speed import product_precisions
+from tdmarl._compile.tracer import Untraceable
+from tdmarl._compile.vmapping import vmapped
+from tdmarl._utils import compile_graph, compiler_names
+from tdmarl.errors import UsageError
+
+_CACHE: dict[Hashable, "Code"] = {}
+_OPTIONS: dict[str, object] = dict.fromkeys(
+    ("size_asserts", "alignment_asserts", "scalar_asserts"), False
+)
+_ON_A_CPU: dict[str, object] = {"pattern_matcher": False}  # its patterns would undo `CpuKernels`
+if platform.machine() == "x86_64":  # test builds for each instruction set would take ten seconds
+    _ON_A_CPU["cpp.vec_isa_ok"] = True
+_FUSED_PRODUCTS = {"cpp.enable_floating_point_contract_flag": "fast"}
+
+
+class Build(NamedTuple):
+    """How a graph is made ready to run.
+
+    Attributes:
+        compiled: by Inductor. Otherwise its operators are called one by one.
+        exact: `a * b + c` is rounded twice, as in eager code. Physics stays closer to that.
+        runs: the number of runs that it serves at once, or `None` for one without that dimension.
+    """
+
+    compiled: bool
+    exact: bool
+    runs: int | None = None
+
+
+class Code:
+    """A graph that reads no value, draws nothing and writes to none of its inputs.
+
+    Its inputs are the `carried` ones, then some fixed ones, and then `by_step` ones. Its first
+    `lasting` outputs are wanted from the last step, and the others from every step. The first
+    `carried` outputs are the next step's inputs.
+    """
+
+    def __init__(self, module: fx.GraphModule, carried: int, by_step: int, lasting: int) -> None:
+        self._module, self.carried, self.by_step, self.lasting = module, carried, by_step, lasting
+        self.has_exchanges = has_exchanges(module)
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    def kernel(self, build: Build, inputs: Sequence[Tensor]) -> Kernel:
+        """One step, for inputs like these. It is built at the first call."""
+        key = build, torch.get_num_threads(), product_precisions()
+        if key not in self._kernels:
+            start = len(inputs) - self.by_step
+            examples = [(x[0] if i >= start else x).detach().clone() for i, x in enumerate(inputs)]
+            module = self._module if build.runs is None else vmapped(self._module, examples)
+            if build.compiled or self.has_exchanges:
+                compiler = functools.partial(_compiled, build)
+                self._kernels[key] = in_sections(module, examples, compiler)
+            else:
+                self._kernels[key] = module.forward
+        return self._kernels[key]
+
+    def repeat(
+        self, kernel: Kernel, inputs: Sequence[Tensor], counts: Sequence[int], dim: int
+    ) -> list[Tensor]:
+        """The lasting outputs after each of `counts` steps; then the others, stacked on `dim`."""
+        start, carried, lasting = len(inputs) - self.by_step, self.carried, self.lasting
+        state, fixed = inputs[:carried], inputs[carried:start]
+        columns = [x.unbind() for x in inputs[start:]]
+        ends, steps = list[Tensor](), []
+        for t in range(counts[-1]):
+            outputs = kernel(*state, *fixed, *[column[t] for column in columns])
+            state = outputs[:carried]
+            steps.append(outputs[lasting:])
+            if t + 1 in counts:
+                ends += outputs[:lasting]
+        return ends + [stacked(column, dim) for column in zip(*steps, strict=True)]
+
+
+def stacked(steps: Sequence[Tensor], dim: int) -> Tensor:
+    """Along `dim`, or along the last dimension if they have too few."""
+    dim = min(dim, steps[0].ndim)
+    return steps[0].unsqueeze(dim) if len(steps) == 1 else torch.stack(list(steps), dim)
+
+
+def code_for(module: fx.GraphModule, inputs: Sequence[Tensor], *wiring: int) -> Code:
+    """Traces often differ only in which tensors their inputs are. Those share their `Code`."""
+    identity = module.code, *wiring, *((x.shape, x.dtype, x.device) for x in inputs)
+    if identity not in _CACHE:
+        _CACHE[identity] = Code(module, *wiring)
+    return _CACHE[identity]
+
+
+def compile_count() -> int:
+    """How many distinct graphs this process has traced."""
+    return len(_CACHE)
+
+
+def _compiled(build: Build, module: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
+    if not build.compiled:
+        return module.forward
+    on_a_cpu = _ON_A_CPU | ({} if build.exact else _FUSED_PRODUCTS)
+    return inductor(module, inputs, _OPTIONS | (on_a_cpu if all(x.is_cpu for x in inputs) else {}))
+
+
+def inductor(module: fx.GraphModule, inputs: list[Tensor], settings: dict[str, object]) -> Kernel:
+    """Inductor keeps what it compiles on disk, in `TORCHINDUCTOR_CACHE_DIR`."""
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return compile_graph(module, inputs, settings)
+    except Exception as error:
+        raise Untraceable(f"Inductor fails on it ({str(error).strip().splitlines()[0]})") from error
+
+
+def has_compiler() -> bool:
+    return any(map(shutil.which, compiler_names()))
+
+
+def check_compiler() -> None:
+    if not has_compiler():
+        raise UsageError(
+            f"compiling needs a C++ compiler, and {compiler_names()[-1]} isn't installed; install "
+            "one (on Debian: apt install g++), name it in CXX, or set compile to false"
+        )

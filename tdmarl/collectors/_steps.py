@@ -1,0 +1,136 @@
+"""The steps of collection, as functions of tensors."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+
+from tdmarl import keys
+from tdmarl._compile import Entries, Parts, Program, Speed, Step, stage
+from tdmarl._utils import flat, nested, put, transforms_of, written
+from tdmarl.collectors._finite import all_finite
+from tdmarl.data import note_survey, survey, unmask_fixed
+from tdmarl.masks import groups_in
+from tdmarl.transforms import is_traceable
+
+Policy = Callable[[TensorDictBase], TensorDictBase]
+
+_ROW, _ENV = "row", "env"  # the two parts of the state
+_FINITE, _SURVEY = "all is finite", "survey"
+
+
+class Played(NamedTuple):
+    """Some steps: their `[envs, time]` rows, and the row that the next step starts from."""
+
+    rows: TensorDictBase
+    current: TensorDictBase
+    is_finite: bool
+
+
+class Steps:
+    """Plays `policy` in `env`.
+
+    For an env of tensor code, `collect_step` is the whole step. Any other env makes its own step,
+    and `act` is the half before it.
+    """
+
+    def __init__(self, env: EnvBase, policy: Policy, speed: Speed) -> None:
+        self._env, self._policy, self._speed = env, policy, speed
+        modules = policy.modules if isinstance(policy, nn.Module) else tuple
+        is_python = any(getattr(part, "runs_eagerly", False) for part in modules())
+        options: dict[str, Any] = {"compile": not is_python and speed.compile}
+        options["precision"] = speed.precision
+
+        def parts() -> Parts:
+            own = getattr(self._rollout, "parts", Parts)()
+            return Parts([*modules(), *own.watched], own.tunable, own.ignored)
+
+        self._act = Step(
+            self._act_step, "the policy", parts=lambda: Parts([*modules()]), strict=True, **options
+        )
+        self._collect = Step(
+            self._collect_step, "collection", parts=parts, exact=True, time_dim=1, **options
+        )
+
+    def _collect_step(self, state: Entries, data: Entries, _: object) -> tuple[Entries, Entries]:
+        """The policy, the env's step, its transforms and its resets. The result is the row."""
+        with torch.no_grad():
+            row = self._with_actions(nested(_part(state, _ROW), self._template))
+            entries = flat(row)
+            env, following = self._rollout.step(_part(state, _ENV), entries)
+            env, first = self._rollout.reset(env, data, following)
+            kept = {key: x for key, x in entries.items() if key not in self._actions}
+            row.set(keys.NEXT, nested(following, self._template))
+            unmask_fixed(row)
+            results: dict[Hashable, Tensor] = dict(sorted(flat(row).items()))
+            results[_FINITE], self._groups = all_finite(row), groups_in(row)
+            if self._needs_survey:
+                results[_SURVEY] = survey(row)
+        return _joined(kept | first, env), results
+
+    def _act_step(self, state: Entries, row: TensorDictBase, _: object) -> tuple[Entries, Entries]:
+        return written(self._with_actions, row), {}
+
+    def _with_actions(self, row: TensorDictBase) -> TensorDictBase:
+        with torch.no_grad(), set_exploration_type(self._mode), self._speed.autocast(row.device):
+            return self._policy(row)
+
+    @property
+    def can_roll_out(self) -> bool:
+        """A wrapper passes on its inner env's attributes, which would leave the wrapper out."""
+        env = self._env
+        base = env.base_env if "start_rollout" in vars(env) else env
+        is_own = hasattr(type(base), "start_rollout")
+        is_traced = is_own and self._collect.is_traced and not env.compile_fallback
+        return is_traced and not env.rollout_obstacle and all(map(is_traceable, transforms_of(env)))
+
+    def act(self, row: TensorDictBase, mode: ExplorationType, *, is_rare: bool) -> TensorDictBase:
+        """`row` with the policy's actions. A step that `is_rare` isn't worth a graph."""
+        self._mode, outcome = mode, None
+        if self._act.is_traced and not is_rare:
+            outcome = self._act.run({}, row.exclude("_step") if "_step" in row else row, key=mode)
+        if outcome is None:
+            with self._speed.products(row.device):
+                return self._with_actions(row)
+        put(row, outcome.state)
+        return row
+
+    def roll_out(
+        self, rollout: Any, current: TensorDictBase, mode: ExplorationType, *, is_rare: bool
+    ) -> Program[Played | None]:
+        """The steps of an env's `Rollout`; or `None`, with the env as it was, if they fail."""
+        self._rollout, self._template, self._mode = rollout, current, mode
+        self._actions = set(self._env.action_keys)
+        has_fixed = any(keys.FIXED in current.get(group) for group in groups_in(current))
+        self._needs_survey = has_fixed or not getattr(type(self._env), "is_always_full", False)
+        own = {(_ENV, key): key for key in rollout.report}
+        report = [_FINITE, *[_SURVEY] * self._needs_survey, *own]
+        state, key = _joined(flat(current), rollout.state), (mode, rollout.key, self._needs_survey)
+        outcome = yield from stage(
+            self._collect.run, state, rollout.data, {}, rollout.steps, key, report, is_rare
+        )
+        if outcome is None:
+            rollout.finish(None, {})
+            return None
+        rollout.finish(
+            _part(outcome.state, _ENV), {key: outcome.report[x] for x, key in own.items()}
+        )
+        entries = {key: x for key, x in outcome.results.items() if isinstance(key, tuple)}
+        rows = nested(entries, current, rollout.steps)
+        if self._needs_survey:
+            note_survey(rows, self._groups, outcome.report[_SURVEY])
+        following = nested(_part(outcome.state, _ROW), current)
+        return Played(rows, following, bool(outcome.report[_FINITE].all()))
+
+
+def _joined(row: Entries, env: Entries) -> dict[Hashable, Tensor]:
+    """In an order that doesn't depend on the row's history, so that a resumed run has the same."""
+    own = {(_ROW, key): x for key, x in sorted(row.items())}
+    return own | {(_ENV, key): x for key, x in env.items()}
+
+
+def _part(state: Entries, name: str) -> dict[Any, Tensor]:
+    return {key: x for (part, key), x in state.items() if part == name}
