@@ -34,16 +34,13 @@ def use(monkeypatch):
     """Returns a list that gets, at each replay, its number of operators."""
     replays = []
 
-    def capture(work, device, generators):
-        states = [(g, g.get_state()) for g in (torch.default_generator, *generators)]
+    def capture(work, device):
         try:
             with Recording() as recording:
                 results = work()
         finally:
             for tensor, before in reversed(recording.undo):
                 tensor.data.copy_(before)
-            for generator, state in states:
-                generator.set_state(state)
 
         def replay():
             replays.append(len(recording.calls))

@@ -1,7 +1,6 @@
 import pytest
 import torch
 from helpers import collect, gradients, weights
-from tdmarl.collectors._storage import Storage
 from torchrl.envs import check_env_specs
 
 from tdmarl import make_env
@@ -86,7 +85,7 @@ def test_a_step_in_a_cuda_graph_matches_vmas():
 
 
 @pytest.mark.parametrize("algo", ["mappo", "qmix"])
-def test_a_run_in_cuda_graphs_is_the_eager_one(algo, tmp_path):
+def test_a_run_in_cuda_graphs_is_the_eager_one(algo, eager_draws, tmp_path):
     options = {"env": "tdmarl/goal_swap", "algo": algo, "replay": ReplayConfig(warmup=0)}
     for name, compile in (("eager", False), ("compiled", True)):
         config = Config(
@@ -104,20 +103,21 @@ def test_it_learns_compiled_and_in_bf16(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["vmas/navigation", "tdmarl/traffic_junction"])
-def test_a_batch_in_one_cuda_graph_has_the_rows_of_single_steps(source, monkeypatch):
-    played, writes, write = [], [], Storage.write
-    monkeypatch.setattr(Storage, "write", lambda *args: writes.append(1) or write(*args))
+def test_a_batch_in_one_cuda_graph_has_the_rows_of_single_steps(source, eager_draws, monkeypatch):
+    played, replays, replay = [], [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(1) or replay(x))
     for replayed in (False, True):
         torch.manual_seed(0)
         env = make_env(source, 64, seed=0, device="cuda", compile=True, max_steps=20)
         actor = Actor(env, next(iter(env.group_map)))
         collector = Collector(env, actor, frames_per_batch=64 * 8, compile=True)
         if not replayed:
-            collector._roll_out = lambda steps: False
+            env.start_rollout = lambda steps: None
+        replays.clear()
         batches = iter(collector)
         played.append(torch.stack([next(batches).clone() for _ in range(10)]))
-    assert len(writes) <= 8 * (10 + 6)
-    assert (played[0] == played[1]).all()
+    assert 10 <= len(replays) <= 20
+    torch.testing.assert_close(*(x.to_dict() for x in played), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ from own_parts import Higher, Predicting
 
 from tdmarl import _ranks as ranks
 from tdmarl import make_env
-from tdmarl._compile import program
-from tdmarl.algorithms import BUILT_IN, tie
+from tdmarl._compile import code
+from tdmarl._optimization import tie
+from tdmarl.algorithms import BUILT_IN
 from tdmarl.collectors import Budget, Collector
 from tdmarl.trainers import (
     Config,
@@ -84,8 +85,7 @@ def gradients(algo, compile):
 
 
 def main(folder, rank):
-    program._KERNELS = {}
-    program.inductor = lambda module, *_: torch.no_grad()(module.forward)
+    code.inductor = lambda module, *_: module.forward
     dist.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
     with ranks.joined():
         found = {case: gradients(*case) for case in GRADIENTS}

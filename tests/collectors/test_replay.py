@@ -61,7 +61,7 @@ def test_a_batch_larger_than_the_buffer_leaves_its_end():
 
 def test_a_sample_in_agent_steps_counts_those_that_act():
     replay = filled(make_env(Scripted, num_envs=2), None, 64)
-    assert replay.agents_per_row(["a"]) == 1.5
+    assert replay.totals(["a"]) == (len(replay), 1.5 * len(replay))
     assert replay.sample(50, unit="agent_steps")["a", "mask"].sum() in (50, 51)
 
 

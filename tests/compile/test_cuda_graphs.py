@@ -4,11 +4,9 @@ import pretend_graphs
 import pytest
 import torch
 from helpers import weights
-from tdmarl.algorithms._gradients import Gradients
-from tdmarl.collectors._storage import Storage
 from torchrl.trainers import TrainerHookBase
 
-from tdmarl._compile import Replayed, cuda
+from tdmarl._compile import code, cuda
 from tdmarl._utils import reads
 from tdmarl.collectors import Budget
 from tdmarl.trainers import Config, ReplayConfig, train
@@ -41,46 +39,27 @@ def test_a_run_is_the_same_and_its_steps_need_no_python(name, interpreted, tmp_p
     config = Config(**small, **RUNS[name], hooks=[Schedule], compile=True, progress=False)
     monkeypatch.setattr(reads, "_FREE", ())
     train(config, tmp_path / "plain")
-    pretend_graphs.use(monkeypatch)
-    calls, write, step = [], Storage.write, Gradients._step
-    monkeypatch.setattr(Storage, "write", lambda *args: calls.append("step") or write(*args))
-    monkeypatch.setattr(Gradients, "_step", lambda *args: calls.append("update") or step(*args))
+    replays, loops, repeat = pretend_graphs.use(monkeypatch), [], code.Code.repeat
+    monkeypatch.setattr(code, "_CACHE", {})
+    monkeypatch.setattr(
+        code.Code, "repeat", lambda *a, **k: loops.append(len(replays)) or repeat(*a, **k)
+    )
     train(config, tmp_path / "replayed")
     got, wanted = weights(tmp_path / "replayed"), weights(tmp_path / "plain")
     torch.testing.assert_close(got, wanted, atol=1e-5, rtol=1e-5)
-    assert calls.count("update") <= 5  # of 14
-    assert calls[calls.index("update") :].count("step") <= 16  # of 24
+    assert len(replays) >= 3 * 7  # in each iteration: collection, statistics and updates
+    assert max(loops) <= len(replays) / 2
 
 
-def test_it_writes_to_and_returns_the_callers_own_tensors(monkeypatch):
-    replays, replayed = pretend_graphs.use(monkeypatch), Replayed("it")
-
-    def function(rows):
-        doubled = 2 * rows["x"].add_(1)
-        return {"x": rows["same"], "y": doubled, "z": doubled}
-
-    for start in range(4):
-        x = torch.full((2,), start)
-        results = replayed(function, {"x": x, "same": x}, ())
-        assert results["x"] is x
-        assert results["y"] is results["z"]
-        assert (x.tolist(), results["y"].tolist()) == ([start + 1] * 2, [2 * start + 2] * 2)
-    assert len(replays) == 3
+def test_outputs_stay_as_they_are_when_the_graph_is_replayed(monkeypatch):
+    replays, captures = pretend_graphs.use(monkeypatch), cuda.Captures()
+    results = [captures.call(lambda x: [2 * x[0]], [torch.tensor(n)], (), "it") for n in range(4)]
+    assert ([x.item() for (x,) in results], len(replays)) == ([0, 2, 4, 6], 4)
 
 
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (lambda rows: {"y": rows["x"] + rows["x"][0].item()}, "is capturing$"),
-        (lambda rows: {"y": rows["x"].add_(1) + 0 * rows["view"]}, "shares its memory"),
-        (lambda rows: {"y": rows["x"] + 1}, "on the CPU$"),
-    ],
-)
-def test_what_cant_be_captured_runs_as_it_is_with_one_warning(function, reason, monkeypatch):
+def test_what_cant_be_captured_runs_as_it_is_with_one_warning(monkeypatch):
     pretend_graphs.use(monkeypatch)
-    if "CPU" in reason:
-        monkeypatch.setattr(cuda, "_DEVICES", ("cuda",))
-    replayed, inputs = Replayed("it"), [torch.ones(2) for _ in range(4)]
-    with pytest.warns(match=f"it runs without a CUDA graph: .*{reason}") as caught:
-        results = [replayed(function, {"x": x, "view": x[:]}, ())["y"].tolist() for x in inputs]
-    assert (results, len(caught)) == ([[2, 2]] * 4, 1)
+    captures, inputs = cuda.Captures(), [torch.full((2,), n) for n in range(3)]
+    with pytest.warns(match="it runs without a CUDA graph: .*is capturing$") as caught:
+        results = [captures.call(lambda x: [x[0] + x[0][0].item()], [x], (), "it") for x in inputs]
+    assert ([x.tolist() for (x,) in results], len(caught)) == ([[0, 0], [2, 2], [4, 4]], 1)

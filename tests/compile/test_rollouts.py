@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import logged, weights
+from torchrl import envs
 
 from tdmarl import make_env
+from tdmarl import transforms as t
 from tdmarl._utils import reads
 from tdmarl.collectors import Budget, Collector
 from tdmarl.comm_models import Actor, SuperAgent
@@ -26,13 +28,25 @@ def device(request, monkeypatch):
         monkeypatch.setattr(reads, "_FREE", ())
 
 
-def collector_for(source, roll_out, steps=6, **options):
+def collector_for(source, roll_out, steps=6, transforms=list, **options):
+    """The list gets, for each batch, the number of its steps that were rolled out."""
     torch.manual_seed(0)
     env = make_env(source, num_envs=5, seed=0, compile=True, **options)
+    for transform in transforms():
+        env = env.append_transform(transform)
     policy = SuperAgent(Actor(env, group, hidden=[4], memory="gru") for group in env.group_map)
     collector, made = Collector(env, policy, frames_per_batch=5 * steps, compile=True), []
-    usual = collector._roll_out
-    collector._roll_out = lambda steps: roll_out and (made.append(usual(steps)) or made[-1])
+    usual = collector._steps.roll_out
+
+    def noting(rollout, *arguments, **options):
+        played = yield from usual(rollout, *arguments, **options)
+        made[-1] += 0 if played is None else rollout.steps
+        return played
+
+    collector.pre_collect_hook = lambda: made.append(0)
+    collector._steps.roll_out = noting
+    if not roll_out:
+        env.start_rollout = lambda steps: None
     return collector, made
 
 
@@ -59,15 +73,44 @@ def test_the_rows_of_a_scenario_are_the_same(scenario, before_each, interpreted,
         {"n_agents": 2} if scenario == "navigation" else {"num_adversaries": 1, "num_landmarks": 0}
     )
     (got, made), (wanted, _) = (batches_of(f"vmas/{scenario}", x, **options) for x in (True, False))
-    assert made == [True] * 5
+    assert made == [6] * 5
     assert (got == wanted).all()
 
 
 @pytest.mark.parametrize("task", ["goal_swap", "traffic_junction"])
-def test_those_of_a_task_too(task, interpreted, device):
+def test_those_of_a_task_too(task, interpreted, eager_draws):
     (got, made), (wanted, _) = (batches_of(f"tdmarl/{task}", x) for x in (True, False))
-    assert made == [True] * 5
+    assert made == [6] * 5
     assert (got == wanted).all()
+
+
+TRANSFORMS = {
+    "statistics": lambda: [t.NormalizeObservation(), t.FrameStack(2), t.NormalizeReward()],
+    "stock": lambda: [envs.StepCounter(5), envs.RewardSum(), envs.InitTracker()],
+    "masks": lambda: [t.ActEvery(None, 2), t.ShareReward(), t.AddAgentIndex(), t.EpisodeReturns()],
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("source", ["tdmarl/lifeboat", "vmas/simple"])
+def test_and_those_under_transforms(source, name, interpreted, eager_draws):
+    options = {"transforms": TRANSFORMS[name]} | ({"max_steps": 7} if "vmas" in source else {})
+    (got, made), (wanted, _) = (batches_of(source, x, **options) for x in (True, False))
+    assert made[1:] == [6] * 4
+    assert got["next", "done"].any()
+    torch.testing.assert_close(got.to_dict(), wanted.to_dict())
+
+
+def test_a_users_transform_is_traced_only_if_it_says_that_it_can_be(interpreted):
+    class Counting(t.FrameStack):
+        pass
+
+    class Declared(t.FrameStack):
+        is_traceable = True
+
+    for kind, steps in (Counting, 0), (Declared, 6):
+        made = batches_of("tdmarl/goal_swap", True, 2, transforms=lambda kind=kind: [kind()])[1]
+        assert made == [steps] * 2
 
 
 def test_a_tasks_own_step_is_never_skipped(interpreted, device):
@@ -76,7 +119,7 @@ def test_a_tasks_own_step_is_never_skipped(interpreted, device):
             return super()._step(tensordict).apply(lambda x: 2 * x if x.is_floating_point() else x)
 
     (got, made), (wanted, _) = (batches_of(Doubling, x) for x in (True, False))
-    assert made == [False] * 5
+    assert made == [0] * 5
     assert (got == wanted).all()
 
 
@@ -86,7 +129,7 @@ def test_too_few_pools_undo_the_steps(interpreted, device):
 
     options = {"n_agents": 1, "before_each": lambda env, n: n or short_episodes(env, n), "count": 8}
     (got, made), (wanted, _) = (batches_of("vmas/navigation", x, **options) for x in (True, False))
-    assert (False in made, made[-1]) == (True, True)
+    assert (min(made) < 6, made[-1]) == (True, 6)
     assert (got == wanted).all()
 
 
@@ -105,7 +148,7 @@ def test_a_guard_that_fails_undoes_the_steps(interpreted, device):
 
     options = {"max_steps": 9, "before_each": push}
     (got, made), (wanted, _) = (batches_of(Branching, x, **options) for x in (True, False))
-    assert made == [True, True, False, True, True]
+    assert [steps == 6 for steps in made] == [True, True, False, True, True]
     assert (got == wanted).all()
     assert got["next", "agents", "reward"].min() < -100
 
@@ -130,8 +173,9 @@ def test_a_run_is_the_same_whichever_way_it_takes(interpreted, tmp_path, monkeyp
         ({"compile": False}, "eager, as compile is false"),
         ({}, "waits for no step and no update"),
         ({"env": "toy_envs:Scripted"}, "at each step, as the env runs on the host"),
-        ({"env": "vmas/simple_push"}, "reset one at a time"),
-        ({"transforms": ["tdmarl.transforms:FrameStack"]}, "the env has transforms"),
+        ({"env": "vmas/simple_push"}, "waits for no step"),
+        ({"transforms": ["tdmarl.transforms:FrameStack"]}, "waits for no step"),
+        ({"transforms": ["tdmarl.transforms:DropAgents"]}, "DropAgents isn't marked is_traceable"),
         ({"batch": Budget(unit="episodes"), "target_kl": 0.1}, "episodes, and after each epoch"),
     ],
 )
@@ -155,11 +199,11 @@ VMAS = "simulator/", "scenarios/", "environment/"
 def count_reads(folder):
     import pretend_device
 
-    from tdmarl._compile import program
+    from tdmarl._compile import code
     from tdmarl.envs._vmas import checking
     from tdmarl.trainers import Metrics, ReplayConfig, _trial
 
-    program.inductor = lambda module, *_: torch.no_grad()(module.forward)
+    code.inductor = lambda module, *_: module.forward
     # This device is slow, and what comes before the run isn't counted.
     checking._STEPS = checking._ROUNDS = checking._JITTERS = _trial._FIXED_STEPS = 1
     by_iteration, report = [], Metrics._report

@@ -5,10 +5,9 @@ import dataclasses
 import pytest
 import torch
 from helpers import collect, logged, weights
-from tdmarl.algorithms._gradients import Gradients
 
 from tdmarl import make_env
-from tdmarl._compile import cpu, program, speed
+from tdmarl._compile import cpu, speed
 from tdmarl.cli import main
 from tdmarl.collectors import Budget, Collector
 from tdmarl.comm_models import Actor
@@ -41,10 +40,10 @@ def config(**options):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_the_weights_are_those_of_an_eager_run(name, interpreted, tmp_path):
+def test_the_weights_are_those_of_an_eager_run(name, interpreted, eager_draws, tmp_path):
     train(config(**RUNS[name]), tmp_path / "eager")
     train(config(**RUNS[name], compile=True), tmp_path / "compiled")
-    assert program.compile_count() >= 3
+    assert code.compile_count() >= 3
     got, wanted = weights(tmp_path / "compiled"), weights(tmp_path / "eager")
     torch.testing.assert_close(got, wanted, atol=2e-4, rtol=1e-3)
     ours, theirs = (
@@ -55,7 +54,7 @@ def test_the_weights_are_those_of_an_eager_run(name, interpreted, tmp_path):
 
 
 @pytest.mark.slow
-def test_with_inductor_too_and_a_resumed_run_is_exact(tmp_path):
+def test_with_inductor_too_and_a_resumed_run_is_exact(tmp_path, eager_draws):
     options = config(**SIMPLE, **ON, compile=True)
     train(dataclasses.replace(options, compile=False), tmp_path / "eager")
     train(options, tmp_path / "alone")
@@ -67,14 +66,14 @@ def test_with_inductor_too_and_a_resumed_run_is_exact(tmp_path):
 
 
 def test_a_changing_population_needs_no_new_graph(interpreted, tmp_path, monkeypatch):
-    graphs, eager, count, compute = [], [], Metrics._count, Gradients._compute
+    graphs, eager, count, compute = [], [], Metrics._count, Optimization._optimizer_step
 
     def counting(self, batch):
-        graphs.append(program.compile_count())
+        graphs.append(code.compile_count())
         return count(self, batch)
 
     monkeypatch.setattr(Metrics, "_count", counting)
-    monkeypatch.setattr(Gradients, "_compute", lambda *a: eager.append(1) or compute(*a))
+    monkeypatch.setattr(Optimization, "_optimizer_step", lambda *a: eager.append(1) or compute(*a))
     batch = Budget(size=2000, unit="agent_steps")
     options = {"num_envs": 16, "frames": 6000, "minibatch": 500, "batch": batch}
     last = train(config(**CARS | ON | options, compile=True), tmp_path)
@@ -88,17 +87,17 @@ def test_a_changing_population_needs_no_new_graph(interpreted, tmp_path, monkeyp
 @pytest.mark.parametrize("name", ["memory", "qmix", "maddpg"])
 def test_bf16_changes_the_products_and_nothing_that_is_kept(name, tmp_path, monkeypatch):
     monkeypatch.setattr(speed, "cpu_has_bf16", lambda: True)
-    seen, update = set(), Gradients.__call__
+    seen, update = set(), Optimization.step
 
     def spying(self, rows, *groups):
-        total, metrics = update(self, rows, *groups)
+        results = yield from update(self, rows, *groups)
         (algorithm,) = self._algorithms.values()
-        state = algorithm.optimizer.state.values()
-        tensors = total, *rows.values(True, True), *(x for each in state for x in each.values())
+        moments = (x for each in algorithm.optimizer.state.values() for x in each.values())
+        tensors = results.loss, *rows.values(True, True), *moments
         seen.update(x.dtype for x in tensors if x.is_floating_point())
-        return total, metrics
+        return results
 
-    monkeypatch.setattr(Gradients, "__call__", spying)
+    monkeypatch.setattr(Optimization, "step", spying)
     for precision in ("fp32", "bf16"):
         train(config(**RUNS[name], frames=64, precision=precision), tmp_path / precision)
     assert seen == {torch.float32}

@@ -10,7 +10,7 @@ from own_parts import Encoder, Greedy, Loudest, Predicting, Repeat, Scaled, Sche
 from torchrl.trainers import TrainerHookBase
 
 from tdmarl import UsageError
-from tdmarl._compile import Lockstep, Loop, stacked
+from tdmarl._compile import together as engine
 from tdmarl.cli import main
 from tdmarl.collectors import Budget
 from tdmarl.runs import RunFolder
@@ -61,50 +61,9 @@ def together(out, configs):
 @pytest.fixture
 def meetings(monkeypatch):
     """The number of steps in each call for all runs."""
-    counts, call = [], stacked.Stacked.__call__
-    monkeypatch.setattr(
-        stacked.Stacked, "__call__", lambda self, x: counts.append(x[0][0]) or call(self, x)
-    )
+    counts, call = [], engine._outputs
+    monkeypatch.setattr(engine, "_outputs", lambda x: counts.append(x[0].count) or call(x))
     return counts
-
-
-def test_a_loop_gives_each_run_what_a_plain_loop_would(meetings):
-    def run(seed, loop):
-        torch.manual_seed(seed)
-        weight, total = torch.rand(3), torch.zeros(3)
-
-        def step(state, given):
-            total.add_(state["x"] * given["scale"])
-            x = state["x"] * weight + torch.rand(3)
-            return {"x": x}, {"sum": x.sum()}
-
-        scales = torch.arange(6.0) + seed
-        state, results = {"x": torch.ones(3)}, {"sum": []}
-        if loop:
-            state, results = loop(step, state, lambda: 0, 6, {"scale": scales})
-        for scale in () if loop else scales:
-            state, each = step(state, {"scale": scale})
-            results["sum"].append(each["sum"])
-        return torch.hstack([state["x"], total, *results["sum"], torch.rand(1)])
-
-    got = Lockstep(compile=False).run([lambda s=s: run(s, Loop("it")) for s in range(3)])
-    torch.testing.assert_close(got, [run(seed, None) for seed in range(3)])
-    assert meetings == [4]
-
-
-def test_a_guard_or_an_error_in_one_run_leaves_the_others_alone():
-    def run(start):
-        table = torch.arange(8.0)
-
-        def step(state, given):
-            i = state["i"] + 1
-            return {"i": i}, {"x": table.index_select(0, i) * (-1 if i == 5 else 1)}
-
-        return Loop("it")(step, {"i": torch.tensor([start])}, lambda: 0, 4)[1]["x"].flatten()
-
-    fine, branching, beyond = Lockstep(compile=False).run([lambda s=s: run(s) for s in (0, 2, 5)])
-    assert (fine.tolist(), branching.tolist()) == ([1, 2, 3, 4], [3, 4, -5, 6])
-    assert isinstance(beyond, IndexError | RuntimeError)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +74,7 @@ def test_a_guard_or_an_error_in_one_run_leaves_the_others_alone():
         {"algo": "masac", "normalize_observation": True, **REPLAY},
     ],
 )
-def test_on_vmas_a_run_is_the_one_that_it_would_be_alone(options, tmp_path, meetings):
+def test_on_vmas_a_run_is_the_one_that_it_would_be_alone(options, tmp_path, meetings, eager_draws):
     config = Config(**SPREAD | SMALL | options)
     (_, _), (run, last) = together(tmp_path, [config, dataclasses.replace(config, seed=7)])
     alone = train(dataclasses.replace(config, seed=7), tmp_path / "alone")
