@@ -11,11 +11,11 @@ from vmas.simulator.core import Agent, World
 from vmas.simulator.scenario import BaseScenario
 
 from tdmarl import make_env
-from tdmarl._compile import program
+from tdmarl._compile import is_tracing, program
 from tdmarl.collectors import Collector
 from tdmarl.envs._vmas.checking import follow
 
-pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly", "ignore:.*one env at a time")
+pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,43 @@ class HasVaryingShapes(Plain):
         return len(self.age.nonzero())
 
 
-CALLS = [0]
+class HasTwoNames(Plain):
+    def make_world(self, batch_dim, device, **kwargs):
+        world = super().make_world(batch_dim, device)
+        world.age = self.age
+        return world
+
+    def extra(self):
+        return self.world.age
+
+
+class ReplacesATuple(Plain):
+    def reset_world_at(self, env_index=None):
+        super().reset_world_at(env_index)
+        self.last = (self.age.clone(), 1.0)
+
+    def extra(self):
+        self.last = (self.last[0] + self.age, 1.0)
+        return self.last[0]
+
+
+class KeepsAView(Plain):
+    def make_world(self, batch_dim, device, **kwargs):
+        world = super().make_world(batch_dim, device)
+        self.column = self.age[:, None]
+        return world
+
+    def extra(self):
+        return self.column[:, 0]
+
+
+class WritesToAGlobal(Plain):
+    def extra(self):
+        TOTAL.add_(1)
+        return 0
+
+
+CALLS, TOTAL = [0], torch.zeros(())
 
 
 def play(scenario, compile):
@@ -145,7 +181,15 @@ def play(scenario, compile):
 
 @pytest.mark.parametrize(
     ("scenario", "eager_steps"),
-    [(Noisy, 1), (WritesThroughAMask, 1), (BranchesLate, 9), (ReadsAListLate, 9), (CountsLate, 9)],
+    [
+        (Noisy, 1),
+        (WritesThroughAMask, 1),
+        (BranchesLate, 9),
+        (ReadsAListLate, 9),
+        (CountsLate, 9),
+        (HasTwoNames, 1),
+        (ReplacesATuple, 1),
+    ],
 )
 def test_a_guard_sends_just_the_steps_that_need_it_to_vmas(scenario, eager_steps, interpreted):
     (env, got), (_, wanted) = play(scenario, True), play(scenario, False)
@@ -164,6 +208,8 @@ def test_a_guard_sends_just_the_steps_that_need_it_to_vmas(scenario, eager_steps
         (DrawsInPython, "NumPy's or Python's generator"),
         (ReadsEveryStep, "a tensor's value at test_scenarios.py"),
         (HasVaryingShapes, "nonzero"),
+        (KeepsAView, "shares memory with a view"),
+        (WritesToAGlobal, "outside its scenario and world"),
     ],
 )
 def test_a_scenario_that_cant_compile_runs_eagerly_and_says_why(scenario, reason, interpreted):
@@ -189,14 +235,14 @@ def test_vmas_still_refuses_an_action_out_of_range(interpreted):
         env.step(row)
 
 
-def test_the_start_up_check_catches_a_wrong_graph(interpreted, monkeypatch):
-    def wrong(module, *_):
-        return lambda *inputs: [x * 1.1 if x.is_floating_point() else x for x in module(*inputs)]
+def test_the_start_up_check_catches_a_wrong_graph(interpreted):
+    class DiffersWhenTraced(Plain):
+        def extra(self):
+            return 0.1 * is_tracing()
 
-    monkeypatch.setattr(program, "inductor", wrong)
     with pytest.warns(match="its compiled step gives another"):
-        got = play(Plain, True)[1]
-    assert (got == play(Plain, False)[1]).all()
+        got = play(DiffersWhenTraced, True)[1]
+    assert (got == play(DiffersWhenTraced, False)[1]).all()
 
 
 def test_vmas_is_left_unpatched(interpreted):

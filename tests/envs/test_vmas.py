@@ -10,8 +10,6 @@ from torchrl.envs import check_env_specs
 from tdmarl import make_env
 from tdmarl.envs._vmas import SCENARIOS, scenario_class
 
-pytestmark = pytest.mark.filterwarnings("ignore:VMAS scenario .* is reset one env at a time")
-
 
 def test_all_41_scenarios_are_listed():
     assert len(set(SCENARIOS)) == 41
@@ -25,6 +23,7 @@ def test_every_scenario_meets_its_specs(name, continuous):
     assert env.observation_spec.is_in(data[:, 0].select(*env.observation_keys))
     assert set(data.keys(True, True)) == set(env.fake_tensordict().keys(True, True))
     assert data["next", "done"].any()
+    assert env.reset_fallback is None
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 """A VMAS env in the common layout."""
 
 import contextlib
-import functools
+import dataclasses
+import warnings
 from collections.abc import Mapping
 from functools import reduce
 from operator import getitem
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,11 +20,12 @@ from tdmarl._utils import pack, to_device, unpack
 from tdmarl.envs._base import Entries, Group, Rollout, TeamEnv, set_attribute
 from tdmarl.envs._groups import group_agents
 from tdmarl.envs._options import EnvOptions
-from tdmarl.envs._vmas import saving
-from tdmarl.envs._vmas.compiled import CompiledStep
-from tdmarl.envs._vmas.probe import HIDDEN_STATE, position_start, random_step
-from tdmarl.envs._vmas.resets import Resetter, with_positions
-from tdmarl.envs._vmas.rollout import Rollouts
+from tdmarl.envs._vmas.checking import check
+from tdmarl.envs._vmas.probe import Findings, position_start, random_step
+from tdmarl.envs._vmas.resets import Pools
+from tdmarl.envs._vmas.rollout import Pace, Rollouts
+from tdmarl.envs._vmas.snapshot import Snapshot
+from tdmarl.envs._vmas.step import CompiledStep, PlainStep
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
 from tdmarl.errors import UsageError, check_choice
 
@@ -34,7 +36,7 @@ class VmasAdapter(TeamEnv):
     is_always_full = True
 
     def __init__(
-        self, env: Environment, resetter: Resetter, stream: RandomStream, options: EnvOptions
+        self, env: Environment, findings: Findings, seed: int, options: EnvOptions
     ) -> None:
         names = [agent.name for agent in env.agents]
         if len(set(names)) < len(names):
@@ -48,7 +50,8 @@ class VmasAdapter(TeamEnv):
         options.refuse_slots_and_workers("a VMAS env")
         options.refuse_conversions("a VMAS env")
         group_map = group_agents(agent_spaces, options.groups, plural=True)
-        with stream.detour(stream.state()), stream.active():
+        stream = RandomStream(options.device, seed)
+        with stream.active():
             start = position_start(env)
         layout, position = {}, env.world.dim_p if start is None else 0
         for group, members in group_map.items():
@@ -57,20 +60,25 @@ class VmasAdapter(TeamEnv):
             layout[group] = Group(members, *agent_spaces[members[0]], info=info, position=position)
         super().__init__(layout, env.num_envs, env.device)
         self.raw_env, self.position_start = env, start
-        self._resetter, self._stream = resetter, stream
+        self._name, self._stream = type(env.scenario).__name__, stream
         self._indices = {g: [names.index(name) for name in group_map[g]] for g in group_map}
         self._readers = {
             name: {(keys.OBSERVATION, *leaf.key): leaf.reader() for leaf in group.observation}
             for name, group in layout.items()
         }
         self._latest: Entries | None = None
-        self._starts: tuple[Any, Entries] = None, {}
         self._compiled: CompiledStep | None = None
+        self._pools = Pools(env, findings, stream, self._stack)
+        plain = PlainStep(env, self._simulate)
+        self._rollouts = Rollouts(plain, self._pools, self._first_row, self._keep)
+        self._has_warned = False
+        self._set_seed(seed)
 
     @property
     def reset_fallback(self) -> str | None:
-        """Why envs are reset one at a time, or `None` if resets are batched."""
-        return self._resetter.obstacle
+        """Why start states can't be drawn apart from the env, or `None` if they can."""
+        is_hidden = self._pools.findings.hidden
+        return "it keeps state outside its scenario and world" if is_hidden else None
 
     def _set_parameter(self, name: str, value: Any) -> None:
         scenario = self.raw_env.scenario
@@ -82,31 +90,34 @@ class VmasAdapter(TeamEnv):
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
             self._stream.seed(seed)
-            self._resetter.drop_pool()
+            self._pools.seed(seed)
 
-    def episode_state(self) -> Any:
-        if self._latest is None or self.reset_fallback == HIDDEN_STATE:
+    def episode_state(self) -> object:
+        if self._latest is None or self.reset_fallback is not None:
             return None
-        parts = saving.dump(self.raw_env), self._resetter.state(), self._latest
-        gave_up = None if self._compiled is None else self._compiled.obstacle
-        return pack((*parts, self._stream.state(), gave_up))
+        resets = {"pools": self._pools.state(), "pace": dataclasses.asdict(self._rollouts.pace)}
+        gave_up = None if self._compiled is None else self._compiled.engine.obstacle
+        world = self._pools.snapshot().dump()
+        return pack((world, resets, self._latest, self._stream.state(), gave_up))
 
-    def load_episode_state(self, state: Any) -> bool:
+    def load_episode_state(self, state: object) -> bool:
         world, resets, latest, stream, gave_up = unpack(state, self.device)
-        if not saving.load(self.raw_env, world):
+        if not Snapshot(self.raw_env).load(world):
             # Many scenarios only add some of their attributes at their first step.
             with self._stream.active():
-                self._resetter.reset_all()
+                unseeded("reset")(self.raw_env)
                 random_step(self.raw_env)
-            if not saving.load(self.raw_env, world):
+            if not Snapshot(self.raw_env).load(world):
                 return False
-        self._resetter.load(resets)
+        resets = upgraded_resets(resets, self._pools.state())
+        self._pools.load(resets["pools"])
+        self._rollouts.pace = Pace(**resets["pace"])
         self._stream.load(stream)
         # Formats 1 and 2 have no positions.
         places = [(g, keys.POSITION) for g, group in self.layouts.items() if group.position]
         self._latest = {key: self.observation_spec[key].zero() for key in places} | latest
         if self._compiled is not None and gave_up is not None:
-            self._compiled.give_up(gave_up)
+            self._compiled.engine.give_up(gave_up)
         return True
 
     def render(self) -> np.ndarray:
@@ -123,81 +134,90 @@ class VmasAdapter(TeamEnv):
             ) from error
 
     def _restart(self, envs: np.ndarray) -> TensorDictBase:
-        before = None if envs.all() else self._latest
-        if before is not None and not envs.any():
-            return self.nest({k: v for k, v in before.items() if k[1:] != (keys.REWARD,)})
+        if self._latest is None or envs.all():
+            return self._to_rows(self._first_row(self._pools.reset_all()))
+        before = {key: value for key, value in self._latest.items() if key[1:] != (keys.REWARD,)}
+        if not envs.any():
+            return self.nest(before)
+        if self.reset_fallback is not None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"VMAS scenario {self._name!r} is reset one env at a time, which is slower: "
+                f"{self.reset_fallback}",
+                stacklevel=2,
+            )
         rows = to_device(np.flatnonzero(envs), self.device)
-        with self._stream.active():
-            reset = self._resetter
-            seen = reset.reset_all() if before is None else reset.reset(envs, rows)
-        if seen is not self._starts[0]:  # a pool gives the same ones until it is drawn anew
-            self._starts = seen, self._first_row(seen)
-        entries = self._starts[1]
-        if before is not None:
-            entries = {
-                key: before[key].index_copy(0, rows, start.index_select(0, rows))
-                for key, start in entries.items()
-            }
-        return self._to_rows(entries)
+        starts = self._first_row(self._pools.reset(envs, rows))
+        return self._to_rows(
+            {k: before[k].index_copy(0, rows, x.index_select(0, rows)) for k, x in starts.items()}
+        )
 
-    def _first_row(self, observations: list[Any]) -> Entries:
+    def _first_row(self, observations: Entries) -> Entries:
         no = torch.zeros(self.batch_size, dtype=torch.bool, device=self.device)
-        return self._entries(self._stack(observations), ~no, no, no)
+        return self._entries(observations, ~no, no, no)
 
     @property
     def rollout_obstacle(self) -> str | None:
-        if self.batch_size[0] == 1:
-            return "a single env is reset by VMAS"
         return self.reset_fallback and f"the envs are reset one at a time: {self.reset_fallback}"
 
     def start_rollout(self, steps: int) -> Rollout | None:
-        if self.compile_fallback or self.rollout_obstacle:
+        if self._latest is None or self.compile_fallback or self.rollout_obstacle:
             return None
-        return self._rollouts.start(steps, self._latest or {})
+        return self._rollouts.start(steps, self._latest)
 
-    def compile_step(self) -> None:
-        name = type(self.raw_env.scenario).__name__
-        self._compiled = CompiledStep(self.raw_env, self._simulate, self._stream, name)
-        self._compiled.start(self._random_actions)
-        self._latest, keep = None, functools.partial(setattr, self, "_latest")
-        self._rollouts = Rollouts(
-            self._compiled, self._resetter, list(self._indices), self._first_row, keep
+    def compile_step(self, mode: bool | Literal["trace"] = True) -> None:
+        plain = self._rollouts.plain
+        self._compiled = CompiledStep(plain, self._stream, self._name, mode)
+        trial = (
+            self._compiled
+            if mode == "trace"
+            else CompiledStep(plain, self._stream, self._name, "trace")
         )
+        check(trial, lambda: self._actions(self.full_action_spec.rand()))
+        if trial.engine.obstacle is not None:  # it has warned, and makes all steps eagerly
+            self._compiled = trial
 
     @property
     def compile_fallback(self) -> str | None:
-        return super().compile_fallback if self._compiled is None else self._compiled.obstacle
+        return (
+            super().compile_fallback if self._compiled is None else self._compiled.engine.obstacle
+        )
 
-    def _random_actions(self) -> list[Tensor]:
-        return [self.full_action_spec[group, keys.ACTION].rand() for group in self._indices]
+    def _actions(self, row: TensorDictBase) -> Entries:
+        return {(group, keys.ACTION): row.get(group).get(keys.ACTION) for group in self._indices}
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actions = [tensordict.get(group).get(keys.ACTION) for group in self._indices]
+        self._rollouts.pace.played += 1
         if self._compiled is not None:
-            return self._to_rows(self._compiled(actions))
+            return self._to_rows(self._compiled(self._actions(tensordict)))
         with self._stream.active():
-            return self._to_rows(self._simulate(actions))
+            return self._to_rows(self._simulate(self._actions(tensordict)))
 
-    def _simulate(self, by_group: list[Tensor]) -> Entries:
+    def _simulate(self, row: Entries) -> Entries:
         actions: dict[int, Tensor] = {}
-        for action, indices in zip(by_group, self._indices.values(), strict=True):
+        for group, indices in self._indices.items():
             # VMAS reshapes flat actions in place, so it gets them in its own shape already.
-            each = action.clone().reshape(*self.batch_size, len(indices), -1).unbind(1)
+            each = (
+                row[group, keys.ACTION]
+                .clone()
+                .reshape(*self.batch_size, len(indices), -1)
+                .unbind(1)
+            )
             actions.update(zip(indices, each, strict=True))
         observations, rewards, terminated, truncated, infos = unseeded("step")(
             self.raw_env, [actions[index] for index in range(len(actions))]
         )
-        stacked = self._stack(with_positions(self.raw_env, observations), infos)
+        stacked = self._stack(observations, infos)
         return self._entries(stacked, torch.zeros_like(terminated), terminated, truncated, rewards)
 
     def _stack(self, observations: list[Any], infos: list[Any] | None = None) -> Entries:
-        """`observations` are those of `with_positions`. A reset has no `infos`, and gets zeros."""
+        """VMAS's outputs for the env's present state. A reset has no `infos`, and gets zeros."""
         stacked = {}
         for group, indices in self._indices.items():
             for key, read in self._readers[group].items():
                 stacked[group, *key] = torch.stack([read(observations[i]) for i in indices], 1)
             if self.layouts[group].position:
-                places = observations[len(self.raw_env.agents) :]
+                places = [agent.state.pos for agent in self.raw_env.agents]
                 stacked[group, keys.POSITION] = torch.stack([places[i] for i in indices], 1)
             for path, shape in self.layouts[group].info.items():
                 if infos is None:
@@ -234,9 +254,17 @@ class VmasAdapter(TeamEnv):
         ends = {keys.DONE: done, keys.TERMINATED: terminated, keys.TRUNCATED: truncated}
         return entries | {(key,): flag.view(-1, 1).clone() for key, flag in ends.items()}
 
-    def _to_rows(self, entries: Entries) -> TensorDictBase:
+    def _keep(self, entries: Entries) -> None:
         self._latest = entries
+
+    def _to_rows(self, entries: Entries) -> TensorDictBase:
+        self._keep(entries)
         return self.nest(entries)
+
+
+def upgraded_resets(stored: dict[str, Any], fresh: Mapping[str, object]) -> dict[str, Any]:
+    """Formats 1 to 3 stored one pool. It is dropped, and the run goes on with `fresh` pools."""
+    return stored if "pools" in stored else {"pools": {**fresh, "number": 1}, "pace": {}}
 
 
 def _info(info: Mapping[str, Any], path: tuple[str, ...]) -> Tensor | None:

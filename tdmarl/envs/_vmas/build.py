@@ -17,8 +17,7 @@ from vmas.simulator.scenario import BaseScenario
 from tdmarl._utils import or_random
 from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._vmas.adapter import VmasAdapter
-from tdmarl.envs._vmas.probe import Findings, probe
-from tdmarl.envs._vmas.resets import Resetter
+from tdmarl.envs._vmas.probe import probe
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
 from tdmarl.errors import UsageError, check_range, unknown
 
@@ -58,17 +57,12 @@ def from_scenario(
             return _build(copy.deepcopy(pristine) or kind(), options, envs, device)
 
     seed = or_random(wanted.seed)
-    stream = RandomStream(device, seed)
-    with stream.active():
+    with RandomStream(device, seed).active():
         # A scenario that has a world may be another env's.
         is_free = pristine is not None and scenario._world is None
         own = scenario if is_free else copy.deepcopy(pristine) or kind()
         env = _build(own, options, num_envs, device)
-    # A batch of one is always reset whole.
-    findings = probe(env, another) if num_envs > 1 else Findings(None)
-    adapter = VmasAdapter(env, Resetter(env, kind.__name__, findings), stream, wanted)
-    stream.seed(seed)
-    return adapter
+    return VmasAdapter(env, probe(env, another), seed, wanted)
 
 
 def from_env(env: Environment, wanted: EnvOptions) -> VmasAdapter:
@@ -77,10 +71,7 @@ def from_env(env: Environment, wanted: EnvOptions) -> VmasAdapter:
         raise UsageError("the source built a VMAS env with dict_spaces=True; leave that out")
     env.terminated_truncated = True
     env.max_steps = env.max_steps or _MAX_STEPS
-    findings = Findings("it came as a built env; give the scenario's class as the source")
-    resetter = Resetter(env, type(env.scenario).__name__, findings)
-    stream = RandomStream(wanted.device, or_random(wanted.seed))
-    return VmasAdapter(env, resetter, stream, wanted)
+    return VmasAdapter(env, probe(env, None), or_random(wanted.seed), wanted)
 
 
 def _check_options(options: Mapping[str, Any]) -> None:

@@ -39,10 +39,9 @@ class VmasRewrites(Rewrites):
 
     @contextlib.contextmanager
     def on_the_world(self) -> Iterator[None]:
-        """For as long as it lasts, three methods of this one world object are wrapped."""
+        """For as long as it lasts, two methods of this one world object are wrapped."""
         world = self._world
         apply, join = world.update_env_forces, world._vectorized_joint_constraints
-        collide = world._apply_vectorized_enviornment_force
 
         def apply_if_near(*arguments: Any) -> None:
             near = self._near.pop(frozenset(arguments[::3]), None)
@@ -57,15 +56,9 @@ class VmasRewrites(Rewrites):
             join(joints)
             self._near = near
 
-        def collide_in_a_new_section() -> None:
-            self._tracer.cut()  # once for each substep
-            collide()
-
         world.update_env_forces, world._vectorized_joint_constraints = apply_if_near, join_wherever
-        world._apply_vectorized_enviornment_force = collide_in_a_new_section
         try:
             with self:
                 yield
         finally:
             del world.update_env_forces, world._vectorized_joint_constraints
-            del world._apply_vectorized_enviornment_force

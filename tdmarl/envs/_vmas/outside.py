@@ -4,7 +4,6 @@ They are class attributes, closures, default arguments and globals, in the scena
 in any other that isn't a library's. A compiled step only holds while they stay as they are.
 """
 
-import contextlib
 import copy
 import datetime
 import dis
@@ -14,15 +13,16 @@ import pathlib
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from tdmarl._utils import is_installed, version_of
-from tdmarl.envs._vmas.snapshot import Path, Snapshot, is_broadcast
+from tdmarl._utils import is_installed
+
+Path = tuple[Any, ...]  # the names and indices that lead to a value
 
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "tdmarl", "tensordict", "torch", "torchrl", "vmas"}
 _CLOCKS = time.time, time.time_ns, time.monotonic, time.perf_counter, datetime.datetime, os.getenv
@@ -55,22 +55,27 @@ class _Place(NamedTuple):
 
 
 class Outside:
-    """Iterating gives the present values, and the present length of each container among them.
+    """Iterating over this gives the present values.
+
+    Args:
+        values: the env's values that aren't tensors. Its functions are among them.
+        objects: the env's objects, whose classes hold its code.
 
     Attributes:
+        tensors: those among the values.
         clock: the name of a clock or of the environment variables, if the code reads one.
     """
 
-    def __init__(self, env: Snapshot) -> None:
+    def __init__(self, values: Mapping[Path, object], objects: Collection[object]) -> None:
         self.clock: str | None = None
         self._places: dict[Path, _Place] = {}
         self._containers: dict[Path, Any] = {}
-        self._seen = set(map(id, env.objects.values()))
-        self._packages = {type(x).__module__.partition(".")[0] for x in env.objects.values()}
+        self._seen = set(map(id, objects))
+        self._packages = {type(x).__module__.partition(".")[0] for x in objects}
         self._names: set[str] = set()  # all that the code uses, as globals or as attributes
         self._imported: list[tuple[ModuleType, set[str]]] = []  # and the names followed in each
-        self._waiting: deque[tuple[Path, Any]] = deque(env.values.items())
-        self._waiting += [((type(x).__name__,), type(x)) for x in env.objects.values()]
+        self._waiting: deque[tuple[Path, Any]] = deque(values.items())
+        self._waiting += [((kind.__name__,), kind) for kind in dict.fromkeys(map(type, objects))]
         while self._waiting:
             self._follow(*self._waiting.popleft())
             for module, followed in () if self._waiting else self._imported:
@@ -79,10 +84,8 @@ class Outside:
                     self._follow_attribute(module, name)
         self._values = {path: place.get() for path, place in self._places.items()}
         self._copies = {path: copy.copy(x) for path, x in self._containers.items()}
-        self._tensors = [
-            (x, version_of(x), x.detach().clone())
-            for x in self._values.values()
-            if isinstance(x, Tensor) and not x.is_inference()
+        self.tensors = [
+            x for x in self._values.values() if isinstance(x, Tensor) and not x.is_inference()
         ]
         self._before = self.comparable()
 
@@ -157,38 +160,34 @@ class Outside:
             np.size(x) if isinstance(x, np.ndarray) else len(x) for x in self._containers.values()
         ]
 
-    def comparable(self) -> dict[Path, Any]:
+    def comparable(self) -> dict[Path, Hashable]:
         """The present values in a form that `==` compares. A tensor stands for itself."""
         values = {path: comparable(place.get()) for path, place in self._places.items()}
         return values | {
             (*path, None): n for path, n in zip(self._containers, self.sizes(), strict=True)
         }
 
-    def has_changed(self) -> bool:
-        written = any(version_of(x) != version for x, version, _ in self._tensors)
-        return written or self.comparable() != self._before
-
     def restore(self) -> None:
-        """Put all back as it was when this was made."""
-        if not self.has_changed():
+        """Put all back as it was when this was made, apart from the contents of tensors."""
+        if self.comparable() == self._before:
             return
         for path, container in self._containers.items():
-            if isinstance(container, np.ndarray):
-                with contextlib.suppress(ValueError):  # it is read-only
-                    container[...] = self._copies[path]
-            else:
-                container.clear()
-                is_keyed = isinstance(container, Mapping | set)
-                (container.update if is_keyed else container.extend)(self._copies[path])
+            refill(container, self._copies[path])
         for path, place in self._places.items():
             if place.get() is not self._values[path] and self._values[path] is not _ABSENT:
                 place.set(self._values[path])
-        for tensor, version, saved in self._tensors:
-            if version_of(tensor) != version and not is_broadcast(tensor):
-                tensor.detach().copy_(saved)
 
 
-def comparable(value: Any) -> Any:
+def refill(container: Any, contents: Any) -> None:
+    """Give an array, dict, set, list or deque these contents."""
+    if not isinstance(container, np.ndarray):
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(contents)
+    elif container.flags.writeable:
+        container[...] = contents
+
+
+def comparable(value: object) -> Hashable:
     if isinstance(value, np.ndarray):
         return np.asarray(value).tobytes()
     if isinstance(value, set):

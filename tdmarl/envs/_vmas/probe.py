@@ -1,65 +1,79 @@
-"""Showing that a scenario's full reset can stand in for resets of single envs.
+"""Finding out, at start-up, how a scenario's start states can be drawn ahead of their use."""
 
-The checks run on small copies of the scenario, never on the env that the user steps.
-"""
-
-import random
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from vmas.simulator.environment import Environment
 
-from tdmarl._utils import TorchDispatchMode, tree_leaves
+from tdmarl._utils import TorchDispatchMode, storage_of, tree_leaves
 from tdmarl.envs._positions import common_start
-from tdmarl.envs._vmas.outside import Outside
-from tdmarl.envs._vmas.snapshot import Path, Snapshot, describe
+from tdmarl.envs._vmas.outside import Path
+from tdmarl.envs._vmas.snapshot import Snapshot
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
 
 # A prime that is unlikely to be the size of anything else, so it marks the env dimension.
 _ENVS = 23
-HIDDEN_STATE = "it keeps state outside its scenario and world"
+_TRIALS = 8  # a value that is drawn anew may come out the same a few times
+_OVERWRITES = "fill_", "zero_", "copy_", "uniform_", "normal_"
 
 
 @dataclass(frozen=True)
 class Findings:
-    """What a scenario's reset does.
+    """What a scenario's resets do. The defaults are safe for any scenario.
+
+    A value is shared unless it is a tensor with a row per env.
 
     Attributes:
-        obstacle: why resets can't be batched; `None` if they can.
-        per_env: the tensors that have one row per env.
-        constants: the other tensors that a reset writes, always with the same contents.
+        for_some: the rows that a full reset draws can be used when some envs end.
+        for_all: they can be used when all envs end, as a full reset changes no shared value.
+        hidden: the scenario keeps state outside itself and its world.
+        shared: the tensors that have no row per env, whatever the size of their first dimension.
+        harmless: the names of shared values whose change by `reset_at` can be undone.
         inputs: the tensors whose contents a reset depends on.
     """
 
-    obstacle: str | None
-    per_env: frozenset[Path] = field(default_factory=frozenset)
-    constants: frozenset[Path] = field(default_factory=frozenset)
-    inputs: frozenset[Path] = field(default_factory=frozenset)
+    for_some: bool = False
+    for_all: bool = False
+    hidden: bool = False
+    shared: frozenset[Path] = frozenset()
+    harmless: frozenset[str] = frozenset()
+    inputs: frozenset[Path] = frozenset()
+
+    def can_undo(self, changes: list[Path]) -> bool:
+        return self.harmless.issuperset(map(_name, changes))
+
+    def rows_of(self, written: Mapping[Path, bool], now: Snapshot, envs: int) -> dict[Path, Tensor]:
+        """The `written` tensors that have a row per env."""
+        tensors = {path: now.tensors[path] for path in written if path not in self.shared}
+        return {path: x for path, x in tensors.items() if x.ndim and x.shape[0] == envs}
 
 
-def probe(env: Environment, build: Callable[[int], Environment]) -> Findings:
-    """`build(num_envs)` makes a new copy of `env`. What the copies share with it is put back."""
-    stream, outside = RandomStream(env.device, 0), Outside(Snapshot(env))
+def probe(env: Environment, build: Callable[[int], Environment] | None) -> Findings:
+    """Try the resets on small copies of `env`, which `build(num_envs)` makes.
+
+    Without copies they are tried on `env` itself, which shows less. It is left as it was.
+    """
+    stream, before = RandomStream(env.device, 0), Snapshot(env).with_backup()
     try:
-        findings = _watch_full_reset(_played(build, _ENVS, stream), stream)
-        obstacle = findings.obstacle or _compare_resets(_played(build, 1, stream), stream)
-    except Exception as error:  # a scenario may be written for one batch size, for instance
-        return Findings(f"a trial on a small batch raised {error!r}")
+        with stream.borrowed():
+            stream.seed_globals(0)
+            many = _played(env if build is None else build(_ENVS))
+            alike = build is not None and _resets_are_alike(_played(build(1)), stream)
+            return _try_resets(many, stream, alike)
+    except Exception:  # a scenario may be written for one batch size, for instance
+        before.restore()
+        return Findings() if build is None else probe(env, None)
     finally:
-        outside.restore()
-    return Findings(obstacle, findings.per_env, findings.constants, findings.inputs)
+        before.restore()
 
 
-def _played(build: Callable[[int], Environment], envs: int, stream: RandomStream) -> Environment:
-    """An env in mid-episode, so that a reset has something to undo."""
-    with stream.active():
-        env = build(envs)
-        for _ in range(2):
-            random_step(env)
+def _played(env: Environment) -> Environment:
+    """Move to the middle of an episode, so that a reset has something to undo."""
+    for _ in range(2):
+        random_step(env)
     return env
 
 
@@ -67,84 +81,101 @@ def random_step(env: Environment) -> None:
     unseeded("step")(env, [unseeded("get_random_action")(env, agent) for agent in env.agents])
 
 
-def _watch_full_reset(env: Environment, stream: RandomStream) -> Findings:
-    before = Snapshot(env, restorable=True)
-    per_env = frozenset(p for p, t in before.tensors.items() if t.shape[:1] == (_ENVS,))
-    seen = _observe(env, before, stream)
-    outside = Outside(before)
-    with stream.active():
-        others = _other_generators()
-        with _Watcher(before) as watcher:
-            unseeded("reset")(env)
-        shared_draw = watcher.shared_draw or _other_generators() != others
-    after = Snapshot(env)
-    if outside.has_changed():
-        return Findings(HIDDEN_STATE, per_env)
-    if shared_draw:
-        return Findings("its reset makes one random draw for all envs", per_env)
-    if (path := before.other_change(after)) is not None:
-        return Findings(shared(path), per_env)
-    constants = frozenset(before.written(after)) - per_env
-    for path in constants:
-        if not _close(before.copies[path], after.tensors[path]):
-            return Findings(shared(path), per_env)
-    before.restore()
-    if not all(map(_close, seen, _observe(env, before, stream))):
-        return Findings(HIDDEN_STATE, per_env)
-    return Findings(None, per_env, constants, frozenset(watcher.inputs))
-
-
-def _compare_resets(env: Environment, stream: RandomStream) -> str | None:
-    """With one env and one seed, both kinds of reset must draw the same start."""
-    before = Snapshot(env, restorable=True)
-    results = []
+def _resets_are_alike(env: Environment, stream: RandomStream) -> bool:
+    """Whether `reset_at` and a full reset draw the same start, given one env and one seed."""
+    before, results = Snapshot(env).with_backup(), []
     for method, arguments in (("reset_at", (0,)), ("reset", ())):
-        stream.seed(1)
-        with stream.active():
-            unseeded(method)(env, *arguments)
-        results.append(Snapshot(env, restorable=True))
+        stream.seed_globals(1)
+        unseeded(method)(env, *arguments)
+        results.append(before.again().with_backup())
         before.restore()
     single, full = results
-    path = single.other_change(full) or next(
-        (p for p, tensor in single.copies.items() if not _close(tensor, full.copies[p])), None
+    return not single.changes(full) and all(
+        map(_close, single.copies().values(), full.copies().values())
     )
-    if path is None:
-        return None
-    return f"resetting one env and resetting all give different {describe(path)}"
 
 
-def shared(path: Path) -> str:
-    return f"its reset changes {describe(path)}, which isn't a tensor with a row per env"
+def _try_resets(env: Environment, stream: RandomStream, alike: bool) -> Findings:
+    before = Snapshot(env).with_backup()
+    shared = frozenset(p for p, x in before.tensors.items() if x.shape[:1] != (env.num_envs,))
+    findings, outside = Findings(shared=shared), before.outside.comparable()
+    seen, old, changes = _observe(env, before, stream), before.copies(), list[Path]()
+    watcher = _Watcher(before)
+    for _ in range(1 if alike else _TRIALS):
+        with watcher:
+            unseeded("reset")(env)
+        after = before.again()
+        if before.wrote_outside() or before.outside.comparable() != outside:
+            return replace(findings, hidden=True)
+        written = shared.intersection(before.written(after))
+        changes = before.changes(after) + [
+            p for p in written if not _close(old[p], after.tensors[p])
+        ]
+        if changes:
+            break
+    before.restore()
+    if not all(map(_close, seen, _observe(env, before, stream))):
+        return replace(findings, hidden=True)
+    if env.num_envs > 1:
+        findings = replace(findings, harmless=_harmless(env, before, stream))
+    for_some = alike and findings.can_undo(changes)
+    return replace(
+        findings, for_some=for_some, for_all=not changes, inputs=frozenset(watcher.inputs)
+    )
+
+
+def _harmless(env: Environment, before: Snapshot, stream: RandomStream) -> frozenset[str]:
+    """The Python values that `reset_at` draws anew for the whole batch, such as a noisy mass.
+
+    The result is empty if they depend on the env's index, count the resets, or show in what the
+    agents see or earn at their start.
+    """
+
+    def reset_at(index: int) -> Snapshot:
+        stream.seed_globals(3)
+        unseeded("reset_at")(env, index, return_observations=False)
+        return before.again()
+
+    first = reset_at(0)
+    before.restore()
+    if not (changes := before.changes(first)) or first.tensors.keys() != before.tensors.keys():
+        return frozenset()
+    second, repeated = reset_at(1), reset_at(1).with_backup()
+    kept = _observe(env, repeated, stream)
+    before.restore()
+    before.put(repeated.copies())
+    undone = _observe(env, before, stream)
+    holds = first.values == second.values == repeated.values and all(map(_close, kept, undone))
+    return frozenset(map(_name, changes) if holds else ())
+
+
+def _name(path: Path) -> str:
+    """The attribute that holds a value, whichever entity has it."""
+    return next(step for step in reversed(path) if isinstance(step, str))
 
 
 def _observe(env: Environment, state: Snapshot, stream: RandomStream) -> list[Tensor]:
-    """What the agents see and earn in `state`, which is left as it is."""
-    stream.seed(2)
-    with stream.active():
-        outputs = unseeded("get_from_scenario")(env, True, True, False, True)
+    """What the agents see and earn now. Afterwards the env is in `state`."""
+    stream.seed_globals(2)
+    outputs = unseeded("get_from_scenario")(env, True, True, False, True)
     state.restore()
     return tree_leaves(outputs)
 
 
-def _other_generators() -> tuple[Any, ...]:
-    numpy_state: Any = np.random.get_state()
-    return numpy_state[1].tobytes(), numpy_state[2:], random.getstate()
-
-
 def _close(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and torch.allclose(a.double(), b.double(), atol=1e-5, equal_nan=True)
+    a, b = a.double().flatten(), b.double().flatten()
+    return a.shape == b.shape and torch.allclose(a, b, atol=1e-5, equal_nan=True)
 
 
 class _Watcher(TorchDispatchMode):
-    """Notes which of the state's tensors are read, and whether every draw is made per env."""
+    """Notes which of the state's tensors are read before they are overwritten."""
 
     def __init__(self, state: Snapshot) -> None:
         super().__init__()
-        self.shared_draw = False
         self.inputs: set[Path] = set()
         self._unread: dict[int, list[Path]] = {}
         for path, tensor in state.tensors.items():
-            self._unread.setdefault(tensor.untyped_storage().data_ptr(), []).append(path)
+            self._unread.setdefault(storage_of(tensor), []).append(path)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -155,27 +186,20 @@ class _Watcher(TorchDispatchMode):
             read = []
         elif name.endswith("_like") or name.startswith("new_"):
             read = read[1:]
-        elif name in ("fill_", "zero_", "copy_", "uniform_", "normal_"):
-            target, storage = read[0], read[0].untyped_storage()
-            if target.nbytes == storage.nbytes():
-                self._note(read[1:])
-                self._unread.pop(storage.data_ptr(), None)  # its old contents are gone
+        elif name in _OVERWRITES and read[0].nbytes == read[0].untyped_storage().nbytes():
+            self._note(read[1:])
+            self._unread.pop(storage_of(read[0]), None)  # its old contents are gone
         self._note(read)
-        result = func(*args, **(kwargs or {}))
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            certain = name == "uniform_" and len(args) == 3 and args[1] == args[2]
-            per_env = name != "randperm" and tree_leaves(result)[0].numel() % _ENVS == 0
-            self.shared_draw |= not (per_env or certain)
-        return result
+        return func(*args, **(kwargs or {}))
 
     def _note(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            self.inputs.update(self._unread.pop(tensor.untyped_storage().data_ptr(), ()))
+            self.inputs.update(self._unread.pop(storage_of(tensor), ()))
 
 
 def position_start(env: Environment) -> int | None:
     """Where the agents see their own position. They are moved at random, and then put back."""
-    outside = Outside(before := Snapshot(env, restorable=True))
+    before = Snapshot(env).with_backup()
     try:
         for agent in env.agents:
             agent.state.pos = 0.1 + 0.5 * torch.rand_like(agent.state.pos)
@@ -186,4 +210,3 @@ def position_start(env: Environment) -> int | None:
         )
     finally:
         before.restore()
-        outside.restore()

@@ -1,210 +1,250 @@
-"""Resetting some envs of a VMAS batch while the others play on."""
+"""Resetting some envs of a VMAS batch, by copying rows from a pool of start states.
 
-import dataclasses
-import functools
-import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+A pool has one start state for each env. Env `i` only ever takes row `i`, and only once. When an env
+needs a second row, all envs move on to the next pool.
+
+Pools are numbered, and each is drawn from a seed of its own. So a pool depends on its number and on
+the scenario's parameters, and not on when it is drawn. It can be drawn ahead, or dropped and drawn
+again, with no effect on any result.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 from vmas.simulator.environment import Environment
 
-from tdmarl.envs._vmas.probe import Findings, shared
-from tdmarl.envs._vmas.snapshot import Path, Snapshot, is_broadcast
+from tdmarl._utils import to_device, version_of
+from tdmarl.envs._base import Entries
+from tdmarl.envs._vmas.outside import Path
+from tdmarl.envs._vmas.probe import Findings
+from tdmarl.envs._vmas.snapshot import Packed, Snapshot, is_broadcast
 from tdmarl.envs._vmas.stream import RandomStream, unseeded
-from tdmarl.envs._vmas.watch import Watch
+
+_SEEN = None  # begins the keys of a pool's observations, as no path does
+_MOST_SPARE = 7
 
 
-def with_positions(env: Environment, observations: list[Any]) -> list[Any]:
-    """Each agent's observation, and then each one's position."""
-    return [*observations, *(agent.state.pos.clone() for agent in env.agents)]
+class Pool(NamedTuple):
+    """One start state for each env.
 
-
-@dataclass
-class Pool:
-    """One start state for each env, from a full reset that was undone again."""
-
-    origin: Snapshot  # the env that it was drawn from
-    starts: dict[Path, Tensor]
-    in_place: set[Path]  # the reset wrote into these tensors, and replaced the others
-    observations: list[Any]
-    used: np.ndarray
-    stream_after: Any = None  # of one that was drawn ahead
-    entries: dict[Any, Tensor] = dataclasses.field(default_factory=dict)  # for `Rollouts`
-
-
-class Resetter:
-    """Resets envs from a pool of start states, or with `reset_at` where that isn't safe.
-
-    Env `i` only ever takes row `i` of a pool, and only once. When it needs another, or when
-    something that resets depend on has changed, the pool is dropped and a new one drawn.
-    Call its methods within the env's random stream.
+    Attributes:
+        starts: the tensors that a reset has written, and the observations that followed it.
+        written: for each of those tensors, whether it was written in place, and not replaced.
+        kind: equal for pools that differ only in the contents of their tensors.
     """
 
-    def __init__(self, env: Environment, name: str, findings: Findings) -> None:
-        self.obstacle = findings.obstacle
-        self._env, self._name, self._findings = env, name, findings
-        self._pool: Pool | None = None
-        self._ahead: list[Pool] = []
-        self._stream_before: Any = None  # that those were drawn from
-        self._warned = False
+    starts: Packed
+    written: dict[Path, bool]
+    kind: int
 
-    def reset_all(self) -> list[Any]:
-        self.drop_pool()
-        return with_positions(self._env, unseeded("reset")(self._env))
 
-    def drop_pool(self) -> None:
-        self._pool = None
+class Progress(TypedDict):
+    """How far the envs have come through the pools."""
 
-    def state(self) -> dict[str, Any]:
-        pool, nobody = self._pool, np.zeros(self._env.num_envs, bool)
-        if pool is None or self._is_stale(pool, Snapshot(self._env), nobody):
-            return {"obstacle": self.obstacle, "pool": None}
-        parts = pool.starts, list(pool.in_place), pool.observations, pool.used
-        return {"obstacle": self.obstacle, "pool": parts}
+    seed: int
+    number: int
+    used: np.ndarray
 
-    def load(self, state: dict[str, Any]) -> None:
-        """Call this once the env has the state that goes with it."""
-        self.obstacle, self._pool = state["obstacle"], None
-        if state["pool"] is not None:
-            starts, in_place, observations, used = state["pool"]
-            if len(observations) == len(self._env.agents):  # formats 1 and 2 have no positions
-                observations = with_positions(self._env, observations)
-            self._pool = Pool(Snapshot(self._env), starts, set(in_place), observations, used)
 
-    def reset(self, envs: np.ndarray, rows: Tensor) -> list[Any]:
-        """Reset `envs` (a mask; `rows` are its indices). Returns observations, right in `rows`."""
-        if self.obstacle is None:
-            now = Snapshot(self._env)
-            if self._pool is None or self._is_stale(self._pool, now, envs):
-                self._pool = self._draw_pool(functools.partial(Snapshot, self._env))
-            if self._pool is not None:
-                self._pool.used |= envs
-                _copy_rows(now, self._pool.starts, rows, self._pool.in_place)
-                return self._pool.observations
-        return self._reset_one_by_one(envs)
+class Pools:
+    """Draws an env's pools, and resets the env from them.
 
-    @property
-    def inputs(self) -> frozenset[Path]:
-        """The tensors whose contents a reset depends on."""
-        return self._findings.inputs
+    Args:
+        env: the env.
+        findings: what its resets do.
+        stream: its random stream.
+        stack: turns VMAS's observations into entries, while the env is in the state that they show.
 
-    def pools_ahead(
-        self, count: int, stream: RandomStream, watch: Watch
-    ) -> tuple[list[Pool], np.ndarray]:
-        """The present pool and the next `count`, and the envs that have used the first.
+    Attributes:
+        number: that of the present pool. It is 0 until the first reset after seeding.
+        used: the envs that have taken their row of it.
+    """
 
-        The stream stays where it is, so this changes no result. Call it outside the stream.
+    def __init__(
+        self,
+        env: Environment,
+        findings: Findings,
+        stream: RandomStream,
+        stack: Callable[[list[Any]], Entries],
+    ) -> None:
+        self.findings, self._env, self._stream, self._stack = findings, env, stream, stack
+        self._latest = Snapshot(env)
+        self._drawn: dict[int, Pool | None] = {}  # by full resets
+        self._kinds: dict[Hashable, int] = {}
+        self._source: object = None  # what those were drawn from
+        self._inputs: list[Tensor] = []
+        self._count = 0  # how many have been drawn from that
+
+    def seed(self, seed: int) -> None:
+        mixed = int(np.random.SeedSequence(seed).generate_state(1)[0])
+        self.load(Progress(seed=mixed, number=0, used=np.ones(self._env.num_envs, bool)))
+
+    def state(self) -> Progress:
+        return Progress(seed=self._seed, number=self.number, used=self.used)
+
+    def load(self, state: Progress) -> None:
+        self._seed, self.number, self.used = state["seed"], state["number"], state["used"]
+        self._drawn.clear()
+
+    def snapshot(self) -> Snapshot:
+        self._latest = self._latest.again()
+        return self._latest
+
+    def reset_all(self) -> Entries:
+        """Make a full reset, which also draws the shared values anew. Returns the observations."""
+        # Where a rollout could take a pool instead, this draws that very pool. Otherwise, and first
+        # after seeding, it draws from the stream, as VMAS's own `reset` does.
+        as_pool = self.findings.for_all and self.number > 0
+        with self._stream.borrowed() if as_pool else self._stream.active():
+            if as_pool:
+                self._seed_for(self.number + 1)
+            self.number, self.used = self.number + 1, np.ones_like(self.used)
+            return self._stack(unseeded("reset")(self._env))
+
+    def reset(self, envs: np.ndarray, rows: Tensor) -> Entries:
+        """Reset `envs`, a mask whose indices are `rows`. Returns observations for those rows."""
+        if (self.used & envs).any():
+            self.number, self.used = self.number + 1, np.zeros_like(envs)
+        self.used = self.used | envs
+        with torch.inference_mode(False):
+            now = self.snapshot()
+            pool = self._get(now, self.number, self.number)[0] if self.findings.for_some else None
+            if pool is None or not fits(pool, now):
+                pool, now = self._draw_rows(now, envs), self.snapshot()
+            starts = pool.starts.unpack()
+            _copy_rows(now, starts, rows, pool.written)
+        return observations(starts)
+
+    def ahead(self, now: Snapshot, count: int) -> list[Pool]:
+        """The present pool and up to `count` more, as far as full resets draw them alike."""
+        is_spent = bool(self.used.all())
+        drawn = self._get(now, self.number + is_spent, self.number + count, spare=True)
+        first, pools = drawn[0], list[Pool]()
+        if first is None or not self.findings.inputs.isdisjoint(first.written):
+            return []
+        for pool in drawn:
+            if pool is None or pool.kind != first.kind:
+                break
+            pools.append(pool)
+        return [first] * is_spent + pools  # no row is taken from a spent pool, so any will do
+
+    def _seed_for(self, number: int, row: int = -1) -> None:
+        # With odd factors, no two pools have the same seed, and neither have two rows of a pool.
+        self._stream.seed_globals((self._seed + number * 0x9E3779B1 + row * 0x85EBCA6B) % 2**32)
+
+    def _get(self, now: Snapshot, first: int, last: int, spare: bool = False) -> list[Pool | None]:
+        """The pools from `first` to `last`. One is `None` if a full reset can't draw it."""
+        inputs = [now.tensors[path] for path in self.findings.inputs if path in now.tensors]
+        inputs += now.outside.tensors
+        source = now.values, list(map(id, inputs)), list(map(version_of, inputs))
+        if source != self._source:
+            self._drawn, self._count = {}, 0
+        self._source, self._inputs = source, inputs  # while they are held, their ids stay unique
+        self._drawn = {number: pool for number, pool in self._drawn.items() if number >= first}
+        for number in range(first, last + 1):
+            if number not in self._drawn:
+                # Several at once share the cost of undoing them. More are drawn as they get used.
+                self._draw(now, range(number, last + 1 + spare * min(self._count, _MOST_SPARE)))
+            if self._drawn[number] is None or not self.findings.inputs.isdisjoint(
+                self._drawn[number].written
+            ):
+                last = number
+                break
+        return [self._drawn[number] for number in range(first, last + 1)]
+
+    def _draw(self, before: Snapshot, numbers: range) -> None:
+        """Make a full reset for each pool, and then undo them."""
+        with self._stream.borrowed():
+            last = before.with_backup()
+            try:
+                for number in numbers:
+                    self._seed_for(number)
+                    seen = self._stack(unseeded("reset")(self._env))
+                    after = last.again()
+                    pool, is_complete = self._pool(before, last.written(after), after, seen)
+                    self._drawn[number], last = pool if is_complete else None, after
+                    self._count += 1
+                    if not (is_complete and self.findings.inputs.isdisjoint(pool.written)):
+                        break  # the next reset would start from another state
+            finally:
+                before.restore()
+
+    def _draw_rows(self, before: Snapshot, envs: np.ndarray) -> Pool:
+        """Draw the rows of `envs` with `reset_at`, and undo what that did to the env.
+
+        `reset_at` reaches into other envs in some scenarios, above all through joints.
         """
-        now, nobody = watch.snapshot(), np.zeros(self._env.num_envs, bool)
-        start = stream.state()
-        if self._stream_before is not start or any(
-            self._is_stale(p, now, nobody) for p in self._ahead
-        ):
-            self._ahead, self._stream_before = [], start
-        if self._pool is not None and self._is_stale(self._pool, now, nobody):
-            self._pool = None
-        while len(self._ahead) < count and self.obstacle is None:
-            with stream.detour(self._ahead[-1].stream_after if self._ahead else start):
-                with stream.active():
-                    pool = self._draw_pool(watch.snapshot)
-                if pool is not None:
-                    pool.stream_after = stream.state()
-                    self._ahead.append(pool)
-        if self.obstacle is not None:
-            return [], nobody
-        if self._pool is None:  # which is like one that all have used
-            return [self._ahead[0], *self._ahead], ~nobody
-        return [self._pool, *self._ahead], self._pool.used.copy()
-
-    def advance(self, count: int, used: np.ndarray, stream: RandomStream) -> None:
-        """Go on as if `count` of the pools ahead had been drawn, and `used` had used the last."""
-        if count:
-            self._pool, self._ahead = self._ahead[count - 1], self._ahead[count:]
-            stream.move_to(self._pool.stream_after)
-            self._stream_before = stream.state()
-        if self._pool is not None:
-            self._pool.used = used
-
-    def _is_stale(self, pool: Pool, now: Snapshot, envs: np.ndarray) -> bool:
-        return bool(
-            (pool.used & envs).any()
-            or pool.origin.other_change(now) is not None
-            or not all(pool.origin.same_tensor(now, path) for path in self._findings.inputs)
-        )
-
-    def _draw_pool(self, snapshot: Callable[..., Snapshot]) -> Pool | None:
-        """Sets `obstacle` instead, if the reset does something that the probe didn't see."""
-        before = snapshot(restorable=True)
-        try:
-            observations = with_positions(self._env, unseeded("reset")(self._env))
-            after = snapshot()
-            written = [p for p in before.written(after) if p not in self._findings.constants]
-            path = before.other_change(after) or next(
-                (p for p in written if not self._has_rows(before, after, p)), None
-            )
-            if path is not None:
-                self.obstacle = shared(path)
-                return None
-            in_place = {p for p in written if before.tensors[p] is after.tensors[p]}
-            copies = {id(after.tensors[p]): after.tensors[p].clone() for p in written}
-            starts = {p: copies[id(after.tensors[p])] for p in written}
-        finally:
-            before.restore()
-        used = np.zeros(self._env.num_envs, bool)
-        return Pool(before.again(), starts, in_place, observations, used)
-
-    def _has_rows(self, before: Snapshot, after: Snapshot, path: Path) -> bool:
-        old, new = before.tensors[path], after.tensors[path]
-        return (
-            old.shape == new.shape
-            and new.shape[:1] == (self._env.num_envs,)
-            and (old is new or not isinstance(before.places[path][0], tuple))
-        )
-
-    def _reset_one_by_one(self, envs: np.ndarray) -> list[Any]:
-        if not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"VMAS scenario {self._name!r} is reset one env at a time, which is slower: "
-                f"{self.obstacle}",
-                stacklevel=2,
-            )
         env = self._env
-        before = Snapshot(env, restorable=True)
-        for index in np.flatnonzero(envs).tolist():
-            unseeded("reset_at")(env, index, return_observations=False)
-        observations = unseeded("get_from_scenario")(env, True, False, False, False)[0]
-        # `reset_at` reaches into other envs in some scenarios, through joints above all.
-        after = Snapshot(env)
-        spilled = {
-            path: before.copies[path]
-            for path in before.written(after)
-            if path in self._findings.per_env
-            and path in before.tensors
-            and self._has_rows(before, after, path)
+        with self._stream.borrowed():
+            before.with_backup()
+            for row in np.flatnonzero(envs).tolist():
+                self._seed_for(self.number, row)
+                unseeded("reset_at")(env, row, return_observations=False)
+            seen = self._stack(unseeded("get_from_scenario")(env, True, False, False, False)[0])
+        after = before.again()
+        written = {
+            path: in_place
+            for path, in_place in before.written(after).items()
+            if before.tensors[path].shape == after.tensors[path].shape
         }
-        others = torch.from_numpy(np.flatnonzero(~envs)).to(env.device, non_blocking=True)
-        in_place = {path for path in spilled if before.tensors[path] is after.tensors[path]}
-        _copy_rows(after, spilled, others, in_place)
-        return with_positions(env, observations)
+        pool, is_complete = self._pool(before, written, after, seen)
+        if is_complete and len(written) == len(before.written(after)):
+            before.restore()
+        else:  # the new episodes may need the other changes, such as a list with an item per env
+            others = to_device(np.flatnonzero(~envs), env.device)
+            _copy_rows(after, before.copies(), others, pool.written)
+        return pool
+
+    def _pool(
+        self, before: Snapshot, written: dict[Path, bool], after: Snapshot, seen: Entries
+    ) -> tuple[Pool, bool]:
+        """What a reset has drawn, and whether that is all of its effect that matters."""
+        rows = self.findings.rows_of(written, after, self._env.num_envs)
+        starts = Packed(rows | {(_SEEN, *key): x for key, x in seen.items()})
+        is_complete = self.findings.can_undo(before.changes(after)) and not before.wrote_outside()
+        if is_complete and len(rows) < len(written):  # such as colours, which each reset sets again
+            old = before.copies()
+            is_complete = _equal([(old[p], after.tensors[p]) for p in written if p not in rows])
+        written = {path: written[path] for path in rows}
+        kind = frozenset(starts.layout.items()), frozenset(written.items())
+        return Pool(starts, written, self._kinds.setdefault(kind, len(self._kinds))), is_complete
+
+
+def observations(starts: dict[Path, Tensor]) -> Entries:
+    """The observations among a pool's unpacked starts."""
+    return {key[1:]: start for key, start in starts.items() if key[0] is _SEEN}
+
+
+def fits(pool: Pool, now: Snapshot) -> bool:
+    """Whether the pool's tensors have the shapes that the env's have."""
+    return all(now.tensors[path].shape == pool.starts.layout[path][2] for path in pool.written)
+
+
+def _equal(pairs: list[tuple[Tensor, Tensor]]) -> bool:
+    """Whether the two tensors of each pair are equal. It takes one read for each dtype."""
+    if any((a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device) for a, b in pairs):
+        return False
+    old, new = (
+        Packed({i: x.detach() for i, x in enumerate(side)}) for side in zip(*pairs, strict=True)
+    )
+    return all(map(torch.equal, old.flat, new.flat))
 
 
 def _copy_rows(
-    state: Snapshot, sources: dict[Path, Tensor], rows: Tensor, in_place: set[Path]
+    state: Snapshot, sources: dict[Path, Tensor], rows: Tensor, written: dict[Path, bool]
 ) -> None:
-    """Write `rows` of `sources` into the env, each tensor the way the scenario's reset does.
+    """Write `rows` of `sources` into the env, each tensor as the scenario's reset does.
 
     So views of a tensor that is written in place follow it, and other names for a tensor that
     is replaced keep their contents.
     """
     merged: dict[tuple[int, int], Tensor] = {}
-    for path, source in sources.items():
-        target = state.tensors[path]
-        if path in in_place:
+    for path, in_place in written.items():
+        target, source = state.tensors[path], sources[path]
+        if in_place:
             if not is_broadcast(target):
                 target.index_copy_(0, rows, source.index_select(0, rows))
             continue
@@ -214,5 +254,4 @@ def _copy_rows(
             merged[pair] = target.to(dtype).index_copy(
                 0, rows, source.index_select(0, rows).to(dtype)
             )
-        holder, key = state.places[path]
-        holder[key] = merged[pair]
+        state.put({path: merged[pair]})

@@ -1,253 +1,204 @@
-"""Compiled steps of a VMAS env, with resets that the device chooses.
+"""Steps of a VMAS env with resets that the device chooses, for the engine to compile.
 
-The resets are exactly those of `Resetter`. Its next few pools are drawn before they are needed, and
-the device keeps count of the pool that it has reached, and of the envs that have used that one.
+The resets are exactly those of `Pools`. The next few pools are drawn before the steps. The device
+keeps count of the pool that it has reached, and of the envs that have used that one.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._compile import Compiled, Untraceable, lockstep
-from tdmarl._utils import Pending, reads_are_free, to_device, version_of
+from tdmarl._compile import NotNow, require
+from tdmarl._utils import to_device, version_of
 from tdmarl.envs._base import Entries
-from tdmarl.envs._vmas.compiled import CompiledStep
-from tdmarl.envs._vmas.resets import Pool, Resetter
-from tdmarl.envs._vmas.snapshot import is_broadcast
+from tdmarl.envs._vmas.resets import Pool, Pools, fits, observations
+from tdmarl.envs._vmas.snapshot import Snapshot, describe
+from tdmarl.envs._vmas.step import Layout, PlainStep
 
-_POOL, _USED, _FAILED = ("_pool",), ("_used",), ("_failed",)
-_STATE = "_state"  # in the place of a group's name
+_REACHED, _USED, _COUNT = ("pools", "reached"), ("pools", "used"), ("pools", "count")
+_LATEST = "latest"  # begins the keys of the row that the next step starts from
+_AGES = ("steps",)  # the path of the episodes' lengths so far
 _LONGEST_PAUSE = 64
 
 
-class _Misfit(Exception):
-    """A reset gives a tensor another shape than it has after this step."""
+@dataclasses.dataclass
+class Pace:
+    """What earlier rollouts have shown. It is saved, so that a resumed run takes the same path.
+
+    Attributes:
+        depth: how many pools are drawn ahead.
+        since: the number of the present pool when the latest rollout started.
+        played: the steps that were made since then.
+        pause: how many steps must be made before another rollout is tried.
+        failures: how many rollouts in a row haven't held.
+    """
+
+    depth: int = 0
+    since: int | None = None
+    played: int = 0
+    pause: int = 0
+    failures: int = 0
 
 
 class Rollouts:
-    """Makes the `Rollout`s of one env, one after another.
+    """Plans the rollouts of one env.
 
     Args:
-        step: the env's compiled step.
-        resetter: its pools.
-        groups: its groups, in the order of the step's actions.
-        first_row: the entries of a row that starts with a pool's observations.
+        plain: the env's step.
+        pools: its start states.
+        first_row: makes the entries of an episode's first row from its observations.
         keep: gets the last row of a rollout that holds.
-
-    Attributes:
-        undone: how many haven't held.
     """
-
-    generators: Sequence[torch.Generator] = ()
 
     def __init__(
         self,
-        step: CompiledStep,
-        resetter: Resetter,
-        groups: Sequence[str],
-        first_row: Callable[[list[Any]], Entries],
-        keep: Callable[[Entries], object],
+        plain: PlainStep,
+        pools: Pools,
+        first_row: Callable[[Entries], Entries],
+        keep: Callable[[Entries], None],
     ) -> None:
-        self._keep = keep
-        self._step, self._resetter, self._first_row = step, resetter, first_row
-        self._action_keys = [(group, keys.ACTION) for group in groups]
-        self._device, self.undone = step.env.device, 0
-        self._depth, self._pause, self._next_pause = 0, 0, 0
-        self._position: Entries = {}
-        self._buffers: Entries = {}  # [pools, envs, ...]
-        self._select = Compiled(self._selected, "the reset")
-        self._actions: list[Tensor] = []  # the latest, for their shapes
+        self.plain, self.pools, self.first_row, self._keep = plain, pools, first_row, keep
+        self.pace = Pace()
+        self._ages: tuple[Tensor, int, np.ndarray] | None = None  # with its version and its values
 
-    def start(self, steps: int, latest: Entries) -> Self | None:
-        """After one that fails, the next few aren't tried, as they would likely fail too."""
-        self._pause -= 1
-        if self._pause >= 0:
+    def start(self, steps: int, latest: Entries) -> "VmasRollout | None":
+        pace, findings = self.pace, self.pools.findings
+        if pace.played < pace.pause or self.plain.is_first():
             return None
-        self._steps, self._may_look = steps, reads_are_free(self._device) and not lockstep()
-        self._depth = max(self._depth, steps // int(self._step.env.max_steps or steps) + 1)
-        self._trace: Any = None
-        self._tensors: list[Tensor] = []
-        self._was_reset = False
-        self._pools: list[Pool] = []
-        self._flags = (
-            [] if self._may_look else [torch.zeros((), dtype=torch.bool, device=self._device)]
-        )
-        self._holds, self._first = True, None
-        self._latest = {key: x for key, x in latest.items() if key[-1] != keys.REWARD}
-        if self._actions and not self._may_look:  # so that the steps do nothing but launch work
-            self._first = self._find(self._actions)
-            self._holds = not isinstance(self._first, str) and self._load_pools()
-        return self
-
-    def version(self) -> Hashable | None:
-        if not (self._holds and self._first) or self._first.program.mixes_devices:
+        limit = float(self.plain.env.max_steps or math.inf)
+        used = 0 if pace.since is None else self.pools.number - pace.since
+        expected = max(math.ceil(used * steps / max(pace.played, steps)), int(steps / limit))
+        depth = max(pace.depth, min(2 * expected + 2, steps))
+        now = self.pools.snapshot()
+        layout, pools = self._plan(now, min(depth, steps))
+        if not (pools and findings.for_some and findings.for_all) and limit < math.inf:
+            ages = self._read_ages()
+            if not (pools and (findings.for_all if (ages == ages[0]).all() else findings.for_some)):
+                steps = min(steps, math.ceil(limit - ages.max()) - 1)  # the host makes that reset
+        if steps < 1:
             return None
-        select = self._select.version()
-        return select and (self._first.program, select, *(each[:2] for each in self._targets))
+        self.pace = Pace(depth, self.pools.number, failures=pace.failures)
+        return VmasRollout(self, steps, now, layout, pools, latest)
 
-    @property
-    def state(self) -> Entries:
-        if len(self._flags) > 1:
-            self._flags = [torch.stack(self._flags).any()]
-        tensors = {(_STATE, str(i)): x for i, x in enumerate(self._tensors)}
-        return self._latest | self._position | tensors | {_FAILED: self._flags[0]}
-
-    @state.setter
-    def state(self, entries: Entries) -> None:
-        rest = dict(entries)
-        self._flags = [rest.pop(_FAILED)]
-        self._position = {key: rest.pop(key) for key in (_POOL, _USED)}
-        self._replace([rest.pop((_STATE, str(i))) for i in range(len(self._tensors))])
-        self._latest, self._trace, self._was_reset = rest, None, False
-
-    def _replace(self, tensors: Sequence[Tensor]) -> None:
-        changed = [i for i, x in enumerate(tensors) if x is not self._tensors[i]]
-        changed, self._tensors = list(filter(self._watch.can_put, changed)), list(tensors)
-        self._watch.put(changed, [tensors[i] for i in changed])
-
-    def step(self, row: Entries) -> tuple[Entries, Entries] | None:
-        self._actions = [row[key] for key in self._action_keys]
-        following = self._advance(self._actions) if self._holds else None
-        start = following and self._reset(following)
-        if not (following and start):
-            self._holds = False
-            self._flags.append(torch.ones((), device=self._device))  # a replay keeps only this
-            return None
-        self._latest = start
-        return following, start
-
-    def _advance(self, actions: list[Tensor]) -> Entries | None:
-        # A trace depends on which tensors share memory. That follows from the step before, and
-        # from whether a reset came after it, so it is looked at only once for each such case.
-        trace = self._trace.successors.get(self._was_reset) if self._trace else self._first
-        if trace is None or trace is self._first:
-            trace = trace or self._find(actions)
-            if isinstance(trace, str) or trace.program.draws:  # the pools would come out of turn
-                return None
-            if self._trace is not None:
-                self._trace.successors[self._was_reset] = trace
-        flags = None if self._may_look else self._flags
-        try:
-            outputs = trace.program((*actions, *self._tensors), flags=flags)
-        except Untraceable as reason:  # its first call compiles it
-            self._step.give_up(str(reason))
-            return None
-        if outputs is None:
-            return None
-        self._put(trace.replaced, outputs[len(trace.names) :])
-        self._trace, self._was_reset = trace, False
-        return dict(zip(trace.names, outputs, strict=False))
-
-    def _find(self, actions: list[Tensor]) -> Any:
-        self._watch, tensors, trace = self._step.find_or_give_up(actions)
-        if self._trace is None:
-            self._tensors, self._before = list(tensors), tuple(tensors)
-            self._versions = list(map(version_of, tensors))
-            self._copies = [x.clone() for x in tensors]
-        return trace
-
-    def _put(self, numbers: Sequence[int], tensors: Sequence[Tensor]) -> None:
-        self._watch.put(numbers, tensors)
-        for number, tensor in zip(numbers, tensors, strict=True):
-            self._tensors[number] = tensor
-
-    def _reset(self, following: Entries) -> Entries | None:
-        row = {key: value for key, value in following.items() if key[-1] != keys.REWARD}
-        # The first call compiles the selection, so that no later batch has to.
-        if self._may_look and self._buffers and not row[keys.DONE,].any():
-            return row
-        if not self._pools and not self._load_pools():
-            return None
-        state = {(_STATE, str(i)): self._tensors[i] for i, *_ in self._targets}
-        try:
-            new = self._select(row | state | self._position, len(self._buffers[keys.DONE,]))
-        except _Misfit:
-            return None
-        self._position = {key: new[key] for key in (_POOL, _USED)}
-        # As in `Resetter`: written in place or replaced, and names of one tensor stay so.
-        merged: dict[tuple[int, int], Tensor] = {}
-        for key, (number, in_place, source) in zip(state, self._targets, strict=True):
-            if not in_place:
-                self._put([number], [merged.setdefault((id(state[key]), source), new[key])])
-            elif not is_broadcast(state[key]):
-                state[key].copy_(new[key])
-        self._was_reset = True
-        return {key: new[key] for key in row}
-
-    def _load_pools(self) -> bool:
-        pools, used = self._resetter.pools_ahead(self._depth, self._step.stream, self._watch)
-        if not pools:
-            return False
-        first, numbers = pools[-1], {path: i for i, path in enumerate(self._watch.paths)}
-        if any(
-            (p.starts.keys(), p.in_place) != (first.starts.keys(), first.in_place) for p in pools
+    def _plan(self, now: Snapshot, count: int) -> tuple[Layout, list[Pool]]:
+        """The state's layout, and the pools that the device can use. There may be none."""
+        findings = self.pools.findings
+        if (findings.for_some or findings.for_all) and findings.inputs.isdisjoint(
+            self.plain.changed
         ):
-            return False
-        starts = first.starts.items()
-        self._targets = sorted((numbers[path], path in first.in_place, id(x)) for path, x in starts)
-        self._inputs = [numbers[path] for path in self._resetter.inputs if path in numbers]
-        for pool in pools:
-            if not pool.entries:
-                state = {(_STATE, str(numbers[path])): x for path, x in pool.starts.items()}
-                pool.entries = self._first_row(pool.observations) | state
-        room = max(8, 1 << self._depth.bit_length())  # so that few depths need a graph of their own
-        like = {key: (room, *x.shape, x.dtype) for key, x in first.entries.items()}
-        if like != {key: (*x.shape, x.dtype) for key, x in self._buffers.items()}:
-            self._buffers = {key: x.new_zeros(room, *x.shape) for key, x in first.entries.items()}
-            self._select = Compiled(self._selected, "the reset")
-        for key, buffer in self._buffers.items():
-            torch.stack([pool.entries[key] for pool in pools], out=buffer[: len(pools)])
-        zero = torch.zeros((), dtype=torch.long, device=self._device)
-        self._pools, self._position = pools, {_POOL: zero, _USED: to_device(used, self._device)}
-        return True
+            pools = self.pools.ahead(now, count)
+            if pools and fits(pools[0], now):
+                written = pools[0].written
+                layout = self.plain.layout(now, [path for path in written if written[path]])
+                if not layout.views:
+                    return layout, pools
+        return self.plain.layout(now), []
 
-    def _selected(self, given: Entries, room: int) -> Entries:
-        done, used = given[keys.DONE,].reshape(-1), given[_USED]
-        needs_new = done.all() | (used & done).any()
-        pool = given[_POOL] + needs_new
-        new: Entries = {_POOL: pool, _USED: (used & ~needs_new) | done}
-        for key, buffer in self._buffers.items():
-            if buffer.shape[1:] != given[key].shape:
-                raise _Misfit
-            start = buffer.index_select(0, pool.clamp(max=room - 1).view(1))[0]
-            new[key] = torch.where(done.view(-1, *[1] * (start.ndim - 1)), start, given[key])
-        return new
+    def _read_ages(self) -> np.ndarray:
+        """It reads the device only if the latest step wasn't a rollout's."""
+        ages: Tensor = self.plain.env.steps
+        if self._ages is None or self._ages[0] is not ages or self._ages[1] != version_of(ages):
+            return ages.cpu().numpy()
+        return self._ages[2]
 
-    def finish(self) -> bool:
-        if self._holds and self._has_held():
-            self._next_pause = 0
-            self._keep(self._latest)
-            return True
-        for old, version, saved in zip(self._before, self._versions, self._copies, strict=True):
-            if version_of(old) != version and not is_broadcast(old):
-                old.copy_(saved)
-        self._replace(self._before)
-        self._pause, self._next_pause = (
-            self._next_pause,
-            min(2 * self._next_pause + 1, _LONGEST_PAUSE),
-        )
-        self.undone += 1
-        return False
+    def note_failure(self, steps: int) -> None:
+        """After two failures in a row, ever more steps are made singly before the next try."""
+        self.pace.pause = steps * min(2**self.pace.failures - 1, _LONGEST_PAUSE)
+        self.pace.failures += 1
 
-    def _has_held(self) -> bool:
-        guards = Pending(torch.stack(self._flags).any()) if self._flags else None
-        position = [Pending(self._position[key]) for key in (_POOL, _USED) if self._pools]
-        if guards is not None and guards.get().any():
-            return False
-        if not position:
-            return True
-        if any(  # the later pools would have been drawn from another state
-            self._tensors[i] is not self._before[i]
-            or version_of(self._before[i]) != self._versions[i]
-            for i in self._inputs
-        ):
-            return False
-        reached = int(position[0].get()[0])
-        self._depth = max(self._depth, min(self._steps, reached + reached // 2))
-        if reached >= len(self._pools):
-            return False
-        self._resetter.advance(reached, position[1].get() > 0, self._step.stream)
-        return True
+    def note_success(self, steps: int, latest: Entries, ages: np.ndarray) -> None:
+        self.pace.played, self.pace.failures = steps, 0
+        self._ages = self.plain.env.steps, version_of(self.plain.env.steps), ages
+        self._keep(latest)
+
+
+class VmasRollout:
+    """The `Rollout` of a VMAS env. Without pools, it only holds if no episode ends."""
+
+    def __init__(
+        self,
+        owner: Rollouts,
+        steps: int,
+        now: Snapshot,
+        layout: Layout,
+        pools: list[Pool],
+        latest: Entries,
+    ) -> None:
+        self._owner, self._now, self._layout = owner, now, layout
+        self._pool = pools[0] if pools else None
+        self._row = sorted(key for key in latest if key[-1] != keys.REWARD)
+        self.steps = steps
+        self.state = layout.read(now.tensors) | {(_LATEST, *key): latest[key] for key in self._row}
+        self.data: Entries = {}
+        self.report = [next(key for key, paths in layout.paths.items() if _AGES in paths)]
+        self.key = layout.key, pools[0].kind if pools else None
+        if pools:
+            device = owner.plain.env.device
+            self.state[_REACHED] = torch.zeros((), dtype=torch.long, device=device)
+            self.state[_USED] = to_device(owner.pools.used, device)
+            self.report += [_REACHED, _USED]
+            self.data[_COUNT] = torch.full((), len(pools), device=device)
+            room = 8  # each size needs a graph of its own, so there are few
+            while room <= owner.pace.depth:
+                room *= 4
+            for number, flats in enumerate(zip(*(x.starts.flat for x in pools), strict=True)):
+                self.data["pools", str(number)] = table = flats[0].new_empty(room, len(flats[0]))
+                torch.stack(flats, out=table[: len(pools)])
+
+    def step(self, state: Entries, row: Entries) -> tuple[Entries, Entries]:
+        return self._owner.plain(self._now, self._layout, state, row)
+
+    def reset(self, state: Entries, data: Entries, following: Entries) -> tuple[Entries, Entries]:
+        first = {key: value for key, value in following.items() if key[-1] != keys.REWARD}
+        done, findings = first[keys.DONE,].reshape(-1), self._owner.pools.findings
+        if self._pool is None or not findings.inputs.isdisjoint(self._owner.plain.changed):
+            require(~done.any())
+        else:
+            if not findings.for_all:
+                require(~done.all())
+            if not findings.for_some:
+                require(done.all() | ~done.any())
+            state, first = self._restart(self._pool, state, data, first)
+        return state | {(_LATEST, *key): first[key] for key in self._row}, first
+
+    def _restart(
+        self, pool: Pool, state: Entries, data: Entries, row: Entries
+    ) -> tuple[Entries, Entries]:
+        done, used = row[keys.DONE,].reshape(-1), state[_USED]
+        moves_on = done.all() | (used & done).any()
+        reached = state[_REACHED] + moves_on
+        require(reached < data[_COUNT])
+        index = torch.minimum(reached, data[_COUNT] - 1).view(1)
+        tables = (data["pools", str(number)] for number in range(len(pool.starts.flat)))
+        starts = pool.starts.unpack([table.index_select(0, index)[0] for table in tables])
+
+        def chosen(start: Tensor, old: Tensor) -> Tensor:
+            return torch.where(done.view(-1, *[1] * (start.ndim - 1)), start, old)
+
+        new: Entries = {_REACHED: reached, _USED: (used & ~moves_on) | done}
+        for key, (path, *others) in self._layout.paths.items():
+            if any(starts.get(other) is not starts.get(path) for other in others):
+                raise NotNow(f"its reset replaces {describe(path)} under only some of its names")
+            if path in starts:
+                if starts[path].shape != state[key].shape:
+                    raise NotNow(f"its reset gives {describe(path)} another shape than its step")
+                new[key] = chosen(starts[path], state[key])
+        fresh = self._owner.first_row(observations(starts))
+        return state | new, {key: chosen(fresh[key], old) for key, old in row.items()}
+
+    def finish(self, state: Entries | None, report: Mapping[tuple[str, ...], np.ndarray]) -> None:
+        owner = self._owner
+        if state is None:
+            owner.note_failure(self.steps)
+            return
+        owner.plain.put(self._now, self._layout, state, self._pool.written if self._pool else ())
+        if self._pool is not None:
+            owner.pools.number += int(report[_REACHED].item())
+            owner.pools.used = report[_USED].astype(bool)
+        latest = {key: state[_LATEST, *key] for key in self._row}
+        owner.note_success(self.steps, latest, report[self.report[0]])

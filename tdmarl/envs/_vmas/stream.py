@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -42,41 +42,49 @@ class RandomStream:
             restore_generator(generator := torch.Generator(self._cuda), state[3 % len(state)])
             self._state.append(generator.get_state())
 
-    def move_to(self, state: list[Any]) -> None:
-        """To one that `state()` has given."""
-        self._state = state
-
-    @contextlib.contextmanager
-    def detour(self, state: list[Any]) -> Iterator[None]:
-        before, self._state = self._state, state
-        try:
-            yield
-        finally:
-            self._state = before
-
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """For calls to the scenario, and to `Environment` methods through `unseeded`."""
-        callers, has_gradients = self._swap(self._state), torch.is_grad_enabled()
+        with self.borrowed():
+            self._set(self._state)
+            try:
+                yield
+            finally:
+                self._state = self._get()
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """The global generators may be used within this. They are put back afterwards."""
+        callers, has_gradients = self._get(), torch.is_grad_enabled()
         try:
-            # Batched resets need the version counters that inference tensors lack.
+            # Snapshots need the version counters that inference tensors lack.
             with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
                 yield
         finally:
-            self._state = self._swap(callers)
+            self._set(callers)
 
-    def _swap(self, new: list[Any]) -> list[Any]:
-        old = [torch.get_rng_state(), np.random.get_state(), random.getstate()]
-        torch.set_rng_state(new[0])
-        name, words, *rest = new[1]
-        np.random.set_state((name, words.tolist(), *rest))  # a list is read 15 times as fast
-        random.setstate(new[2])
+    def seed_globals(self, seed: int) -> None:
+        """Seed the borrowed generators. The stream itself stays where it is."""
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
         if self._cuda is not None:
-            old.append(torch.cuda.get_rng_state(self._cuda))
-            torch.cuda.set_rng_state(new[3], self._cuda)
-        return old
+            state = torch.Generator(self._cuda).manual_seed(seed).get_state()
+            torch.cuda.set_rng_state(state, self._cuda)
+
+    def _get(self) -> list[Any]:
+        on_cuda = [] if self._cuda is None else [torch.cuda.get_rng_state(self._cuda)]
+        return [torch.get_rng_state(), np.random.get_state(), random.getstate(), *on_cuda]
+
+    def _set(self, state: list[Any]) -> None:
+        torch.set_rng_state(state[0])
+        name, words, *rest = state[1]
+        np.random.set_state((name, words.tolist(), *rest))  # a list is read 15 times as fast
+        random.setstate(state[2])
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(state[3], self._cuda)
 
 
-def unseeded(method: str) -> Any:
+def unseeded(method: str) -> Callable[..., Any]:
     """A method of `Environment` without the decorator that swaps in VMAS's shared stream."""
     return getattr(Environment, method).__wrapped__
