@@ -3,6 +3,7 @@
 import pytest
 import torch
 import vmas
+from helpers import HostReads
 from vmas.scenarios.mpe.simple import Scenario as Simple
 
 from tdmarl import make_env
@@ -133,6 +134,16 @@ def test_pools_that_were_drawn_ahead_follow_a_parameter():
         env.raw_env.scenario.world_spawning_x = 1.0 - 0.2 * batch
 
     assert compare("vmas/navigation", shrink, max_steps=2, n_agents=1)[1:] == [[6]] * 3
+
+
+@pytest.mark.parametrize("name", ["simple_spread", "simple_adversary"])
+def test_starting_a_rollout_after_another_reads_no_tensor(name):
+    player = Player(f"vmas/{name}", max_steps=50)
+    player.play(6, 0)
+    with HostReads() as reads:
+        rollout = player.env.start_rollout(200)
+    assert rollout.steps == (200 if name == "simple_spread" else 43)
+    assert not reads.seen
 
 
 def test_a_step_that_draws_rolls_out():

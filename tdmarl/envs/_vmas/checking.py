@@ -2,10 +2,10 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torchrl.envs import EnvBase
 from vmas.simulator.environment import Environment
 
 from tdmarl._compile import Untraceable
@@ -14,9 +14,6 @@ from tdmarl.envs._vmas.outside import Path
 from tdmarl.envs._vmas.snapshot import Snapshot, describe
 from tdmarl.envs._vmas.step import CompiledStep
 from tdmarl.envs._vmas.stream import unseeded
-
-if TYPE_CHECKING:
-    from tdmarl.envs._vmas.adapter import VmasAdapter
 
 _STEPS, _ROUNDS = 3, 2
 _MOST_GRAPHS = 12  # if this many resets in a row each need a new graph, it is likely that all do
@@ -124,7 +121,7 @@ def _jitter(env: Environment, seed: int) -> None:
         position.copy_(position.nextafter(position + side))
 
 
-def follow(env: "VmasAdapter", steps: int) -> tuple[float, float]:
+def follow(env: EnvBase, steps: int) -> tuple[float, float]:
     """Play on at random, and compare each compiled step with VMAS's own from the same state.
 
     Returns the shares of env steps that differ, and that ran eagerly.

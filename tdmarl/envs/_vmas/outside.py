@@ -8,12 +8,13 @@ import copy
 import datetime
 import dis
 import functools
+import operator
 import os
 import pathlib
 import sys
 import time
 from collections import deque
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -37,11 +38,15 @@ class _Place(NamedTuple):
     holder: Any
     key: Any
 
-    def get(self) -> Any:
+    def reader(self) -> Callable[[], object]:
+        if isinstance(self.holder, CellType):
+            return functools.partial(getattr, self.holder, "cell_contents")
+        holder = vars(self.holder) if isinstance(self.holder, type) else self.holder
+        return functools.partial(operator.getitem, holder, self.key)
+
+    def get(self) -> object:
         try:
-            if isinstance(self.holder, CellType):
-                return self.holder.cell_contents
-            return (vars(self.holder) if isinstance(self.holder, type) else self.holder)[self.key]
+            return self.reader()()
         except (LookupError, ValueError):
             return _ABSENT
 
@@ -82,6 +87,7 @@ class Outside:
                 for name in sorted((self._names & vars(module).keys()) - followed):
                     followed.add(name)
                     self._follow_attribute(module, name)
+        self._readers = [place.reader() for place in self._places.values()]
         self._values = {path: place.get() for path, place in self._places.items()}
         self._copies = {path: copy.copy(x) for path, x in self._containers.items()}
         self.tensors = [
@@ -153,7 +159,10 @@ class Outside:
                 self._waiting.append(((name,), sys.modules[name]))
 
     def __iter__(self) -> Iterator[Any]:
-        yield from (place.get() for place in self._places.values())
+        try:
+            return iter([read() for read in self._readers])
+        except (LookupError, ValueError):  # one has been deleted, or a cell is still empty
+            return (place.get() for place in self._places.values())
 
     def sizes(self) -> list[int]:
         return [

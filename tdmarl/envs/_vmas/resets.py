@@ -8,7 +8,7 @@ the scenario's parameters, and not on when it is drawn. It can be drawn ahead, o
 again, with no effect on any result.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -73,7 +73,7 @@ class Pools:
         self.findings, self._env, self._stream, self._stack = findings, env, stream, stack
         self._latest = Snapshot(env)
         self._drawn: dict[int, Pool | None] = {}  # by full resets
-        self._kinds: dict[Hashable, int] = {}
+        self._kinds: list[object] = []
         self._source: object = None  # what those were drawn from
         self._inputs: list[Tensor] = []
         self._count = 0  # how many have been drawn from that
@@ -123,7 +123,7 @@ class Pools:
         is_spent = bool(self.used.all())
         drawn = self._get(now, self.number + is_spent, self.number + count, spare=True)
         first, pools = drawn[0], list[Pool]()
-        if first is None or not self.findings.inputs.isdisjoint(first.written):
+        if first is None or not self._is_repeatable(first):
             return []
         for pool in drawn:
             if pool is None or pool.kind != first.kind:
@@ -144,16 +144,19 @@ class Pools:
             self._drawn, self._count = {}, 0
         self._source, self._inputs = source, inputs  # while they are held, their ids stay unique
         self._drawn = {number: pool for number, pool in self._drawn.items() if number >= first}
+        pools: list[Pool | None] = []
         for number in range(first, last + 1):
             if number not in self._drawn:
                 # Several at once share the cost of undoing them. More are drawn as they get used.
                 self._draw(now, range(number, last + 1 + spare * min(self._count, _MOST_SPARE)))
-            if self._drawn[number] is None or not self.findings.inputs.isdisjoint(
-                self._drawn[number].written
-            ):
-                last = number
+            pools.append(self._drawn[number])
+            if not self._is_repeatable(pools[-1]):
                 break
-        return [self._drawn[number] for number in range(first, last + 1)]
+        return pools
+
+    def _is_repeatable(self, pool: Pool | None) -> bool:
+        """Whether the reset that drew `pool` has changed nothing that the next one depends on."""
+        return pool is not None and self.findings.inputs.isdisjoint(pool.written)
 
     def _draw(self, before: Snapshot, numbers: range) -> None:
         """Make a full reset for each pool, and then undo them."""
@@ -167,8 +170,8 @@ class Pools:
                     pool, is_complete = self._pool(before, last.written(after), after, seen)
                     self._drawn[number], last = pool if is_complete else None, after
                     self._count += 1
-                    if not (is_complete and self.findings.inputs.isdisjoint(pool.written)):
-                        break  # the next reset would start from another state
+                    if not self._is_repeatable(self._drawn[number]):
+                        break
             finally:
                 before.restore()
 
@@ -209,8 +212,9 @@ class Pools:
             old = before.copies()
             is_complete = _equal([(old[p], after.tensors[p]) for p in written if p not in rows])
         written = {path: written[path] for path in rows}
-        kind = frozenset(starts.layout.items()), frozenset(written.items())
-        return Pool(starts, written, self._kinds.setdefault(kind, len(self._kinds))), is_complete
+        if (kind := (starts.layout, written)) not in self._kinds:
+            self._kinds.append(kind)
+        return Pool(starts, written, self._kinds.index(kind)), is_complete
 
 
 def observations(starts: dict[Path, Tensor]) -> Entries:

@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import functools
 import itertools
 import operator
 from collections import deque
@@ -19,6 +20,7 @@ from tdmarl.envs._vmas.outside import Outside, Path, comparable, refill
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
 _CODE = (type, FunctionType, MethodType, ModuleType)
+_KIND = operator.attrgetter("dtype", "device", "shape")
 _NOT_STATE = {"viewer", "text_lines", "action_space", "observation_space"}
 
 
@@ -253,23 +255,11 @@ class Packed:
     """
 
     def __init__(self, tensors: Mapping[Any, Tensor]) -> None:
-        self.layout: dict[Any, tuple[int, int, torch.Size]] = {}
-        places: dict[int, tuple[int, int, torch.Size]] = {}
-        numbers: dict[tuple[torch.dtype, torch.device], int] = {}
-        parts: list[list[Tensor]] = []
-        ends: list[int] = []
+        each, first = list(tensors.values()), dict[int, int]()
+        same = tuple(map(first.setdefault, map(id, each), itertools.count()))
+        self.layout, parts = _plan(tuple(tensors), same, tuple(map(_KIND, each)))
         with torch.no_grad():
-            for key, tensor in tensors.items():
-                if (place := places.get(id(tensor))) is None:
-                    number = numbers.setdefault((tensor.dtype, tensor.device), len(parts))
-                    if number == len(parts):
-                        parts.append([])
-                        ends.append(0)
-                    place = places[id(tensor)] = number, ends[number], tensor.shape
-                    parts[number].append(tensor.flatten())
-                    ends[number] += tensor.numel()
-                self.layout[key] = place
-            self.flat = [torch.cat(each) for each in parts]
+            self.flat = [torch.cat([each[i].flatten() for i in part]) for part in parts]
 
     def __getitem__(self, key: Hashable) -> Tensor:
         return _part(self.flat, *self.layout[key])
@@ -280,6 +270,25 @@ class Packed:
             place: _part(flat or self.flat, *place) for place in dict.fromkeys(self.layout.values())
         }
         return {key: views[place] for key, place in self.layout.items()}
+
+
+@functools.lru_cache(maxsize=32)
+def _plan(
+    keys: tuple[Hashable, ...],
+    same: tuple[int, ...],
+    kinds: tuple[tuple[torch.dtype, torch.device, torch.Size], ...],
+) -> tuple[dict[Any, tuple[int, int, torch.Size]], list[list[int]]]:
+    """The layout of a `Packed`, and the tensors that make up each flat one."""
+    parts: dict[Hashable, list[int]] = {}
+    for index in dict.fromkeys(same):
+        parts.setdefault(kinds[index][:2], []).append(index)
+    places = {}
+    for number, part in enumerate(parts.values()):
+        start = 0
+        for index in part:
+            places[index] = number, start, kinds[index][2]
+            start += kinds[index][2].numel()
+    return {key: places[index] for key, index in zip(keys, same, strict=True)}, list(parts.values())
 
 
 def _part(flat: list[Tensor], number: int, start: int, shape: torch.Size) -> Tensor:

@@ -54,6 +54,10 @@ class PlainStep:
         self.changed: set[Path] = set()
         self._in_place: set[Path] = set()
         self._layout = Layout(None, {}, ())
+        self._numbers: dict[
+            Hashable, int
+        ] = {}  # for each set of Python values that the env has had
+        self._values: Hashable = None
 
     def is_first(self) -> bool:
         """Whether the env has yet to make a step. The first one adds tensors, so VMAS makes it."""
@@ -62,7 +66,10 @@ class PlainStep:
     def layout(self, now: Snapshot, in_place: Collection[Path] = ()) -> Layout:
         """`in_place` are the tensors that a reset writes to, besides those that the step does."""
         same, views = _sharing(now.tensors, self._in_place.union(in_place))
-        if (key := (self, now.values, same, views)) != self._layout.key:
+        if now.values is not self._values:  # a number is much quicker to compare
+            self._values = now.values
+            self._number = self._numbers.setdefault(now.values, len(self._numbers))
+        if (key := (self, self._number, same, views)) != self._layout.key:
             groups = {path: paths for paths in same for path in paths}
             each = dict.fromkeys(groups.get(path, (path,)) for path in now.tensors)
             self._layout = Layout(key, {("env", str(i)): x for i, x in enumerate(each)}, views)
@@ -133,8 +140,7 @@ class PlainStep:
         self, now: Snapshot, layout: Layout, state: Entries, also: Collection[Path] = ()
     ) -> None:
         """Put a later state into the env. A tensor that never changes stays the same object."""
-        tensors = layout.by_path(state)
-        now.put({path: x for path, x in tensors.items() if path in self.changed or path in also})
+        now.put({p: x for p, x in layout.by_path(state).items() if p in self.changed or p in also})
 
 
 def _sharing(
