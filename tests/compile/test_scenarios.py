@@ -11,7 +11,8 @@ from vmas.simulator.core import Agent, World
 from vmas.simulator.scenario import BaseScenario
 
 from tdmarl import make_env
-from tdmarl._compile import is_tracing, program
+from tdmarl._compile import code
+from tdmarl._utils import is_tracing
 from tdmarl.collectors import Collector
 from tdmarl.envs._vmas.checking import follow
 
@@ -262,7 +263,7 @@ def test_a_schedule_of_a_scenarios_number_needs_one_more_graph(interpreted):
         for step in range(20):
             env.set_parameters(pos_shaping_factor=1.0 + step)
             rewards.append(next(batches)["next", "agents", "reward"].clone())
-            graphs.append(program.compile_count())
+            graphs.append(code.compile_count())
     torch.testing.assert_close(rewards[20:], rewards[:20], atol=1e-4, rtol=1e-4)
     assert graphs[23] == graphs[-1]
     assert env._compiled.eager_steps <= 1

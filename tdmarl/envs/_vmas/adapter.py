@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from functools import reduce
 from operator import getitem
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from vmas.simulator.environment import Environment
 
 from tdmarl import keys
+from tdmarl._compile import Mode
 from tdmarl._utils import pack, to_device, unpack
 from tdmarl.envs._base import Entries, Group, Rollout, TeamEnv, set_attribute
 from tdmarl.envs._groups import group_agents
@@ -165,7 +166,7 @@ class VmasAdapter(TeamEnv):
             return None
         return self._rollouts.start(steps, self._latest)
 
-    def compile_step(self, mode: bool | Literal["trace"] = True) -> None:
+    def compile_step(self, mode: Mode = True) -> None:
         plain = self._rollouts.plain
         self._compiled = CompiledStep(plain, self._stream, self._name, mode)
         trial = (

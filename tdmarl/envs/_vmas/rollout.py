@@ -6,7 +6,7 @@ keeps count of the pool that it has reached, and of the envs that have used that
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -135,13 +135,15 @@ class VmasRollout:
         self.steps = steps
         self.state = layout.read(now.tensors) | {(_LATEST, *key): latest[key] for key in self._row}
         self.data: Entries = {}
-        self.report = [next(key for key, paths in layout.paths.items() if _AGES in paths)]
-        self.key = layout.key, pools[0].kind if pools else None
+        self.report: Sequence[tuple[str, ...]] = [
+            next(key for key, paths in layout.paths.items() if _AGES in paths)
+        ]
+        self.key: Hashable = layout.key, pools[0].kind if pools else None
         if pools:
             device = owner.plain.env.device
             self.state[_REACHED] = torch.zeros((), dtype=torch.long, device=device)
             self.state[_USED] = to_device(owner.pools.used, device)
-            self.report += [_REACHED, _USED]
+            self.report = [*self.report, _REACHED, _USED]
             self.data[_COUNT] = torch.full((), len(pools), device=device)
             room = 8  # each size needs a graph of its own, so there are few
             while room <= owner.pace.depth:

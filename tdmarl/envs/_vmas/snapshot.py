@@ -173,15 +173,18 @@ class Snapshot:
         assert self._backup is not None
         return dict(zip(self.tensors, self._backup.unpack().values(), strict=False))
 
-    def restore(self) -> None:
-        """Put the env back as it was, with the same objects in the same places."""
+    def restore(self, *, contents: bool = True) -> None:
+        """Put the env back as it was, with the same objects in the same places.
+
+        With `contents`, writes in place are undone too. That needs `with_backup`.
+        """
         if self._present_tensors() is None:
-            for container, contents in self._containers:
-                refill(container, contents)
+            for container, items in self._containers:
+                refill(container, items)
             self.outside.restore()
         self.put(self.tensors)
         for number, (tensor, version) in enumerate(zip(self._all, self._versions, strict=True)):
-            if version_of(tensor) != version and not is_broadcast(tensor):
+            if contents and version_of(tensor) != version and not is_broadcast(tensor):
                 assert self._backup is not None
                 tensor.detach().copy_(self._backup[number])
                 self._versions[number] = version_of(tensor)

@@ -4,14 +4,14 @@ import itertools
 import pickle
 import random
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 from vmas.simulator.environment import Environment
 
-from tdmarl._compile import NotNow, Step, Tracer, Untraceable, active_tracer
-from tdmarl._utils import storage_of, without_dispatch_modes
+from tdmarl._compile import Mode, NotNow, Step, Tracer, Untraceable, active_tracer
+from tdmarl._utils import storage_of
 from tdmarl.envs._base import Entries
 from tdmarl.envs._vmas.contacts import VmasRewrites
 from tdmarl.envs._vmas.outside import Path
@@ -83,21 +83,19 @@ class PlainStep:
         assert tracer is not None
         # The step writes to copies, so the entries of `state` may share memory in any way.
         copies = {key: state[key].clone() for key in layout.paths}
-        with without_dispatch_modes():
-            before = now.again().with_backup()
+        before, foreign_writes = now.again(), len(tracer.written())
         try:
             before.put(layout.by_path(copies))
             start = before.again()
             following = self._trace(tracer, start, row)
             end = start.again()
-            wrote_outside = before.wrote_outside() or before.overwritten()
         finally:
-            with without_dispatch_modes():
-                before.restore()
+            before.restore(contents=False)  # the tracer undoes the writes in place
         if changes := start.changes(end):
             raise NotNow(f"it keeps state in the Python value {describe(changes[0])}; use a tensor")
-        outside = set(map(storage_of, now.outside.tensors))
-        if wrote_outside or not outside.isdisjoint(map(storage_of, now.tensors.values())):
+        found = set(map(storage_of, tracer.constants_and_outside()))
+        reads_own = not found.isdisjoint(map(storage_of, now.tensors.values()))
+        if reads_own or len(tracer.written()) > foreign_writes:
             raise Untraceable("it keeps a tensor of its state outside its scenario and world")
         written, in_place = start.written(end), start.overwritten()
         self.changed.update(written)
@@ -168,9 +166,7 @@ class CompiledStep:
         eager_steps: how many steps no graph has held for.
     """
 
-    def __init__(
-        self, plain: PlainStep, stream: RandomStream, name: str, mode: bool | Literal["trace"]
-    ) -> None:
+    def __init__(self, plain: PlainStep, stream: RandomStream, name: str, mode: Mode) -> None:
         self.plain, self.stream, self.eager_steps = plain, stream, 0
         self.engine = Step(self._function, f"VMAS scenario {name!r}", compile=mode, exact=True)
         self._now = Snapshot(plain.env)
@@ -197,7 +193,7 @@ class CompiledStep:
         if outcome is None:
             self.stream.load(stream)
             return None
-        self.plain.put(self._now, self._layout, outcome.state)
+        self.plain.put(self._now, self._layout, dict(outcome.state))
         return {key: value[0] for key, value in outcome.results.items()}
 
     def identity(self, row: Entries) -> Hashable:
@@ -211,9 +207,11 @@ class CompiledStep:
         self._layout = self.plain.layout(self._now)
         return self._layout.read(self._now.tensors), (self._layout.key, len(self._errors))
 
-    def _function(self, state: Entries, row: Entries, given: Entries) -> tuple[Entries, Entries]:
+    def _function(
+        self, state: Mapping[Any, Tensor], row: Entries, given: object
+    ) -> tuple[Entries, Entries]:
         try:
-            return self.plain(self._now, self._layout, state, row)
+            return self.plain(self._now, self._layout, dict(state), row)
         except (NotNow, Untraceable):
             raise
         except Exception as error:
