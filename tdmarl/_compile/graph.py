@@ -36,7 +36,7 @@ class Graph:
         written: pairs of an argument and the output that is copied into it.
         results: the keys of the remaining outputs.
         guards: where the function has read a tensor's value. A last output says if one has failed.
-        repeats: the next state has the keys, shapes and dtypes of this one.
+        reshapes: an entry of the state that a step adds, drops or reshapes, if there is one.
     """
 
     def __init__(
@@ -80,10 +80,9 @@ class Graph:
         self.names = {n: output_of.get(places[n]) if n in places else further[n] for n in after}
         self.replaced = [(i, output_of[start + i]) for i in replaced]
         self.written = [(i, output_of[i]) for i in sorted(written) if i >= len(state)]
-        self.repeats = after.keys() == state.keys() and all(
-            (x.shape, x.dtype) == (arguments[i].shape, arguments[i].dtype)
-            for i, x in changes.items()
-        )
+        reshaped = {i for i, x in changes.items() if _kind(x) != _kind(arguments[i])}
+        odd = [*(after.keys() ^ state.keys()), *(n for n, i in places.items() if i in reshaped)]
+        self.reshapes = str(odd[0]) if odd else "an attribute" if reshaped else None
 
         self.results = list(results)
         self.guards = [where for _, where in tracer.guards]
@@ -104,6 +103,10 @@ class Graph:
     @property
     def identity(self) -> Hashable:
         return self.code
+
+
+def _kind(tensor: Tensor) -> tuple[torch.Size, torch.dtype]:
+    return tensor.shape, tensor.dtype
 
 
 def _copy(tensor: Tensor) -> Tensor:

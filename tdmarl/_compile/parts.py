@@ -207,7 +207,10 @@ class Attributes:
         try:
             yield replaced
             for (holder, key, name), old in zip(slots, values, strict=True):
-                _check_unchanged(name, old, holder[key])
+                if _is_alike(old, holder[key]):  # its entries count, not the dict itself
+                    old.update(holder[key])
+                else:
+                    _check_unchanged(name, old, holder[key])
             for holder, old in before:
                 added = holder[len(old) :] if isinstance(holder, list) else _added(holder, old)
                 if any(isinstance(x, Tensor | nn.Module) for x in added):
@@ -226,13 +229,17 @@ def _added(holder: dict[Any, Any], old: dict[Any, Any]) -> Iterable[object]:
     return itertools.compress(holder.values(), (key not in old for key in holder))
 
 
+def _is_alike(old: object, new: object) -> bool:
+    return isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys()
+
+
 def _check_unchanged(name: str, old: object, new: object) -> None:
     """A graph can't repeat a change of a Python value."""
     if new is old or (isinstance(new, _PLAIN) and isinstance(old, _PLAIN) and new == old):
         return
     if old is None and not isinstance(new, (Tensor, nn.Module, dict, list, *_PLAIN)):
         return  # a cache
-    if old is None or isinstance(old, bool):  # this happens once
+    if old is None or isinstance(old, bool | dict):  # this happens once
         raise NotNow(f"it sets {name}")
     raise Untraceable(f"it changes the Python value {name}; keep that in a tensor")
 

@@ -173,8 +173,8 @@ class Step:
         return Outcome(after, results, values)
 
     def _fits(self, graph: Graph, state: Entries, count: int) -> bool:
-        if count > 1 and not graph.repeats:
-            self.miss = "it changes the keys, shapes or dtypes of its state"
+        if count > 1 and graph.reshapes:
+            self.miss = f"it adds, drops or reshapes {graph.reshapes} of its state"
             return False
         memories = list(map(storage_of, state.values())) if graph.in_place else []
         if any(memories.count(memories[i]) > 1 for i in graph.in_place):

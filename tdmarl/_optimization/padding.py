@@ -10,7 +10,7 @@ from tdmarl import keys
 from tdmarl.data import mark_idle, take
 from tdmarl.masks import blank
 
-_SPARE = 1.1
+_SPARE = 1.2
 
 
 class PaddedSize:

@@ -95,6 +95,13 @@ class Collector(BudgetCollector):
         self._has_checked_size = False
         self._start_batch()
 
+    @property
+    def usual_shape(self) -> tuple[int, int] | None:
+        """That of all batches but the last, if the budget fixes it."""
+        budget = self.budget
+        varies = budget.unit != "env_steps" or budget.min_per_group or budget.until_episode_end
+        return None if varies else (self.num_envs, self.frames_per_batch // self.num_envs)
+
     def _start_batch(self) -> None:
         self._pieces: list[TensorDictBase] = []  # [envs, time] each
         self._singles: list[dict[Any, Tensor]] = []  # the steps since the last piece

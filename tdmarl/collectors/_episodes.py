@@ -46,10 +46,8 @@ class EpisodeTracker:
         groups: Iterable[str] = (),
         info_metrics: Iterable[str] = (),
         team_reward: bool = False,
-        *,
-        compile: bool = False,
     ) -> None:
-        self._step = Step(self._sums, "the episodes' statistics", compile=compile)
+        self._compiled: dict[tuple[int, ...], Step] = {}
         self.info_metrics, self.team_reward, self._checked = list(info_metrics), team_reward, False
         self._groups = list(groups)
         self._open: Tensor | None = None  # [envs, 1, groups + 1]: returns, then length, so far
@@ -59,6 +57,10 @@ class EpisodeTracker:
         self.info_metrics = list(attribute_of(env, "info_metrics", ()) if env is not None else ())
         self.team_reward = reading_of(env).team_reward
         return self
+
+    def compile_for(self, shape: tuple[int, ...]) -> None:
+        """Compile `means` for batches of this shape."""
+        self._compiled[shape] = Step(self._sums, "the statistics of episodes", compile=True)
 
     def state_dict(self) -> dict[str, Any]:
         """The sums of the episodes under way."""
@@ -83,7 +85,8 @@ class EpisodeTracker:
         info's mean is over the episodes that have it, which `("info", "NAME_episodes")` counts.
         """
         state, key = {"open": self._open_for(batch)}, (*self.info_metrics, self.team_reward)
-        outcome = self._step.run(state, batch, key=key)
+        step = self._compiled.get(tuple(batch.shape))
+        outcome = step and step.run(state, batch, key=key)
         after = dict(self._sums(state, batch, {})[0] if outcome is None else outcome.state)
         self._open = after.pop("open")
         ((names, table),) = after.items()

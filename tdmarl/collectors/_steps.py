@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
 
 from tdmarl import keys
 from tdmarl._compile import Entries, Parts, Program, Speed, Step, stage
@@ -62,14 +62,18 @@ class Steps:
             entries = flat(row)
             env, following = self._rollout.step(_part(state, _ENV), entries)
             env, first = self._rollout.reset(env, data, following)
-            kept = {key: x for key, x in entries.items() if key not in self._actions}
             row.set(keys.NEXT, nested(following, self._template))
             unmask_fixed(row)
             results: dict[Hashable, Tensor] = dict(sorted(flat(row).items()))
             results[_FINITE], self._groups = all_finite(row), groups_in(row)
             if self._needs_survey:
                 results[_SURVEY] = survey(row)
-        return _joined(kept | first, env), results
+        return self._state(entries | first, env), results
+
+    def _state(self, row: Entries, env: Entries) -> dict[Hashable, Tensor]:
+        """In an order that doesn't depend on the row's past, so that a resumed run has the same."""
+        own = {(_ROW, key): x for key, x in sorted(row.items()) if key not in self._actions}
+        return own | {(_ENV, key): x for key, x in env.items()}
 
     def _act_step(self, state: Entries, row: TensorDictBase, _: object) -> tuple[Entries, Entries]:
         return written(self._with_actions, row), {}
@@ -82,7 +86,11 @@ class Steps:
     def can_roll_out(self) -> bool:
         """A wrapper passes on its inner env's attributes, which would leave the wrapper out."""
         env = self._env
-        base = env.base_env if "start_rollout" in vars(env) else env
+        base = (
+            env.base_env
+            if isinstance(env, TransformedEnv) and "start_rollout" in vars(env)
+            else env
+        )
         is_own = hasattr(type(base), "start_rollout")
         is_traced = is_own and self._collect.is_traced and not env.compile_fallback
         return is_traced and not env.rollout_obstacle and all(map(is_traceable, transforms_of(env)))
@@ -108,7 +116,7 @@ class Steps:
         self._needs_survey = has_fixed or not getattr(type(self._env), "is_always_full", False)
         own = {(_ENV, key): key for key in rollout.report}
         report = [_FINITE, *[_SURVEY] * self._needs_survey, *own]
-        state, key = _joined(flat(current), rollout.state), (mode, rollout.key, self._needs_survey)
+        state, key = self._state(flat(current), rollout.state), (mode, rollout.key, self._needs_survey)
         outcome = yield from stage(
             self._collect.run, state, rollout.data, {}, rollout.steps, key, report, is_rare
         )
@@ -124,12 +132,6 @@ class Steps:
             note_survey(rows, self._groups, outcome.report[_SURVEY])
         following = nested(_part(outcome.state, _ROW), current)
         return Played(rows, following, bool(outcome.report[_FINITE].all()))
-
-
-def _joined(row: Entries, env: Entries) -> dict[Hashable, Tensor]:
-    """In an order that doesn't depend on the row's history, so that a resumed run has the same."""
-    own = {(_ROW, key): x for key, x in sorted(row.items())}
-    return own | {(_ENV, key): x for key, x in env.items()}
 
 
 def _part(state: Entries, name: str) -> dict[Any, Tensor]:

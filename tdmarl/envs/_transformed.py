@@ -71,7 +71,7 @@ def _with_ended_lives(env: TransformedEnv, following: TensorDictBase) -> TensorD
 
 def rollout_obstacle(env: EnvBase) -> str | None:
     """Why the host must look at each step of `env`, even if that is compiled; or `None`."""
-    base = env.base_env if "start_rollout" in vars(env) else env
+    base = env.base_env if isinstance(env, TransformedEnv) and "start_rollout" in vars(env) else env
     if not hasattr(type(base), "start_rollout"):
         return "the env is TorchRL's"
     for transform in transforms_of(env):

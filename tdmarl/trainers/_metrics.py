@@ -57,12 +57,15 @@ class Metrics(TrainerHookBase):
         self.latest: dict[str, Any] = {}
         self.sources: list[Callable[[], Mapping[str, float]]] = []
         self._stepper, self._path, self._progress = stepper, path, progress
-        self._tracker = EpisodeTracker(compile=stepper.speed.compile is True)
+        self._tracker = EpisodeTracker()
         self._totals: dict[str, float] = {"env_steps": 0, "episodes": 0, "seconds": 0.0}
 
     def register(self, trainer: Trainer, name: str = "metrics") -> None:
         self._trainer = trainer
         self._tracker.follow(getattr(trainer.collector, "env", None))
+        shape = getattr(trainer.collector, "usual_shape", None)
+        if self._stepper.speed.compile is True and shape is not None:
+            self._tracker.compile_for(shape)
         trainer.register_module(name, self)
         trainer.register_op("setup", self._start)
         trainer.register_op("pre_steps_log", self._track)

@@ -15,7 +15,7 @@ from tdmarl import transforms as t
 from tdmarl._utils import reads
 from tdmarl.collectors import Budget, Collector
 from tdmarl.comm_models import Actor, SuperAgent
-from tdmarl.tasks import GoalSwap
+from tdmarl.tasks import GoalSwap, Task
 from tdmarl.trainers import Config, plan, train
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs eagerly")
@@ -59,6 +59,11 @@ def batches_of(source, roll_out, count=5, before_each=lambda env, number: None, 
     return torch.stack(batches), made
 
 
+def assert_same(got, wanted):
+    """Up to the rounding of the traced policy's tanh."""
+    torch.testing.assert_close(got.to_dict(), wanted.to_dict(), atol=1e-4, rtol=1e-4)
+
+
 def out_of_step(env, number):
     if number == 0:
         env.raw_env.steps += torch.arange(5) % 3
@@ -67,21 +72,39 @@ def out_of_step(env, number):
 @pytest.mark.parametrize("before_each", [lambda *_: None, out_of_step], ids=["together", "apart"])
 @pytest.mark.parametrize("scenario", ["navigation", "simple_tag"])
 @pytest.mark.slow
-def test_the_rows_of_a_scenario_are_the_same(scenario, before_each, interpreted, device):
+def test_the_rows_of_a_scenario_are_the_same(scenario, before_each, interpreted, eager_draws):
     options = {"max_steps": 4, "before_each": before_each}
     options |= (
         {"n_agents": 2} if scenario == "navigation" else {"num_adversaries": 1, "num_landmarks": 0}
     )
     (got, made), (wanted, _) = (batches_of(f"vmas/{scenario}", x, **options) for x in (True, False))
     assert made == [6] * 5
-    assert (got == wanted).all()
+    assert_same(got, wanted)
 
 
 @pytest.mark.parametrize("task", ["goal_swap", "traffic_junction"])
 def test_those_of_a_task_too(task, interpreted, eager_draws):
     (got, made), (wanted, _) = (batches_of(f"tdmarl/{task}", x) for x in (True, False))
     assert made == [6] * 5
-    assert (got == wanted).all()
+    assert_same(got, wanted)
+
+
+class Tiring(Task):
+    """Agents leave when they have acted enough, and episodes end apart. Nothing is random."""
+
+    def __init__(self, num_envs, seed, device):
+        super().__init__(num_envs, seed, device, agents=3, observation=1, action=3)
+
+    def initial_state(self):
+        return {"total": self.zeros(*self.team_shape)}
+
+    def transition(self, state, action):
+        state["total"] += action
+        state["living"] &= state["total"] < 4
+        return action, ~state["living"].any(-1), state["steps"] == 7
+
+    def observe(self, state):
+        return state["total"][..., None]
 
 
 TRANSFORMS = {
@@ -92,13 +115,15 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.parametrize("source", ["tdmarl/lifeboat", "vmas/simple"])
+@pytest.mark.parametrize("source", [Tiring, "vmas/simple"])
 def test_and_those_under_transforms(source, name, interpreted, eager_draws):
-    options = {"transforms": TRANSFORMS[name]} | ({"max_steps": 7} if "vmas" in source else {})
+    options = {"transforms": TRANSFORMS[name]} | ({"max_steps": 7} if source != Tiring else {})
     (got, made), (wanted, _) = (batches_of(source, x, **options) for x in (True, False))
     assert made[1:] == [6] * 4
     assert got["next", "done"].any()
-    torch.testing.assert_close(got.to_dict(), wanted.to_dict())
+    for rows in (got, wanted):  # TorchRL's reset clears what a new episode's memory ignores
+        rows["agents", "memory", "actor"] *= ~rows["agents", "is_init"]
+    assert_same(got, wanted)
 
 
 def test_a_users_transform_is_traced_only_if_it_says_that_it_can_be(interpreted):
@@ -120,20 +145,20 @@ def test_a_tasks_own_step_is_never_skipped(interpreted, device):
 
     (got, made), (wanted, _) = (batches_of(Doubling, x) for x in (True, False))
     assert made == [0] * 5
-    assert (got == wanted).all()
+    assert_same(got, wanted)
 
 
-def test_too_few_pools_undo_the_steps(interpreted, device):
+def test_too_few_pools_undo_the_steps(interpreted, eager_draws):
     def short_episodes(env, number):
         env.raw_env.scenario.done = lambda: env.raw_env.steps >= 1 + torch.arange(5) % 2
 
     options = {"n_agents": 1, "before_each": lambda env, n: n or short_episodes(env, n), "count": 8}
     (got, made), (wanted, _) = (batches_of("vmas/navigation", x, **options) for x in (True, False))
     assert (min(made) < 6, made[-1]) == (True, 6)
-    assert (got == wanted).all()
+    assert_same(got, wanted)
 
 
-def test_a_guard_that_fails_undoes_the_steps(interpreted, device):
+def test_a_guard_that_fails_undoes_the_steps(interpreted, eager_draws):
     from vmas.scenarios.mpe.simple import Scenario
 
     class Branching(Scenario):
@@ -149,7 +174,7 @@ def test_a_guard_that_fails_undoes_the_steps(interpreted, device):
     options = {"max_steps": 9, "before_each": push}
     (got, made), (wanted, _) = (batches_of(Branching, x, **options) for x in (True, False))
     assert [steps == 6 for steps in made] == [True, True, False, True, True]
-    assert (got == wanted).all()
+    assert_same(got, wanted)
     assert got["next", "agents", "reward"].min() < -100
 
 

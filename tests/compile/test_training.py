@@ -7,7 +7,10 @@ import torch
 from helpers import collect, logged, weights
 
 from tdmarl import make_env
-from tdmarl._compile import cpu, speed
+from tdmarl._compile import code, cpu, speed
+from tdmarl._optimization.step import Optimization
+from tdmarl._utils import reads
+from tdmarl.algorithms import _off_policy
 from tdmarl.cli import main
 from tdmarl.collectors import Budget, Collector
 from tdmarl.comm_models import Actor
@@ -29,7 +32,7 @@ RUNS = {
     "credit": {"env": "tdmarl/lifeboat", "credit_after_exit": True} | ON,
     "episodes": {"env": "tdmarl/switch_riddle", "batch": Budget(unit="episodes"), "comm": "dial"}
     | ON,
-    "qmix": CARS | OFF | {"algo": "qmix", "comm": "commnet", "n_steps": 2},
+    "qmix": CARS | OFF | {"algo": "qmix", "comm": "commnet", "n_steps": 2, "activation": "elu"},
     "masac": SWAP | OFF | {"algo": "masac"},
     "maddpg": SIMPLE | OFF | {"algo": "maddpg", "policy_delay": 2},
 }
@@ -51,6 +54,18 @@ def test_the_weights_are_those_of_an_eager_run(name, interpreted, eager_draws, t
         for run in ("compiled", "eager")
     )
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
+
+
+def test_a_round_of_replay_updates_is_the_same_as_single_ones(interpreted, tmp_path, monkeypatch):
+    """With a target copy at every third update, and priorities that change after each batch."""
+    options = SIMPLE | OFF | {"algo": "maddpg", "replay_ratio": 4, "target_every": 3}
+    monkeypatch.setattr(reads, "_FREE", ())
+    lasts = []
+    for name, size in ("rounds", 5), ("single", 1):
+        monkeypatch.setattr(_off_policy, "_ROUND", size)
+        lasts.append(train(config(**options, compile=True), tmp_path / name))
+    assert lasts[0]["agents/updates"] == lasts[1]["agents/updates"] == 24
+    torch.testing.assert_close(weights(tmp_path / "rounds"), weights(tmp_path / "single"))
 
 
 @pytest.mark.slow
