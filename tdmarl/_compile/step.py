@@ -63,11 +63,21 @@ class Work(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The last state, the results of all steps, and copies on the host of some of either."""
+    """What some steps have given.
+
+    Attributes:
+        state: after the last of them.
+        results: of them all.
+        report: copies on the host of some entries of those two.
+        count: how many steps there were.
+        broken: if a guard has stopped them, the results of the step at which it failed.
+    """
 
     state: Entries
     results: Entries
     report: Mapping[Any, np.ndarray]
+    count: int  # type: ignore[assignment]
+    broken: Entries | None = None
 
 
 class Step:
@@ -86,6 +96,7 @@ class Step:
         parts: gives the objects whose attributes it uses.
         exact: as in `Build`.
         strict: give up for good once a guard on a value has failed.
+        keeps_part: if a guard fails, the steps before it are kept.
         time_dim: the dimension along which the results of the steps are stacked.
 
     Attributes:
@@ -103,6 +114,7 @@ class Step:
         parts: Callable[[], Parts] = Parts,
         exact: bool = False,
         strict: bool = False,
+        keeps_part: bool = False,
         time_dim: int = 0,
     ) -> None:
         if compile is True:
@@ -112,6 +124,7 @@ class Step:
         self.obstacle: str | None = None
         self.miss = ""
         self._function, self._parts, self._strict = function, parts, strict
+        self._keeps_part = keeps_part
         self._attributes: Attributes | None = None
         self._changed: str | None = None
         self._graphs: dict[Hashable, Graph | str] = {}
@@ -157,20 +170,29 @@ class Step:
         except Untraceable as reason:
             self.give_up(str(reason))
             return None
-        after = {name: state[name] if i is None else outputs[i] for name, i in graph.names.items()}
-        results = dict(zip(graph.results, outputs[graph.code.lasting :], strict=False))
-        wanted = {name: after[name] if name in after else results[name] for name in report}
-        pending = {name: Pending(x) for name, x in wanted.items()}
-        if graph.guards and (failed := int(Pending(outputs[-1]).get().max())):
-            self.miss = f"it branches on a tensor's value at {graph.guards[failed - 1]}"
-            if self._strict and graph.guards[failed - 1]:
+        outcome, failed = _read(graph, state, outputs, report, count)
+        if failed.any():
+            count = int(failed.nonzero()[0][0])
+            self.miss = f"it branches on a tensor's value at {graph.guards[failed[count] - 1]}"
+            if self._strict and graph.guards[failed[count] - 1]:
                 self.give_up(self.miss)
-            return None
+            if not self._keeps_part:
+                return None
+            dim = self.time_dim
+            broken = {
+                name: x.select(min(dim, x.ndim - 1), count) for name, x in outcome.results.items()
+            }
+            if not count:
+                return Outcome(state, {}, {}, 0, broken)
+            inputs[len(inputs) - len(graph.by_step) :] = [
+                own[i][:count].contiguous() for i in graph.by_step
+            ]
+            outputs = yield Work(self, graph, inputs, count, is_rare)
+            outcome = _read(graph, state, outputs, report, count)[0]._replace(broken=broken)
         for number, output in graph.replaced:
             self._attributes.put(number, outputs[output])
         copy_all([arguments[i] for i, _ in graph.written], [outputs[i] for _, i in graph.written])
-        values = {name: x.get().reshape(wanted[name].shape) for name, x in pending.items()}
-        return Outcome(after, results, values)
+        return outcome
 
     def _fits(self, graph: Graph, state: Entries, count: int) -> bool:
         if count > 1 and graph.reshapes:
@@ -241,6 +263,19 @@ class Step:
         if graph.guards and graph.code.has_exchanges:  # one rank alone might have to start again
             raise Untraceable(f"it branches on a tensor's value at {graph.guards[0]}")
         return graph
+
+
+def _read(
+    graph: Graph, state: Entries, outputs: list[Tensor], report: Sequence[Hashable], count: int
+) -> tuple[Outcome, np.ndarray]:
+    """The outputs by name; and for each step, 0 or the number of a guard that has failed."""
+    after = {name: state[name] if i is None else outputs[i] for name, i in graph.names.items()}
+    results = dict(zip(graph.results, outputs[graph.code.lasting :], strict=False))
+    wanted = {name: after[name] if name in after else results[name] for name in report}
+    pending = {name: Pending(x) for name, x in wanted.items()}
+    failed = Pending(outputs[-1]).get().astype(int) if graph.guards else np.zeros(count, int)
+    values = {name: x.get().reshape(wanted[name].shape) for name, x in pending.items()}
+    return Outcome(after, results, values, count), failed
 
 
 def drawn(draws: Sequence[Draw], count: int) -> list[Tensor]:

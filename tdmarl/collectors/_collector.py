@@ -26,11 +26,11 @@ from tdmarl._utils import (
 )
 from tdmarl.collectors._base import BudgetCollector, Round, one_budget
 from tdmarl.collectors._budget import Budget
-from tdmarl.collectors._steps import Steps
+from tdmarl.collectors._steps import Played, Steps
 from tdmarl.data import count, fixed_slots, mark_idle, note_full, unmask_fixed, with_entries_of
 from tdmarl.errors import UsageError
 
-_ATTEMPTS = 2  # to roll out, before the rest of a batch is played step by step
+_ATTEMPTS = 3  # to roll out, before the rest of a batch is played step by step
 
 
 class Collector(BudgetCollector):
@@ -142,21 +142,29 @@ class Collector(BudgetCollector):
             # The policy adds entries to an env's very first row, so that step is unlike the rest.
             is_first, current = self._current is None, self._row()
             rollout = self.env.start_rollout(1 if is_first else left) if attempts else None
+            played, mode = None, self.exploration_type
             if rollout is not None:
-                mode = self.exploration_type
                 played = yield from self._steps.roll_out(rollout, current, mode, is_rare=is_first)
                 if played is not None:
-                    self._end_piece()
-                    self._pieces.append(played.rows)
-                    self._current, left = played.current, left - rollout.steps
-                    self.is_finite &= played.is_finite
-                    continue
+                    left -= self._keep(played)
+                    if not played.has_actions and self._steps.can_roll_out:
+                        continue
                 attempts = (attempts - 1) * self._steps.can_roll_out
-            self._store(row := self._step(is_rare=rolls_out))
+            has_actions = played is not None and played.has_actions
+            self._store(row := self._step(is_rare=rolls_out, has_actions=has_actions))
             left -= 1
             if self.budget.until_episode_end and row.get((keys.NEXT, keys.DONE)).any():
                 return True
         return False
+
+    def _keep(self, played: Played) -> int:
+        """Returns the number of its steps."""
+        self._current, self.is_finite = played.current, self.is_finite and played.is_finite
+        if played.rows is None:
+            return 0
+        self._end_piece()
+        self._pieces.append(played.rows)
+        return played.rows.shape[1]
 
     def _row(self) -> TensorDictBase:
         """The one that the next step starts from."""
@@ -171,8 +179,9 @@ class Collector(BudgetCollector):
             self._has_checked_size = True
         return self._current
 
-    def _step(self, *, is_rare: bool = False) -> TensorDictBase:
-        row = self._steps.act(self._row(), self.exploration_type, is_rare=is_rare)
+    def _step(self, *, is_rare: bool = False, has_actions: bool = False) -> TensorDictBase:
+        row = self._row()
+        row = row if has_actions else self._steps.act(row, self.exploration_type, is_rare=is_rare)
         with torch.no_grad(), set_exploration_type(self.exploration_type):
             row, self._current = self.env.step_and_maybe_reset(row)
         self.is_finite = False  # as far as is known

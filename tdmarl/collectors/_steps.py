@@ -9,7 +9,17 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
 
 from tdmarl import keys
-from tdmarl._compile import Entries, Parts, Program, Speed, Step, stage
+from tdmarl._compile import (
+    Entries,
+    NotNow,
+    Outcome,
+    Parts,
+    Program,
+    Speed,
+    Step,
+    active_tracer,
+    stage,
+)
 from tdmarl._utils import flat, nested, put, transforms_of, written
 from tdmarl.collectors._finite import all_finite
 from tdmarl.data import note_survey, survey, unmask_fixed
@@ -23,11 +33,20 @@ _FINITE, _SURVEY = "all is finite", "survey"
 
 
 class Played(NamedTuple):
-    """Some steps: their `[envs, time]` rows, and the row that the next step starts from."""
+    """Some steps of a rollout.
 
-    rows: TensorDictBase
+    Attributes:
+        rows: `[envs, time]`, or `None` if there was no step.
+        current: the row that the next step starts from.
+        is_finite: all that the env has given is finite.
+        has_actions: the env must make the next step itself, with the actions in `current`. To draw
+            new ones would make whatever has stopped the rollout too rare.
+    """
+
+    rows: TensorDictBase | None
     current: TensorDictBase
     is_finite: bool
+    has_actions: bool
 
 
 class Steps:
@@ -39,6 +58,7 @@ class Steps:
 
     def __init__(self, env: EnvBase, policy: Policy, speed: Speed) -> None:
         self._env, self._policy, self._speed = env, policy, speed
+        self._policy_guards: set[str] = set()
         modules = policy.modules if isinstance(policy, nn.Module) else tuple
         is_python = any(getattr(part, "runs_eagerly", False) for part in modules())
         options: dict[str, Any] = {"compile": not is_python and speed.compile}
@@ -52,16 +72,27 @@ class Steps:
             self._act_step, "the policy", parts=lambda: Parts([*modules()]), strict=True, **options
         )
         self._collect = Step(
-            self._collect_step, "collection", parts=parts, exact=True, time_dim=1, **options
+            self._collect_step,
+            "collection",
+            parts=parts,
+            exact=True,
+            keeps_part=True,
+            time_dim=1,
+            **options,
         )
 
     def _collect_step(self, state: Entries, data: Entries, _: object) -> tuple[Entries, Entries]:
         """The policy, the env's step, its transforms and its resets. The result is the row."""
         with torch.no_grad():
             row = self._with_actions(nested(_part(state, _ROW), self._template))
-            entries = flat(row)
+            entries, tracer = flat(row), active_tracer()
+            assert tracer is not None
+            self._policy_guards.update(where for _, where in tracer.guards)
+            draws, guards = len(tracer.draws), len(tracer.guards)
             env, following = self._rollout.step(_part(state, _ENV), entries)
             env, first = self._rollout.reset(env, data, following)
+            if len(tracer.draws) > draws and len(tracer.guards) > guards:
+                raise NotNow("a step that failed a guard couldn't be repeated with the same draws")
             row.set(keys.NEXT, nested(following, self._template))
             unmask_fixed(row)
             results: dict[Hashable, Tensor] = dict(sorted(flat(row).items()))
@@ -116,22 +147,36 @@ class Steps:
         self._needs_survey = has_fixed or not getattr(type(self._env), "is_always_full", False)
         own = {(_ENV, key): key for key in rollout.report}
         report = [_FINITE, *[_SURVEY] * self._needs_survey, *own]
-        state, key = self._state(flat(current), rollout.state), (mode, rollout.key, self._needs_survey)
+        state, key = (
+            self._state(flat(current), rollout.state),
+            (mode, rollout.key, self._needs_survey),
+        )
         outcome = yield from stage(
             self._collect.run, state, rollout.data, {}, rollout.steps, key, report, is_rare
         )
-        if outcome is None:
+        is_broken = outcome is not None and outcome.broken is not None
+        if is_broken and self._collect.miss.rpartition(" ")[2] in self._policy_guards:
+            self._collect.give_up(self._collect.miss)  # as the policy's actions are wrong there
+        if outcome is None or not outcome.count:
             rollout.finish(None, {})
-            return None
-        rollout.finish(
-            _part(outcome.state, _ENV), {key: outcome.report[x] for x, key in own.items()}
-        )
-        entries = {key: x for key, x in outcome.results.items() if isinstance(key, tuple)}
-        rows = nested(entries, current, rollout.steps)
-        if self._needs_survey:
-            note_survey(rows, self._groups, outcome.report[_SURVEY])
-        following = nested(_part(outcome.state, _ROW), current)
-        return Played(rows, following, bool(outcome.report[_FINITE].all()))
+        else:
+            report = {key: outcome.report[name] for name, key in own.items()}
+            rollout.finish(_part(outcome.state, _ENV), report)
+        return outcome and self._played(outcome, current)
+
+    def _played(self, outcome: Outcome, like: TensorDictBase) -> Played:
+        rows, row = None, _part(outcome.state, _ROW)
+        if outcome.count:
+            entries = {key: x for key, x in outcome.results.items() if isinstance(key, tuple)}
+            rows = nested(entries, like, outcome.count)
+            if self._needs_survey:
+                note_survey(rows, self._groups, outcome.report[_SURVEY])
+        broken = outcome.broken if self._collect.is_traced else None
+        if broken is not None:  # the masks of fixed players are cleared in the results
+            own = (key for key in broken if isinstance(key, tuple) and key[0] != keys.NEXT)
+            row = {key: row[key] if key[-1] == keys.MASK else broken[key] for key in own}
+        is_finite = rows is None or bool(outcome.report[_FINITE].all())
+        return Played(rows, nested(row, like), is_finite, broken is not None)
 
 
 def _part(state: Entries, name: str) -> dict[Any, Tensor]:

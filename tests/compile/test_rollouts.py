@@ -28,7 +28,7 @@ def device(request, monkeypatch):
         monkeypatch.setattr(reads, "_FREE", ())
 
 
-def collector_for(source, roll_out, steps=6, transforms=list, **options):
+def collector_for(source, roll_out, steps=6, transforms=list, greedy=False, **options):
     """The list gets, for each batch, the number of its steps that were rolled out."""
     torch.manual_seed(0)
     env = make_env(source, num_envs=5, seed=0, compile=True, **options)
@@ -36,11 +36,13 @@ def collector_for(source, roll_out, steps=6, transforms=list, **options):
         env = env.append_transform(transform)
     policy = SuperAgent(Actor(env, group, hidden=[4], memory="gru") for group in env.group_map)
     collector, made = Collector(env, policy, frames_per_batch=5 * steps, compile=True), []
+    if greedy:
+        collector.exploration_type = envs.ExplorationType.DETERMINISTIC
     usual = collector._steps.roll_out
 
     def noting(rollout, *arguments, **options):
         played = yield from usual(rollout, *arguments, **options)
-        made[-1] += 0 if played is None else rollout.steps
+        made[-1] += 0 if played is None or played.rows is None else played.rows.shape[1]
         return played
 
     collector.pre_collect_hook = lambda: made.append(0)
@@ -78,7 +80,7 @@ def test_the_rows_of_a_scenario_are_the_same(scenario, before_each, interpreted,
         {"n_agents": 2} if scenario == "navigation" else {"num_adversaries": 1, "num_landmarks": 0}
     )
     (got, made), (wanted, _) = (batches_of(f"vmas/{scenario}", x, **options) for x in (True, False))
-    assert made == [6] * 5
+    assert made == [5, 6, 6, 6, 6]
     assert_same(got, wanted)
 
 
@@ -152,13 +154,18 @@ def test_too_few_pools_undo_the_steps(interpreted, eager_draws):
     def short_episodes(env, number):
         env.raw_env.scenario.done = lambda: env.raw_env.steps >= 1 + torch.arange(5) % 2
 
-    options = {"n_agents": 1, "before_each": lambda env, n: n or short_episodes(env, n), "count": 8}
+    options = {
+        "greedy": True,
+        "n_agents": 1,
+        "before_each": lambda env, n: n or short_episodes(env, n),
+        "count": 8,
+    }
     (got, made), (wanted, _) = (batches_of("vmas/navigation", x, **options) for x in (True, False))
     assert (min(made) < 6, made[-1]) == (True, 6)
     assert_same(got, wanted)
 
 
-def test_a_guard_that_fails_undoes_the_steps(interpreted, eager_draws):
+def test_a_step_that_fails_a_guard_is_made_by_vmas(interpreted, eager_draws):
     from vmas.scenarios.mpe.simple import Scenario
 
     class Branching(Scenario):
@@ -171,11 +178,31 @@ def test_a_guard_that_fails_undoes_the_steps(interpreted, eager_draws):
         if number == 1:
             env.raw_env.world.agents[0].state.vel[0] = 70.0 / 0.75**2
 
-    options = {"max_steps": 9, "before_each": push}
+    options = {"max_steps": 9, "before_each": push, "greedy": True}
     (got, made), (wanted, _) = (batches_of(Branching, x, **options) for x in (True, False))
-    assert [steps == 6 for steps in made] == [True, True, False, True, True]
+    assert (made[:2], made[3:]) == ([5, 6], [6, 6])  # VMAS makes the very first step
+    assert made[2] < 6
     assert_same(got, wanted)
     assert got["next", "agents", "reward"].min() < -100
+
+
+def test_an_action_that_fails_a_guard_is_as_frequent_as_the_policy_makes_it(interpreted):
+    from vmas.scenarios.mpe.simple import Scenario
+
+    class Branching(Scenario):
+        def reward(self, agent):
+            return super().reward(agent) - (100 if agent.action.u.min() > 0.8 else 0)
+
+    env = make_env(Branching, num_envs=1, seed=0, compile=True)
+
+    def policy(row):
+        return row.set(("agents", "action"), (torch.rand(1, 1, 1) < 0.2).float().expand(1, 1, 2))
+
+    collector = Collector(env, policy, frames_per_batch=3, total_frames=600, compile=True)
+    rewards = torch.cat([batch["next", "agents", "reward"].flatten() for batch in collector])
+    actions = rewards.diff().abs() > 50  # each begins or ends a run of such steps
+    assert env.compile_fallback is None
+    assert actions.float().mean() == pytest.approx(2 * 0.2 * 0.8, abs=0.06)
 
 
 def test_a_run_is_the_same_whichever_way_it_takes(interpreted, tmp_path, monkeypatch):
