@@ -23,8 +23,11 @@ from tdmarl.config._parser import add_options as add_options
 from tdmarl.config._parser import dump_config as dump_config
 from tdmarl.config._parser import edited_options as edited_options
 from tdmarl.config._parser import flat_options as flat_options
-from tdmarl.config._parser import read_config as read_config
+from tdmarl.config._parser import run_parser as run_parser
+from tdmarl.config._parser import text_of as text_of
 from tdmarl.config._parser import to_config as to_config
+from tdmarl.config._part_defaults import DEFAULTS_BY_VERSION as DEFAULTS_BY_VERSION
+from tdmarl.config._part_defaults import PartDefaults as PartDefaults
 from tdmarl.config._policy import build_policy as build_policy
 from tdmarl.config._policy import heard_by as heard_by
 from tdmarl.config._references import Reference as Reference
@@ -33,5 +36,6 @@ from tdmarl.config._references import renamed as renamed
 from tdmarl.config._sections import EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
 from tdmarl.config._sharing import isolated as isolated
 from tdmarl.config._sharing import sharing_fault as sharing_fault
+from tdmarl.config._yaml import PlainLoader as PlainLoader
 
 __all__ = ["Config", "EvalConfig", "ReplayConfig", "SelfPlayConfig", "StopConfig"]

@@ -22,7 +22,7 @@ from tdmarl.comm_models import SuperAgent
 from tdmarl.config._algorithm_options import algorithm_class
 from tdmarl.config._config import Config
 from tdmarl.config._entries import entry_factory
-from tdmarl.config._formats import defaults_of
+from tdmarl.config._part_defaults import defaults_of
 from tdmarl.config._policy import algorithm_options, encoders
 from tdmarl.data import Replay
 from tdmarl.envs import (
@@ -154,7 +154,7 @@ def build_algorithms(
             parts |= {"replay": replay, "warmup": config.replay.warmup}
         given = algorithm_options(config, own)
         check_arguments(kind, "algo_kwargs", parts | given, 2)
-        with defaults_of(own.defaults_version):
+        with defaults_of(own.defaults_version).applied():
             algorithms.append(kind(env, group, **parts, **copy.deepcopy(given)))  # type: ignore[arg-type]
     return algorithms
 

@@ -24,7 +24,6 @@ from tdmarl.collectors import Budget
 from tdmarl.config import _yaml
 from tdmarl.config._algorithm_options import DECLARED, OPEN, first_declared, flat_default, flat_type
 from tdmarl.config._config import Config
-from tdmarl.config._formats import BEFORE_THE_OPTION, migrate
 from tdmarl.config._group_config import GROUP_OPTIONS, GroupConfig
 from tdmarl.config._sections import EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
 from tdmarl.errors import UsageError, check_choice, check_range, chosen, unknown
@@ -131,7 +130,7 @@ def _options_in(text: str, path: Any, loader: type[_yaml.PlainLoader]) -> Any:
     return _yaml.construct(root)
 
 
-def _text_of(path: Any) -> str:
+def text_of(path: Any) -> str:
     try:
         return Path(path).expanduser().read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -169,7 +168,7 @@ class Parser(ArgumentParser):
         return super().parse_args(words, *more, **kwargs)
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        file, text = Path(path).expanduser(), _text_of(path)
+        file, text = Path(path).expanduser(), text_of(path)
         if file.resolve() in self._open_files:
             raise UsageError(f"{path} includes itself; remove its config entry")
         check_range("the number of nested config files", len(self._open_files) + 1, 0)
@@ -276,28 +275,11 @@ def _group_parser() -> Parser:
     return add_options(Parser(), GroupConfig)
 
 
-@functools.cache
-def _run_parser(format_version: int) -> Parser:
-    """Format 1 has no reading, and keeps the rules that it was trained with."""
+def run_parser() -> Parser:
+    """A parser for the config file of a run."""
     parser = add_options(Parser())
     parser.add_argument("--env", type=str, required=True)
-    parser.set_defaults(BEFORE_THE_OPTION)
-    if format_version == 1:
-        parser.loader = _yaml.PlainLoader
-        parser.set_defaults({"reading.version": 1})
     return parser
-
-
-@functools.lru_cache(1024)  # a report reads each of many runs several times
-def _run_options(text: str, format_version: int) -> dict[str, Any]:
-    return _run_parser(format_version).parse_string(text, "the file").as_dict()
-
-
-def read_config(path: Path, format_version: int) -> Config:
-    """Of a run."""
-    options = copy.deepcopy(_run_options(text := _text_of(path), format_version))
-    migrate(options, text, format_version)
-    return to_config(options)
 
 
 def dump_config(config: Config) -> str:
@@ -313,15 +295,13 @@ def flat_options(text: str) -> dict[str, Any]:
     return options | {f"{s}.{name}": x for s in sections for name, x in sections[s].items()}
 
 
-def edited_options(text: str, config: Config) -> dict[str, Any]:
-    """The options of a dumped config that `config` has changed. A .py file may have moved."""
+def edited_options(then: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """Those of the flat options `then` that `config` has changed. A .py file may have moved."""
 
     def essence(value: Any) -> str:
         return re.sub(r"'[^']*[/\\]([^'/\\]*\.py:)", r"'\1", pprint.pformat(value, width=10**9))
 
-    then, now = flat_options(text), flat_options(dump_config(config))
-    if "defaults_version" not in then:
-        migrate(then, text, 2)
+    now = flat_options(dump_config(config))
     return {
         name: x for name, x in then.items() if x != now[name] and essence(x) != essence(now[name])
     }

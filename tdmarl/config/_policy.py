@@ -8,13 +8,13 @@ from typing import Any
 from torch import nn
 from torchrl.envs import EnvBase
 
-from tdmarl._utils import construct, decoded, described, load_plugin, takes
-from tdmarl.comm_models import Actor, Graph, SuperAgent, position_of
+from tdmarl._utils import construct, decoded, described, load_plugin
+from tdmarl.comm_models import Actor, SuperAgent
 from tdmarl.config._algorithm_options import DECLARED, algorithm_class
 from tdmarl.config._config import Config
-from tdmarl.config._formats import defaults_of
 from tdmarl.config._group_config import CHANNELS, GroupConfig, is_run
 from tdmarl.config._guests import as_seen_by, guest_lens
+from tdmarl.config._part_defaults import defaults_of
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.league import Lineup, RandomPolicy, ScriptedPolicy, Substitute
 
@@ -86,7 +86,7 @@ def _actor(env: EnvBase, config: Config, group: str, options: Mapping[str, Group
     lens, saved_as = None, options[group].saved_as
     if saved_as is not None and is_run(options[group].policy):
         env = as_seen_by(lens := guest_lens(env, group, saved_as), env, saved_as)
-    with defaults_of(options[group].defaults_version):
+    with defaults_of(options[group].defaults_version).applied():
         actor = kind.actor_for(env, group, encoders=encoders(options), **declared)
     if not isinstance(actor, Actor):
         raise UsageError(f"{kind.__name__}.build_actor gave {described(actor)}; return an Actor")
@@ -143,12 +143,10 @@ def heard_by(group: str, slots: Mapping[str, int], options: GroupConfig) -> list
 def _link(
     env: EnvBase, actor: Actor, actors: Mapping[str, Actor], options: GroupConfig, fixed: Any
 ) -> None:
-    # Where no position was known, runs of earlier formats took it to start at 0.
-    is_guessed = options.defaults_version < 3 and position_of(env, actor.group) is None
     for senders in heard_by(actor.group, {g: x.slots for g, x in actors.items()}, options):
         actor.listen_to(
             [actors[group] for group in senders],
-            _channel(options, is_guessed=is_guessed),
+            _channel(env, actor.group, options),
             differentiable=[g for g in senders if g not in (*options.detach, *fixed)],
             credit=options.comm_credit,
             rounds=options.rounds,
@@ -157,11 +155,10 @@ def _link(
         )
 
 
-def _channel(options: GroupConfig, *, is_guessed: bool) -> nn.Module:
+def _channel(env: EnvBase, group: str, options: GroupConfig) -> nn.Module:
     kind = CHANNELS.get(options.comm) or load_plugin(options.comm, "comm", nn.Module)
     given = decoded(dict(options.comm_kwargs))
-    if is_guessed and isinstance(kind, type) and issubclass(kind, Graph) and takes(kind, "start"):
-        given["start"] = given.get("start") or 0
+    given = defaults_of(options.defaults_version).channel_arguments(kind, given, env, group)
     if options.message_size is not None:
         given["size"] = options.message_size
     return construct(kind, "comm_kwargs", given)

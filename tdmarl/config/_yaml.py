@@ -18,7 +18,7 @@ _SCALARS = (bool, int, float, str, type(None))
 
 
 class PlainLoader(yaml.SafeLoader):
-    """Dates stay text. So does `1e3`, which format 1 wrote for that text."""
+    """Dates stay text. So does `1e3`, as in YAML 1.1."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [pair for pair in pairs if not pair[0].endswith(":timestamp")]

@@ -6,6 +6,11 @@ from tdmarl.runs._folder import RunFolder as RunFolder
 from tdmarl.runs._folder import was_paused as was_paused
 from tdmarl.runs._loading import fix_curricula as fix_curricula
 from tdmarl.runs._loading import load_run
+from tdmarl.runs._migrations import as_begun as as_begun
+from tdmarl.runs._migrations import checkpointed_options as checkpointed_options
+from tdmarl.runs._migrations import complete_checkpoint as complete_checkpoint
+from tdmarl.runs._migrations import refusing_edits as refusing_edits
+from tdmarl.runs._migrations import with_env_trial as with_env_trial
 from tdmarl.runs._sources import load_sources as load_sources
 from tdmarl.runs._sources import restore_transforms_of_players as restore_transforms_of_players
 from tdmarl.runs._sources import saved_paths as saved_paths

@@ -15,14 +15,15 @@ import filelock
 
 import tdmarl
 from tdmarl import _ranks as ranks
-from tdmarl.config import Config, dump_config, read_config, references, renamed
+from tdmarl.config import Config, dump_config, references, renamed, text_of
 from tdmarl.errors import UsageError
 from tdmarl.runs._checkpoints import Checkpoints
 from tdmarl.runs._known_code import code_of, remember
+from tdmarl.runs._migrations import config_from, upgrade_checkpoint
 from tdmarl.runs._plugins import PluginCopies, say_copy_is_used
 from tdmarl.runs._segments import Segments
 
-FORMAT_VERSION = 3  # each adds options and entries to the one before; `read_config` fills those in
+FORMAT_VERSION = 3  # `_migrations.py` brings runs of earlier formats up to this one
 
 
 def _stamp_text() -> str:
@@ -237,10 +238,10 @@ class RunFolder:
 
     @_accessing()
     def read_config(self) -> Config:
-        """As it is stored. This runs no code."""
+        """The stored config, in the present format. This runs no code."""
         version = self.format_version()
         try:
-            return read_config(self.config, version)
+            return config_from(text_of(self.config), version)
         except UsageError as error:
             raise UsageError(f"{self.config}: {error}") from error
 
@@ -254,7 +255,7 @@ class RunFolder:
             raise UsageError(
                 f"{str(self.path)!r} has no checkpoint; let the run finish an iteration"
             )
-        return self.checkpoints.read(path, *parts)
+        return upgrade_checkpoint(self.checkpoints.read(path, *parts))
 
     def read_to_resume(self) -> dict[str, Any] | None:
         """`None` if the run has yet to reach its first checkpoint, which follows its first line."""

@@ -11,9 +11,10 @@ from torchrl.envs import EnvBase
 
 from tdmarl._utils import closed_on_error, env_state, own_randomness, transforms_of, tree_map_only
 from tdmarl.comm_models import SuperAgent
-from tdmarl.config import Config, build_eval_env, build_policy, isolated
+from tdmarl.config import Config, build_eval_env, build_policy
 from tdmarl.envs import checked_device
 from tdmarl.runs._folder import RunFolder
+from tdmarl.runs._migrations import with_env_trial
 from tdmarl.runs._sources import restore_transforms_of_players, with_players
 from tdmarl.runs._trust import TO_LOAD, check_trust, trusting
 from tdmarl.runs._weights import load_policy
@@ -57,7 +58,7 @@ def load_run(
     with trusting(trust_code):
         check_trust(run, TO_LOAD)
     config, saved = run.with_copies(run.read_config()), run.read("policy")["policy"]
-    config = isolated(config) if run.format_version() < 3 else config
+    config = with_env_trial(config, run.format_version())
     num_envs = num_envs or config.num_envs
     config = dataclasses.replace(config, device=device, num_envs=num_envs)
     checked_device(device)  # which starts a GPU's generator, so that it is put back too

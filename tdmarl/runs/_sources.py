@@ -25,6 +25,7 @@ from tdmarl.config import (
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.league import Lineup, agents_named
 from tdmarl.runs._folder import RunFolder
+from tdmarl.runs._migrations import complete_policy, players_without_transforms, with_loss_state
 from tdmarl.runs._trust import OF_A_PLAYER, check_trust
 from tdmarl.runs._weights import kinds_of, load_actor, load_statistics, misfit, saved_substitutes
 from tdmarl.transforms import serve_raw
@@ -37,11 +38,14 @@ _OF_THE_MODEL = (
 
 
 class _Source:
-    """A saved run, as a group of this env sees it."""
+    """A saved run, as a group of this env sees it. `source` is this run's option `env`."""
 
-    def __init__(self, path: str, options: GroupConfig, group: str, env: EnvBase) -> None:
+    def __init__(
+        self, path: str, options: GroupConfig, group: str, env: EnvBase, source: str
+    ) -> None:
         self.path, self.run, self._groups = path, RunFolder.holding(path), env.group_map
         self.config, self.state = self.run.read_config(), self.run.read("policy")["policy"]
+        complete_policy(self.state, env, is_same_source=self.config.env == source)
         if options.policy:  # a run that only gives its weights has none of its code run
             check_trust(self.run, OF_A_PLAYER)
             self.config = self.run.with_copies(self.config)
@@ -52,14 +56,13 @@ class _Source:
         self.name: str = name
         check_choice("saved_group", self.name, actors)
         self.options, self._group = self.config.for_group(self.name, settle=False), group
-        groups = self.state.get("groups", {})  # older runs have none
-        slots = {g: len(groups.get(g, self._groups.get(g, ()))) for g in actors}
+        slots = {g: len(self.state["groups"].get(g, self._groups.get(g, ()))) for g in actors}
         each = heard_by(self.name, slots, self.options)
         self._links = [(g, n) for own in each for n in range(self.options.rounds) for g in own]
 
     def _held(self, group: str) -> str | None:
         """The saved group of that name, or else the one that had its agents."""
-        groups, agents = self.state.get("groups", {}), set(self._groups[group])
+        groups, agents = self.state["groups"], set(self._groups[group])
         held = (g for g in self.state["actors"] if agents <= set(groups.get(g, ())))
         return group if group in self.state["actors"] else next(held, None)
 
@@ -80,12 +83,12 @@ class _Source:
         """Of the features that the saved policy's links took from a group of this env."""
         return self.config.for_group(self._saved_name(group), settle=False).hidden[-1]
 
-    def saved_as(self, config: Config, env: EnvBase) -> dict[str, Any]:
+    def saved_as(self, env: EnvBase) -> dict[str, Any]:
         """The value of that option. A policy that was a guest in its run stays what it was."""
         if self.options.saved_as is not None:
             return self.options.saved_as
         ours = kinds_of(source_transforms(env))
-        theirs = self.state.get("source_transforms", ours if self.config.env == config.env else [])
+        theirs = self.state["source_transforms"]
         if theirs not in ([], ours):
             raise UsageError(
                 f"the env of {self.path} came with the transforms {theirs}, and this one has "
@@ -93,7 +96,7 @@ class _Source:
             )
         return {
             "group": self.name,
-            "groups": self.state.get("groups", {g: list(x) for g, x in env.group_map.items()}),
+            "groups": self.state["groups"],
             "env_groups": self.config.groups,
             "source_transforms": bool(theirs),
             "transforms": self.config.transforms,
@@ -103,14 +106,14 @@ class _Source:
     def statistics(self) -> dict[str, Any]:
         if self.options.saved_as is not None:
             return self.state["lenses"][self.name]
-        changes = self.state.get("changed_transforms", [])
+        changes = self.state["changed_transforms"]
         return {"states": states_by_transform(self.state["env"]), "changes": changes}
 
     def weights_for(self, actor: Actor) -> dict[str, Any]:
         return self._by_link(self.state["actors"][self.name], actor)
 
     def changes_for(self, actor: Actor) -> dict[str, Any]:
-        return self._by_link(self.state.get("changed_actors", {}).get(self.name, {}), actor)
+        return self._by_link(self.state["changed_actors"][self.name], actor)
 
     def _by_link(self, saved: dict[str, Any], actor: Actor) -> dict[str, Any]:
         """Each link gets the entries of the saved one from its senders' group."""
@@ -137,7 +140,7 @@ def _sources(
         options = config.for_group(name)
         if is_run(path := options.policy) or (path is None and (path := options.init_from)):
             group = name if name in env.group_map else group_of[name]
-            found[name] = _Source(str(path), options, group, env)
+            found[name] = _Source(str(path), options, group, env, config.env)
     return found
 
 
@@ -171,7 +174,7 @@ def with_saved_options(config: Config, env: EnvBase, only: Collection[str] | Non
             more["epochs"] = None
             heard = [group for group in hearing["hears"] if fits(source, name, group)]
             more["hears"] = heard if options.hears is None else options.hears
-            more["saved_as"] = source.saved_as(config, env)
+            more["saved_as"] = source.saved_as(env)
         if hearing["hears_as_one"] and not options.hears_as_one:
             more["hears_as_one"] = hearing["hears_as_one"]
         per_group |= {name: per_group.get(name, {}) | more} if more else {}
@@ -207,25 +210,26 @@ def load_sources(
 
 
 def restore_transforms_of_players(config: Config, env: EnvBase, policy: SuperAgent) -> None:
-    """Earlier formats didn't copy a player's transforms, so they are read from its own run."""
-    for name, actor in (saved_substitutes(policy) | policy.actors).items():
+    """Give each player that lacks its transforms those of its own run, if that is still there."""
+    actors = saved_substitutes(policy) | policy.actors
+    for name, actor in players_without_transforms(config, actors).items():
         options = config.for_group(name)
-        path = str(options.policy)
-        if is_run(options.policy) and actor.lens is None and RunFolder.holding(path).checkpoint():
-            source = _Source(path, options, actor.group, env)
-            actor.lens = guest_lens(env, actor.group, source.saved_as(config, env))
+        if RunFolder.holding(path := str(options.policy)).checkpoint():
+            source = _Source(path, options, actor.group, env, config.env)
+            actor.lens = guest_lens(env, actor.group, source.saved_as(env))
             actor.lens.load_statistics(source.statistics())
 
 
 def start_critics(saved: Mapping[str, Any], algorithms: Iterable[Algorithm]) -> None:
     for algorithm in (each for each in algorithms if each.group in saved):
-        # Format 1 has no extra state in an on-policy loss, and the loss fills it in. The lengths of
-        # lives are those of the new run, and the actor's links may be in another order.
+        # The lengths of agents' episodes are those of the new run, and the actor's links may be in
+        # another order.
         group, own = algorithm.group, algorithm.networks.state_dict()
         is_new = re.compile(r"horizon\.|\blinks\.").search
         weights = {name: x for name, x in saved[group].items() if not is_new(name)}
         weights |= {name: x for name, x in own.items() if is_new(name)}
-        if cause := misfit(weights, algorithm.networks, {"_extra_state"}):
+        weights = with_loss_state(weights, algorithm.networks)
+        if cause := misfit(weights, algorithm.networks):
             print(f"tdmarl: group {group!r} gets a new critic ({cause})", file=sys.stderr)
         else:
             algorithm.networks.load_state_dict(weights)

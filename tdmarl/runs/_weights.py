@@ -1,6 +1,6 @@
 """A policy's weights as a checkpoint holds them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -53,14 +53,14 @@ def load_policy(saved: Mapping[str, Any], env: EnvBase, policy: SuperAgent) -> N
     for group, actor in policy.actors.items():
         check_choice("group", group, list(saved["actors"]))
         load_actor(saved["actors"][group], actor)
-        actor.has_met_masks = group in saved.get("masked", ())
+        actor.has_met_masks = group in saved["masked"]
     for name, actor in saved_substitutes(policy).items():
         load_actor(saved["substitutes"][name], actor)
     for name, actor in (saved_substitutes(policy) | policy.actors).items():
-        apply_changes(actor, saved.get("changed_actors", {}).get(name, {}))
+        apply_changes(actor, saved["changed_actors"][name])
         if actor.lens is not None:
             actor.lens.load_statistics(saved["lenses"][name])
-    apply_in_view(transforms_of(env), saved.get("changed_transforms", []))
+    apply_in_view(transforms_of(env), saved["changed_transforms"])
     load_statistics(saved["env"], env)
 
 
@@ -74,12 +74,8 @@ def load_actor(saved: Mapping[str, Any], actor: Actor) -> None:
     actor.load_state_dict(saved)
 
 
-def misfit(
-    saved: Mapping[str, Any], module: nn.Module, optional: Collection[str] = ()
-) -> str | None:
-    own = {
-        name: x for name, x in module.state_dict().items() if name in saved or name not in optional
-    }
+def misfit(saved: Mapping[str, Any], module: nn.Module) -> str | None:
+    own = module.state_dict()
     for name in sorted(own.keys() ^ saved.keys()):
         return f"{name} is only in the {'saved' if name in saved else 'new'} model"
     for name, weight in own.items():

@@ -23,7 +23,7 @@ from tdmarl._utils import (
 from tdmarl.comm_models import SuperAgent
 from tdmarl.config import Config, dump_config
 from tdmarl.errors import UsageError
-from tdmarl.runs import RunFolder, policy_state
+from tdmarl.runs import RunFolder, complete_checkpoint, policy_state, refusing_edits
 from tdmarl.trainers._evaluation import BestScore
 from tdmarl.trainers._metrics import Metrics
 from tdmarl.trainers._stepper import Stepper, is_ending
@@ -157,23 +157,14 @@ class CheckpointHook:
     def load(self, saved: Mapping[str, Any], say: Callable[[str], None]) -> None:
         """`saved` is this rank's of `for_ranks`."""
         training, collector = saved["training"], self._trainer.collector
-        try:
-            for group, algorithm in self._stepper.algorithms.items():
+        algorithms, hooks = self._stepper.algorithms, self._hooks()
+        with refusing_edits(training, self._config, self._run.config, algorithms):
+            complete_checkpoint(saved, collector.env, algorithms, lambda x: hooks[x].state_dict())
+            for group, algorithm in algorithms.items():
                 algorithm.networks.load_state_dict(saved["losses"][group])
-            for name, hook in self._hooks().items():
+            for name, hook in hooks.items():
                 if name in training["hooks"]:  # a stop rule may be new
                     hook.load_state_dict(training["hooks"][name])
-        except (LookupError, RuntimeError, ValueError) as error:
-            if "config" in training:  # so it is known to fit
-                raise
-            cause = " ".join(str(error).split())[:200]
-            raise UsageError(
-                f"the checkpoint doesn't fit {self._run.config} ({cause}); undo any edit to it"
-            ) from error
-        for group, algorithm in () if "config" in training else self._stepper.algorithms.items():
-            saved_lr = algorithm.optimizer.param_groups[0].get("initial_lr", algorithm.lr)
-            if saved_lr != self._config.for_group(group).lr:
-                raise UsageError(f"lr was edited in {self._run.config}; set it back to {saved_lr}")
         if saved["replay"]:
             device = next(self._stepper.losses.parameters()).device
             self._stepper.replay.load_state_dict(saved["replay"], device)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torchrl.envs import EnvBase
 from torchrl.trainers import Trainer
 
@@ -55,8 +54,6 @@ class SelfPlay:
         return pool | {"every": self._every}  # its default follows frames, which may change
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        # Earlier formats have no retired member, and no serial numbers.
-        serials = {"serials": torch.arange(len(self.pool.members))}
-        self.pool.load_state_dict(self.pool.state_dict() | serials | state["weights"])
+        self.pool.load_state_dict(state["weights"])
         self.pool.load_standings(state["standings"])
-        self._every = state.get("every", self._every)
+        self._every = state["every"]

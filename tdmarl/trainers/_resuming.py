@@ -9,7 +9,7 @@ from tdmarl.collectors import WORKER_OPTIONS
 from tdmarl.config import Config, edited_options
 from tdmarl.data import reshared
 from tdmarl.errors import UsageError
-from tdmarl.runs import RunFolder, was_paused
+from tdmarl.runs import RunFolder, checkpointed_options, was_paused, with_env_trial
 from tdmarl.trainers._checkpointing import STEPPER
 
 MAY_CHANGE = (
@@ -43,9 +43,8 @@ def to_resume(
     config, began_with = changed_config(run, changes), changed_config(run, {})
     stack.enter_context(run.locked())
     if (saved := run.read_to_resume()) is None:
-        return config, None, None
-    if "config" in saved["training"]:  # format 1 has none
-        began_with = _as_checkpointed(began_with, saved["training"]["config"], run)
+        return with_env_trial(config, run.format_version()), None, None
+    began_with = _as_checkpointed(began_with, checkpointed_options(saved["training"]), run)
     latest = saved["training"]["hooks"]["metrics"]["latest"]
     by_rule = latest.get("stop_reason", "env_steps") != "env_steps" and not was_paused(latest)
     if latest["env_steps"] >= config.frames or (by_rule and config.stop == began_with.stop):
@@ -57,12 +56,12 @@ def to_resume(
     if now != then:  # the old score says nothing now
         saved["training"]["best"] |= {"score": None, "total": 0.0}
         saved["training"]["best"] |= dict.fromkeys(("episodes", "judged"), latest["episodes"])
-    return config, saved, None
+    return with_env_trial(config, run.format_version()), saved, None
 
 
-def _as_checkpointed(config: Config, text: str, run: RunFolder) -> Config:
+def _as_checkpointed(config: Config, options: Mapping[str, Any], run: RunFolder) -> Config:
     """The stop rules and the evaluation from before any edit. Refuses edits that can't apply."""
-    edited = edited_options(text, run.with_originals(config))
+    edited = edited_options(options, run.with_originals(config))
     for name, value in edited.items():
         if name.partition(".")[0] not in (*MAY_CHANGE, "init_from"):
             raise UsageError(
@@ -82,7 +81,7 @@ def for_ranks(run: RunFolder, saved: Mapping[str, Any], count: int) -> list[dict
     If it had another number, they share all its replays' rows anew, and start new episodes.
     """
     first = dict(saved["training"])
-    states = [first, *first.pop("other_ranks", ())]
+    states = [first, *first.pop("other_ranks")]
     named, found = {name for own in states for name in own.get("segments", ())}, []
     replays: list[dict[str, Any]] = [
         own["replay"] | {"segments": list(map(run.replay.read, own["segments"]))}

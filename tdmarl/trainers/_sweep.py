@@ -20,11 +20,12 @@ from tdmarl.config import (
     config_with,
     dump_config,
     edited_options,
+    flat_options,
     settings_of,
 )
 from tdmarl.envs import checked_device, is_vectorised
 from tdmarl.errors import UsageError, check_range
-from tdmarl.runs import TO_TRAIN, RunFolder, check_trust, trusting, was_paused
+from tdmarl.runs import TO_TRAIN, RunFolder, as_begun, check_trust, trusting, was_paused
 from tdmarl.trainers._jobs import run_jobs
 from tdmarl.trainers._plan import Plan
 from tdmarl.trainers._resuming import MAY_CHANGE
@@ -161,27 +162,14 @@ def _job(run: RunFolder, config: Config) -> Job:
         return run.path, {}
     check_trust(run, TO_TRAIN)
     stored = run.read_config()
-    config = _as_of(config, stored)
+    config = as_begun(config, stored)
     config = dataclasses.replace(config, num_envs=config.num_envs or stored.num_envs)
-    for name, value in edited_options(dump_config(stored), config).items():
+    for name, value in edited_options(flat_options(dump_config(stored)), config).items():
         if name.partition(".")[0] not in MAY_CHANGE:
             raise UsageError(
                 f"{run.path} began with {name} {value!r}; give that again, or choose a new folder"
             )
     return run.path, {name: getattr(config, name) for name in MAY_CHANGE}
-
-
-def _as_of(config: Config, stored: Config) -> Config:
-    """A run of an earlier format keeps its defaults, and its players have no `saved_as`."""
-    if stored.defaults_version == config.defaults_version:
-        return config
-    per_group = {
-        name: {key: x for key, x in own.items() if key in (stored.per_group.get(name) or own)}
-        for name, own in config.per_group.items()
-    }
-    return dataclasses.replace(
-        config, defaults_version=stored.defaults_version, per_group=per_group
-    )
 
 
 def _programs(
