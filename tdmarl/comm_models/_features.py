@@ -160,12 +160,6 @@ class EncoderFeatures(_Normalizing):
         rows = _as_rows(seen.get(keys.OBSERVATION), data.ndim, present)
         return blank(self.module(rows).reshape(*data.shape, self.width), present)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        """Format 1 has no statistics for an encoder's inputs."""
-        for name, value in self.moments.state_dict(prefix=f"{prefix}moments.").items():
-            state_dict.setdefault(name, value)
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
 
 def _as_rows(seen: Any, batch_dims: int, present: Tensor | None) -> Any:
     if isinstance(seen, Tensor):
