@@ -1,17 +1,19 @@
 """Run folders that released versions wrote. Add to `stored`, and never change what is there."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
-from helpers import logged
+from helpers import logged, weights
 from pitfalls import Game, Shift, fit
 
 from tdmarl import UsageError
 from tdmarl.algorithms import IQL
-from tdmarl.config import build_algorithms, build_env, build_policy
+from tdmarl.config import SelfPlayConfig, build_algorithms, build_env, build_policy
 from tdmarl.losses import QLoss
 from tdmarl.runs._folder import FORMAT_VERSION, RunFolder
 from tdmarl.trainers import evaluate, load_run, resume
@@ -82,6 +84,64 @@ def test_an_older_runs_opponent_gets_its_transforms_back(tmp_path):
     run = fit(tmp_path / "run", "vmas/balance", per_group={"agent_0": {"policy": first}})
     wanted = evaluate(*load_run(run), 2, seed=0, steps=3)
     assert evaluate(*load_run(as_format_2(run)), 2, seed=0, steps=3) == wanted
+
+
+def rewrite_checkpoint(run, remove):
+    """Let `remove` take entries from the latest checkpoint, which then says it is of format 2."""
+    checkpoints = RunFolder(run).checkpoints
+    parts = copy.deepcopy(checkpoints.read(latest := checkpoints.all()[-1]))
+    training = parts["training"]
+    training["config"] = training["config"].replace("\ndefaults_version: 3", "")
+    remove(parts)
+    shutil.rmtree(latest)
+    checkpoints.write(training["env_steps"], parts)
+
+
+def without_positions(parts):
+    (task, *_), row = parts["training"]["hooks"]["collector"]["under_way"]
+    del task[1]["car", "position"], row["of"]["car"]["of"]["position"]
+
+
+def without_the_retired_member(parts):
+    state = parts["training"]["hooks"]["self_play"]
+    del state["every"], state["standings"]["retired"], state["weights"]["serials"]
+    state["weights"] = {n: x for n, x in state["weights"].items() if not n.startswith("retired.")}
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "remove"),
+    [
+        ("tdmarl/traffic_junction", {}, without_positions),
+        (Game, {"self_play": SelfPlayConfig(pool=8, every=32)}, without_the_retired_member),
+    ],
+    ids=["positions", "self-play"],
+)
+def test_an_older_checkpoint_resumes_like_a_whole_one(env, options, remove, tmp_path):
+    whole = fit(tmp_path / "whole", env, **options)
+    rewrite_checkpoint(older := shutil.copytree(whole, tmp_path / "older"), remove)
+    for run in (whole, older):
+        resume(run, frames=128)
+    assert logged(older) == logged(whole)
+    assert torch.equal(weights(older, "policy"), weights(whole, "policy"))
+
+
+def test_a_format_1_checkpoint_needs_no_statistics_of_a_critics_encoder(tmp_path):
+    def without_statistics(parts):
+        losses = parts["losses"]["agents"]
+        names = [name for name in losses if name.startswith("critic") and ".moments." in name]
+        assert names
+        for name in (*names, "_extra_state"):
+            del losses[name]
+        del parts["training"]["config"]
+
+    run = fit(tmp_path, "vmas/simple", encoder=Flat, normalize_observation=True)
+    rewrite_checkpoint(run, without_statistics)
+    assert resume(run, frames=128)["agents/updates"] > logged(run)[1]["agents/updates"]
+
+
+class Flat(torch.nn.Flatten):
+    def __init__(self, spec):
+        super().__init__()
 
 
 def test_an_older_run_with_added_code_asks_for_trust(tmp_path):
