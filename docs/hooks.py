@@ -1,10 +1,14 @@
-"""For MkDocs: pages from the README, the scripts that the manual links to, and the docstrings."""
+"""For MkDocs: pages from the README, the linked scripts, the docstrings and the help."""
 
+import contextlib
+import io
 import re
 from pathlib import Path
 from typing import Any
 
 from mkdocs.structure.files import File, Files
+
+from tdmarl.cli import main
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = "recipes", "configs", "benchmarks"
@@ -20,8 +24,15 @@ def public_names() -> dict[str, list[str]]:
     return found
 
 
+def options_page() -> str:
+    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
+        main(["train", "--help", "all"])
+    return f"# Options\n\nThis is `tdmarl train --help all`.\n\n```text\n{text.getvalue()}```\n"
+
+
 def on_config(config: Any) -> None:
-    config.nav.append({"API reference": [f"reference/{name}.md" for name in public_names()]})
+    pages = [f"reference/{name}.md" for name in ("options", *public_names())]
+    config.nav.append({"API reference": pages})
 
 
 def on_files(files: Files, config: Any) -> Files:
@@ -30,6 +41,7 @@ def on_files(files: Files, config: Any) -> Files:
         "index.md": re.sub(r'(\]\(|src=")docs/', r"\1", readme.replace("CHANGELOG", "changelog"))
     }
     pages["changelog.md"] = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    pages["reference/options.md"] = options_page()
     for path in (path for folder in SCRIPTS for path in sorted((ROOT / folder).glob("*.*"))):
         name, code = path.relative_to(ROOT).as_posix(), path.read_text(encoding="utf-8")
         pages[f"{name}.md"] = f"# {name}\n\n```{path.suffix[1:]}\n{code}```\n"

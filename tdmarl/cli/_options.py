@@ -5,6 +5,7 @@ import itertools
 import os
 from typing import Any
 
+from tdmarl.cli._help import asks_for_help, help_text
 from tdmarl.config import DECLARED, Config, Parser, add_options, to_config
 from tdmarl.envs import SOURCES
 from tdmarl.errors import UsageError
@@ -14,14 +15,19 @@ from tdmarl.runs import TO_TRAIN, RunFolder, check_trust
 def parse_options(parser: Parser, arguments: list[str]) -> dict[str, Any]:
     """Those of a run, and those that `parser` has already."""
     parser.add_argument("env", nargs="?", default=argparse.SUPPRESS, help=SOURCES)
-    parser.add_argument("--config", action="config", help="A YAML or JSON file of options.")
+    parser.add_argument(
+        "--config", action="config", metavar="FILE", help="A YAML or JSON file of options."
+    )
+    add_options(parser)
+    if asks_for_help(arguments):
+        print(help_text(parser, arguments))
+        raise SystemExit(0)  # as argparse does for the other commands
     for flag, value in itertools.pairwise(x for word in arguments for x in word.split("=", 1)):
         if flag == "--config" and os.path.isfile(file := os.path.expanduser(value)):
             run = RunFolder(os.path.dirname(file))
             if run.is_run() and os.path.basename(file) == run.config.name:
                 check_trust(run, TO_TRAIN)
-    for_help = not {"-h", "--help"}.isdisjoint(arguments)
-    options = add_options(parser, for_help=for_help).parse_args(arguments).as_dict()
+    options = parser.parse_args(arguments).as_dict()
     options.pop("config")
     given = parser.parse_args(arguments, defaults=False)
     # An algorithm of the user's may have defaults of its own.

@@ -13,9 +13,11 @@ from tdmarl.trainers import plan
 def run(arguments: list[str]) -> int:
     parser = Parser(prog="tdmarl plan", description=__doc__, usage="%(prog)s ENV [options]")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    parser.add_argument("--out", help="Ignored, so that train's command line works here too.")
-    parser.add_argument("--seeds", help="Ignored likewise.")
-    parser.add_argument("--vectorize", help="Ignored likewise.")
+    parser.add_argument(
+        "--out", metavar="DIR", help="Ignored, so that train's command line works too."
+    )
+    parser.add_argument("--seeds", metavar="LIST", help="Ignored likewise.")
+    parser.add_argument("--vectorize", metavar="BOOL", help="Ignored likewise.")
     config, (as_json, *_) = parse_run(parser, arguments, ["json", "out", "seeds", "vectorize"])
     with contextlib.redirect_stdout(sys.stderr):  # whatever the env prints isn't the result
         result = plan(config)

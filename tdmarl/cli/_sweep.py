@@ -14,7 +14,9 @@ from tdmarl.trainers import sweep
 def run(arguments: list[str]) -> int:
     usage = "%(prog)s [ENV] --grid JSON --seeds LIST [options] --out DIR"
     parser = Parser(prog="tdmarl sweep", description=__doc__, usage=usage)
-    parser.add_argument("--out", help="A new folder; or a sweep's, to train what it lacks.")
+    parser.add_argument(
+        "--out", metavar="DIR", help="A new folder; or a sweep's, to train what it lacks."
+    )
     parser.add_argument(
         "--grid",
         type=Loose,
@@ -23,21 +25,29 @@ def run(arguments: list[str]) -> int:
         help='By option its values, such as {"lr": [0.001, 0.003], "batch.size": [512, 4096]}; or '
         "a list of such grids.",
     )
-    parser.add_argument("--seeds", type=list[int], help="Such as [0,1,2]. By default only --seed.")
+    parser.add_argument(
+        "--seeds",
+        type=list[int],
+        metavar="LIST",
+        help="Each setting's seeds, such as [0,1,2]. By default only --seed.",
+    )
     parser.add_argument(
         "--draws",
         type=Count | None,
+        metavar="N",
         help='Draw so many settings. The grid may then hold ranges, such as {"low": 1e-4, "high": '
         '0.01, "log": true}.',
     )
     parser.add_argument(
         "--jobs",
         type=Count | None,
+        metavar="N",
         help="Programs at once. By default one for each core, or 1 on a GPU.",
     )
     parser.add_argument(
         "--vectorize",
         type=bool,
+        metavar="BOOL",
         default=True,
         help="On VMAS and tasks, train runs that differ only in numbers as one program.",
     )

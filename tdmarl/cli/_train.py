@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tdmarl import _ranks as ranks
+from tdmarl.cli._help import asks_for_help
 from tdmarl.cli._options import parse_run
 from tdmarl.config import Config, Parser, dump_config
 from tdmarl.errors import UsageError
@@ -16,15 +17,21 @@ from tdmarl.trainers import create_seeds, is_restarted, resume, train, train_see
 def _parse(arguments: list[str]) -> tuple[Config, list[Any]]:
     usage = "%(prog)s ENV [options] --out DIR\n       %(prog)s --resume DIR [--frames N]"
     parser = Parser(prog="tdmarl train", description=__doc__, usage=usage)
-    parser.add_argument("--out", help="The run folder, which must be new or empty.")
+    parser.add_argument("--out", metavar="DIR", help="The run folder, which must be new or empty.")
     parser.add_argument(
         "--resume", metavar="DIR", help="The run to continue, or its seeds' folder."
     )
     parser.add_argument(
-        "--seeds", type=list[int], help="One run for each, such as [0,1,2], in DIR/seed_N."
+        "--seeds",
+        type=list[int],
+        metavar="LIST",
+        help="One run for each, such as [0,1,2], in DIR/seed_N.",
     )
     parser.add_argument(
-        "--vectorize", type=bool | None, help="Train the seeds as one program, not one by one."
+        "--vectorize",
+        type=bool | None,
+        metavar="BOOL",
+        help="Train the seeds as one program, not one by one.",
     )
     return parse_run(parser, arguments, ["out", "vectorize", "seeds", "resume"])
 
@@ -35,7 +42,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _train(arguments: list[str]) -> int:
-    for i, word in enumerate(arguments):
+    for i, word in enumerate(() if asks_for_help(arguments) else arguments):
         flag, equals, value = word.partition("=")
         if flag == "--resume" and (path := value if equals else "".join(arguments[i + 1 : i + 2])):
             return _resume(path, arguments)

@@ -2,6 +2,8 @@
 
 from tdmarl.config._algorithm_options import AMOUNTS as AMOUNTS
 from tdmarl.config._algorithm_options import DECLARED as DECLARED
+from tdmarl.config._algorithm_options import RUN_WIDE as RUN_WIDE
+from tdmarl.config._algorithm_options import algorithm_class as algorithm_class
 from tdmarl.config._build import build_algorithms as build_algorithms
 from tdmarl.config._build import build_env as build_env
 from tdmarl.config._build import build_eval_env as build_eval_env
@@ -18,6 +20,8 @@ from tdmarl.config._group_config import is_run as is_run
 from tdmarl.config._guests import guest_lens as guest_lens
 from tdmarl.config._guests import source_transforms as source_transforms
 from tdmarl.config._ignored import warn_of_ignored as warn_of_ignored
+from tdmarl.config._parser import SECTIONS as SECTIONS
+from tdmarl.config._parser import TYPES as TYPES
 from tdmarl.config._parser import Parser as Parser
 from tdmarl.config._parser import add_options as add_options
 from tdmarl.config._parser import dump_config as dump_config

@@ -38,7 +38,8 @@ class Config(Workers, GroupConfig):
     """A training run.
 
     It also takes the options of `GroupConfig`, of `Workers` and of each built-in algorithm, which
-    `tdmarl train --help` lists. Wherever it takes a plug-in's name, an importable class will do.
+    `tdmarl train --help all` lists. Wherever it takes a plug-in's name, an importable class will
+    do.
 
     Attributes:
         env: Where the env comes from, such as vmas/navigation or FILE.py:CALLABLE.

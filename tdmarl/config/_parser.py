@@ -1,5 +1,6 @@
 """Reading a `Config` from flags and files, with one-line errors."""
 
+import argparse
 import contextlib
 import copy
 import dataclasses
@@ -19,10 +20,9 @@ from jsonargparse import ArgumentParser, set_dumper, set_loader
 from jsonargparse.typing import register_type
 
 from tdmarl._utils import JSON, Count, JSONList, Loose, Reading, expected, is_plugin
-from tdmarl.algorithms import BUILT_IN
 from tdmarl.collectors import Budget
 from tdmarl.config import _yaml
-from tdmarl.config._algorithm_options import DECLARED, OPEN, first_declared, flat_default, flat_type
+from tdmarl.config._algorithm_options import DECLARED, first_declared, flat_default, flat_type
 from tdmarl.config._config import Config
 from tdmarl.config._group_config import GROUP_OPTIONS, GroupConfig
 from tdmarl.config._sections import EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
@@ -190,6 +190,14 @@ class Parser(ArgumentParser):
                 raise UsageError(f"{name} in {path} holds no options; write them as 'name: value'")
         return super().parse_string(_yaml.dump(options), path, *args, **kwargs)
 
+    def actions(self) -> dict[str, argparse.Action]:
+        """All its arguments but `--help`, by name."""
+        names = (
+            x.option_strings[-1].lstrip("-").rstrip("+") if x.option_strings else x.dest
+            for x in self._actions
+        )
+        return {name: x for name, x in zip(names, self._actions, strict=True) if name != "help"}
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise self._explain(" ".join(message.split())) from ex
 
@@ -215,30 +223,16 @@ class Parser(ArgumentParser):
         return UsageError(f"{name} must be {expected(kind)}, not {value!r}")
 
 
-def add_options(parser: Parser, options: type = Config, *, for_help: bool = False) -> Parser:
+def add_options(parser: Parser, options: type = Config) -> Parser:
     """Add every option but `env`, which is positional on the command line.
 
-    Except for the help, an algorithm's options take any value, as a user's may have other types.
+    An algorithm's options take any value, as a user's algorithm may give them other types.
     """
     parser.add_class_arguments(options, skip={"env", *DECLARED})
-    groups: dict[str, Any] = {}
-    for name, by_algo in sorted(DECLARED.items(), key=lambda pair: -len(pair[1])):
-        title = "every algorithm" if len(by_algo) == len(BUILT_IN) else ", ".join(by_algo)
-        if title not in groups:
-            groups[title] = parser.add_argument_group(f"Options of {title}")
-        default = copy.copy(flat_default(name))
-        kind = flat_type(name) if for_help else flat_type(name) | Loose
-        groups[title].add_argument(f"--{name}", type=kind, default=default, help=_help(name))
+    for name in DECLARED:
+        kind, default = flat_type(name) | Loose, copy.copy(flat_default(name))
+        parser.add_argument(f"--{name}", type=kind, default=default, help=first_declared(name).help)
     return parser
-
-
-def _help(name: str) -> str:
-    by_default: dict[Any, list[str]] = {}
-    for algo, declared in DECLARED[name].items() if name in OPEN else ():
-        if declared.default is not None:
-            by_default.setdefault(declared.default, []).append(algo)
-    defaults = "; ".join(f"{value} for {', '.join(algos)}" for value, algos in by_default.items())
-    return first_declared(name).help + (defaults and f" By default {defaults}.")
 
 
 def _refuse_empty(options: Mapping[str, Any], prefix: str = "", algo: str | None = None) -> None:
