@@ -24,13 +24,13 @@ def _declared() -> dict[str, dict[str, Option]]:
 
 
 DECLARED = _declared()  # by option, and by the built-in algorithms that have it
-# These stay `None` until it is known which algorithm they are for. Programs read two
-# from a `Config`, so those get their algorithm's default at once.
+# These stay `None` until it is known which algorithm they are for. `tau` gets its default at once,
+# as stored configs have a number for it even if their algorithm doesn't read it.
 OPEN = [
     name
     for name, by_algo in DECLARED.items()
     if name in AMOUNTS or len({repr(each.default) for each in by_algo.values()}) > 1
-    if name not in ("share_params", "tau")
+    if name != "tau"
 ]
 
 
