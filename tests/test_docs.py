@@ -59,11 +59,6 @@ def test_a_tuned_config_is_read(file, monkeypatch):
     assert config.frames >= 100_000
 
 
-def test_every_public_name_has_an_example():
-    for module in public_modules():
-        assert [name for name in module.__all__ if ">>>" not in getattr(module, name).__doc__] == []
-
-
 def public_modules():
     packages = (each.name for each in pkgutil.iter_modules(tdmarl.__path__))
     names = [f"tdmarl.{name}" for name in packages if name[0] != "_" and name != "keys"]

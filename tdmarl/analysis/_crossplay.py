@@ -33,11 +33,6 @@ class Crossplay:
         games: how many independent games each entry is the mean of.
         ratings: Elo ratings with a mean of 0, if they compete.
         results: for each entry, all that `tdmarl eval --against` gives.
-
-    Examples:
-        >>> result = Crossplay("cooperative", ["a"], [[7.0]], [[100]], None, [[{}]])
-        >>> result.matrix[0][0]
-        7.0
     """
 
     kind: str

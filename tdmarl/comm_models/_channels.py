@@ -38,14 +38,6 @@ class Concat(Channel):
 
     Args:
         size: the numbers in a message.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.comm_models import Actor
-        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
-        >>> actor = Actor(env, "agents", channel=Concat(8), record=True)
-        >>> actor(env.reset())["agents", "message", "agents"].shape
-        torch.Size([4, 3, 8])
     """
 
     any_size = False
@@ -82,14 +74,6 @@ class IC3Net(CommNet):
         gate_credit: `"sender"`: the gate learns from its owner's reward by the policy gradient, as
             in the paper. `"listener"`: from the listeners' loss, by a straight-through gradient. By
             default the link's credit.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.comm_models import Actor
-        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
-        >>> actor = Actor(env, "agents", channel=IC3Net(8), record=True)
-        >>> actor(env.reset())["agents", "message", "agents"].shape
-        torch.Size([4, 3, 8])
     """
 
     noise_size = 1
@@ -127,14 +111,6 @@ class DIAL(Channel):
     Args:
         size: the bits in a message.
         noise: the standard deviation of the noise in training.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.comm_models import Actor
-        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
-        >>> actor = Actor(env, "agents", channel=DIAL(8), record=True)
-        >>> actor(env.reset())["agents", "message", "agents"].shape
-        torch.Size([4, 3, 8])
     """
 
     any_size = True

@@ -42,12 +42,6 @@ class QActor(_Explorer):
         exploration: the probability of a random legal action, while TorchRL's exploration type
             allows it. It is kept as a buffer of that name, for schedules to fill.
         layer_norm, **options: as for `Actor`; the activation is relu by default.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
-        >>> env.rollout(1, QActor(env, "agents"))["agents", "action"].shape
-        torch.Size([4, 1, 3])
     """
 
     def __init__(
@@ -94,12 +88,6 @@ class DeterministicActor(_Explorer):
         exploration: the standard deviation of the noise that is added while TorchRL's exploration
             type allows it, in halves of the action's range. It is kept as a buffer of that name.
         **options: as for `Actor`; the activation is relu by default.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> env = make_env("vmas/simple", num_envs=4)
-        >>> DeterministicActor(env, "agents")(env.reset())["agents", "action"].shape
-        torch.Size([4, 1, 2])
     """
 
     def __init__(

@@ -13,12 +13,7 @@ from tdmarl.errors import check_choice
 
 
 class VDN(nn.Module):
-    """The sum. Sunehag et al., "Value-Decomposition Networks", 2017.
-
-    Examples:
-        >>> VDN()(torch.tensor([[1.0, 2.0]]), None)
-        tensor([[3.]])
-    """
+    """The sum. Sunehag et al., "Value-Decomposition Networks", 2017."""
 
     def forward(self, values: Tensor, tensordict: TensorDictBase) -> Tensor:
         """`[*B, 1]` from `[*B, N]`, which is 0 for agents that don't act."""

@@ -45,12 +45,6 @@ class TransformerActor(Actor):
         blocks: the layers of the encoder, and of the decoder.
         heads: of attention. The last hidden size must be a multiple.
         env, group, **options: as for `Actor`.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
-        >>> env.rollout(1, TransformerActor(env, "agents"))["agents", "action"].shape
-        torch.Size([4, 1, 3])
     """
 
     is_central = True

@@ -21,11 +21,6 @@ class StopConfig:
         cutoff: Stop when the mean absolute change between successive returns in the window is at
             most this. A policy that is bad and stays the same satisfies it too.
         window: How many of the latest episodes target_return and cutoff look at.
-
-    Examples:
-        >>> from tdmarl.config import Config
-        >>> Config(env="vmas/simple_tag", stop=StopConfig(episodes=1000)).stop.episodes
-        1000
     """
 
     agent_steps: Count | None = None
@@ -53,11 +48,6 @@ class ReplayConfig:
         beta: How far importance weights make up for priorities, from 0 to 1, at the start.
         beta_end: The same at the end of the run; null keeps beta.
         storage: Keep the rows on the run's device, in main memory, or in files in the run folder.
-
-    Examples:
-        >>> from tdmarl.config import Config
-        >>> Config(env="vmas/simple_tag", replay=ReplayConfig(alpha=0.6)).replay.alpha
-        0.6
     """
 
     size: Count = 100_000
@@ -87,11 +77,6 @@ class EvalConfig:
         sample: Draw actions, instead of taking the likeliest.
         env_kwargs: Env options that differ from training's, as JSON. They hold for tdmarl eval too.
         against: Also play each of these from every seat: random, a run folder, or FILE.py:NAME.
-
-    Examples:
-        >>> from tdmarl.config import Config
-        >>> Config(env="vmas/simple_tag", eval=EvalConfig(every=50000)).eval.every
-        50000
     """
 
     every: Count | None = None
@@ -118,11 +103,6 @@ class SelfPlayConfig:
         pool: The most past selves to keep, spread over the run. 0 turns this off.
         every: Add one after every so many env steps. By default, twice as often as fills the pool.
         sampling: Play the latest, any, or (pfsp) more often those that the learner loses to.
-
-    Examples:
-        >>> from tdmarl.config import Config
-        >>> Config(env="vmas/simple_tag", self_play=SelfPlayConfig(pool=8)).self_play.pool
-        8
     """
 
     pool: Count = 0

@@ -49,13 +49,6 @@ class Substitute(nn.Module):
         env: a tdmarl env. Only its groups and device are used.
         names: the groups and agents that it plays.
         policy: writes the actions of their whole groups into a row. It has a memory of its own.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.league import RandomPolicy
-        >>> env = make_env("tdmarl/goal_swap")
-        >>> Substitute(env, ["agent_2"], RandomPolicy(env, "agents")).slots(env.reset())
-        {'agents': tensor([[False, False,  True]])}
     """
 
     def __init__(self, env: EnvBase, names: Collection[str], policy: nn.Module) -> None:

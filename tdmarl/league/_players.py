@@ -28,12 +28,6 @@ class RandomPolicy(_Plain):
     Args:
         env: a tdmarl env. Only its specs are used.
         group: the group's name.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> env = make_env("tdmarl/goal_swap", num_envs=4)
-        >>> RandomPolicy(env, "agents")(env.reset())["agents", "action"].shape
-        torch.Size([4, 3])
     """
 
     def forward(self, row: TensorDictBase) -> TensorDictBase:
