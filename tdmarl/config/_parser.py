@@ -1,5 +1,6 @@
 """Reading a `Config` from flags and files, with one-line errors."""
 
+import argparse
 import contextlib
 import copy
 import dataclasses
@@ -19,12 +20,10 @@ from jsonargparse import ArgumentParser, set_dumper, set_loader
 from jsonargparse.typing import register_type
 
 from tdmarl._utils import JSON, Count, JSONList, Loose, Reading, expected, is_plugin
-from tdmarl.algorithms import BUILT_IN
 from tdmarl.collectors import Budget
 from tdmarl.config import _yaml
-from tdmarl.config._algorithm_options import DECLARED, OPEN, first_declared, flat_default, flat_type
+from tdmarl.config._algorithm_options import DECLARED, first_declared, flat_default, flat_type
 from tdmarl.config._config import Config
-from tdmarl.config._formats import BEFORE_THE_OPTION, migrate
 from tdmarl.config._group_config import GROUP_OPTIONS, GroupConfig
 from tdmarl.config._sections import EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
 from tdmarl.errors import UsageError, check_choice, check_range, chosen, unknown
@@ -131,7 +130,7 @@ def _options_in(text: str, path: Any, loader: type[_yaml.PlainLoader]) -> Any:
     return _yaml.construct(root)
 
 
-def _text_of(path: Any) -> str:
+def text_of(path: Any) -> str:
     try:
         return Path(path).expanduser().read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -169,7 +168,7 @@ class Parser(ArgumentParser):
         return super().parse_args(words, *more, **kwargs)
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        file, text = Path(path).expanduser(), _text_of(path)
+        file, text = Path(path).expanduser(), text_of(path)
         if file.resolve() in self._open_files:
             raise UsageError(f"{path} includes itself; remove its config entry")
         check_range("the number of nested config files", len(self._open_files) + 1, 0)
@@ -190,6 +189,14 @@ class Parser(ArgumentParser):
             if not isinstance(name, str) or (name in SECTIONS and isinstance(options[name], list)):
                 raise UsageError(f"{name} in {path} holds no options; write them as 'name: value'")
         return super().parse_string(_yaml.dump(options), path, *args, **kwargs)
+
+    def actions(self) -> dict[str, argparse.Action]:
+        """All its arguments but `--help`, by name."""
+        names = (
+            x.option_strings[-1].lstrip("-").rstrip("+") if x.option_strings else x.dest
+            for x in self._actions
+        )
+        return {name: x for name, x in zip(names, self._actions, strict=True) if name != "help"}
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise self._explain(" ".join(message.split())) from ex
@@ -216,30 +223,16 @@ class Parser(ArgumentParser):
         return UsageError(f"{name} must be {expected(kind)}, not {value!r}")
 
 
-def add_options(parser: Parser, options: type = Config, *, for_help: bool = False) -> Parser:
+def add_options(parser: Parser, options: type = Config) -> Parser:
     """Add every option but `env`, which is positional on the command line.
 
-    Except for the help, an algorithm's options take any value, as a user's may have other types.
+    An algorithm's options take any value, as a user's algorithm may give them other types.
     """
     parser.add_class_arguments(options, skip={"env", *DECLARED})
-    groups: dict[str, Any] = {}
-    for name, by_algo in sorted(DECLARED.items(), key=lambda pair: -len(pair[1])):
-        title = "every algorithm" if len(by_algo) == len(BUILT_IN) else ", ".join(by_algo)
-        if title not in groups:
-            groups[title] = parser.add_argument_group(f"Options of {title}")
-        default = copy.copy(flat_default(name))
-        kind = flat_type(name) if for_help else flat_type(name) | Loose
-        groups[title].add_argument(f"--{name}", type=kind, default=default, help=_help(name))
+    for name in DECLARED:
+        kind, default = flat_type(name) | Loose, copy.copy(flat_default(name))
+        parser.add_argument(f"--{name}", type=kind, default=default, help=first_declared(name).help)
     return parser
-
-
-def _help(name: str) -> str:
-    by_default: dict[Any, list[str]] = {}
-    for algo, declared in DECLARED[name].items() if name in OPEN else ():
-        if declared.default is not None:
-            by_default.setdefault(declared.default, []).append(algo)
-    defaults = "; ".join(f"{value} for {', '.join(algos)}" for value, algos in by_default.items())
-    return first_declared(name).help + (defaults and f" By default {defaults}.")
 
 
 def _refuse_empty(options: Mapping[str, Any], prefix: str = "", algo: str | None = None) -> None:
@@ -276,28 +269,11 @@ def _group_parser() -> Parser:
     return add_options(Parser(), GroupConfig)
 
 
-@functools.cache
-def _run_parser(format_version: int) -> Parser:
-    """Format 1 has no reading, and keeps the rules that it was trained with."""
+def run_parser() -> Parser:
+    """A parser for the config file of a run."""
     parser = add_options(Parser())
     parser.add_argument("--env", type=str, required=True)
-    parser.set_defaults(BEFORE_THE_OPTION)
-    if format_version == 1:
-        parser.loader = _yaml.PlainLoader
-        parser.set_defaults({"reading.version": 1})
     return parser
-
-
-@functools.lru_cache(1024)  # a report reads each of many runs several times
-def _run_options(text: str, format_version: int) -> dict[str, Any]:
-    return _run_parser(format_version).parse_string(text, "the file").as_dict()
-
-
-def read_config(path: Path, format_version: int) -> Config:
-    """Of a run."""
-    options = copy.deepcopy(_run_options(text := _text_of(path), format_version))
-    migrate(options, text, format_version)
-    return to_config(options)
 
 
 def dump_config(config: Config) -> str:
@@ -313,15 +289,13 @@ def flat_options(text: str) -> dict[str, Any]:
     return options | {f"{s}.{name}": x for s in sections for name, x in sections[s].items()}
 
 
-def edited_options(text: str, config: Config) -> dict[str, Any]:
-    """The options of a dumped config that `config` has changed. A .py file may have moved."""
+def edited_options(then: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """Those of the flat options `then` that `config` has changed. A .py file may have moved."""
 
     def essence(value: Any) -> str:
         return re.sub(r"'[^']*[/\\]([^'/\\]*\.py:)", r"'\1", pprint.pformat(value, width=10**9))
 
-    then, now = flat_options(text), flat_options(dump_config(config))
-    if "defaults_version" not in then:
-        migrate(then, text, 2)
+    now = flat_options(dump_config(config))
     return {
         name: x for name, x in then.items() if x != now[name] and essence(x) != essence(now[name])
     }
