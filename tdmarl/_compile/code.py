@@ -1,28 +1,34 @@
 """The one cache of graphs, and the loop that repeats a graph."""
 
 import functools
+import inspect
+import math
 import platform
 import shutil
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
 
+from tdmarl._compile.buffers import Call, with_kept_buffers
 from tdmarl._compile.sections import Kernel, has_exchanges, in_sections
 from tdmarl._compile.speed import product_precisions
 from tdmarl._compile.tracer import Untraceable
 from tdmarl._compile.vmapping import vmapped
-from tdmarl._utils import compile_graph, compiler_names
+from tdmarl._utils import compile_graph, compiler_names, generated_module
 from tdmarl.errors import UsageError
 
 _CACHE: dict[Hashable, "Code"] = {}
 _OPTIONS: dict[str, object] = dict.fromkeys(
     ("size_asserts", "alignment_asserts", "scalar_asserts"), False
 )
-_ON_A_CPU: dict[str, object] = {"pattern_matcher": False}  # its patterns would undo `CpuKernels`
+_ON_A_CPU: dict[str, object] = {
+    "pattern_matcher": False,  # its patterns would undo the choices of `cpu.py`
+}
 if platform.machine() == "x86_64":  # test builds for each instruction set would take ten seconds
     _ON_A_CPU["cpp.vec_isa_ok"] = True
+_SMALL = 2**15  # elements. A second thread only slows down a graph whose tensors all have fewer.
 _FUSED_PRODUCTS = {"cpp.enable_floating_point_contract_flag": "fast"}
 
 
@@ -75,6 +81,8 @@ class Code:
         state, fixed = inputs[:carried], inputs[carried:start]
         columns = [x.unbind() for x in inputs[start:]]
         ends, steps = list[Tensor](), []
+        if isinstance(kernel, _Generated):
+            kernel = kernel.for_a_loop()
         for t in range(counts[-1]):
             outputs = kernel(*state, *fixed, *[column[t] for column in columns])
             state = outputs[:carried]
@@ -107,6 +115,8 @@ def _compiled(build: Build, module: fx.GraphModule, inputs: list[Tensor]) -> Ker
     if not build.compiled:
         return module.forward
     on_a_cpu = _ON_A_CPU | ({} if build.exact else _FUSED_PRODUCTS)
+    if max(math.prod(node.meta.get("shape", ())) for node in module.graph.nodes) < _SMALL:
+        on_a_cpu["cpp.min_chunk_size"] = _SMALL
     return inductor(module, inputs, _OPTIONS | (on_a_cpu if all(x.is_cpu for x in inputs) else {}))
 
 
@@ -114,9 +124,34 @@ def inductor(module: fx.GraphModule, inputs: list[Tensor], settings: dict[str, o
     """Inductor keeps what it compiles on disk, in `TORCHINDUCTOR_CACHE_DIR`."""
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return compile_graph(module, inputs, settings)
+            kernel = compile_graph(module, inputs, settings)
     except Exception as error:
         raise Untraceable(f"Inductor fails on it ({str(error).strip().splitlines()[0]})") from error
+    generated = generated_module(kernel) if all(x.is_cpu for x in inputs) else None
+    allocate = generated and with_kept_buffers(generated, inspect.getsource(generated))
+    if allocate is None or not _are_same(_Generated(allocate)(*inputs), kernel(*inputs)):
+        return kernel  # the wrappers round Inductor's code do something, so they must stay
+    return _Generated(allocate)
+
+
+def _are_same(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    return len(ours) == len(theirs) and all(
+        (a.shape, a.dtype) == (b.shape, b.dtype) and a.isclose(b, equal_nan=True).all()
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+class _Generated(NamedTuple):
+    """A kernel that calls Inductor's code for a CPU directly."""
+
+    allocate: Callable[[], Call]
+
+    def for_a_loop(self) -> Kernel:
+        call = self.allocate()
+        return lambda *inputs: call([*inputs])
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return self.allocate()([*inputs])
 
 
 def has_compiler() -> bool:

@@ -1,20 +1,21 @@
-"""Faster ways to compute a small network's operators on a CPU, put in while it is traced."""
+"""Faster ways to compute a small network's operators on a CPU, put in before it is compiled."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from tdmarl._utils import TorchDispatchMode
+from tdmarl._utils import onednn_linear
 
 aten = torch.ops.aten
 
 # A minimax fit of tanh(x) / x as a ratio of polynomials in x², within 3e-7 of tanh in fp32.
-_ABOVE: Any = (1.520902847e-08, 2.187960008e-05, 3.570692076e-03, 1.344373789e-01, 1.0)
-_BELOW: Any = (8.513818541e-07, 3.409804733e-04, 2.616100406e-02, 4.677706574e-01, 1.0)
+_ABOVE = (1.520902847e-08, 2.187960008e-05, 3.570692076e-03, 1.344373789e-01, 1.0)
+_BELOW = (8.513818541e-07, 3.409804733e-04, 2.616100406e-02, 4.677706574e-01, 1.0)
 _REACH = 8.0
 _NARROW = 32
+_TALL = 1024  # rows, from which oneDNN's fixed cost for each call is small
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -22,22 +23,58 @@ def tanh(x: Tensor) -> Tensor:
     near = x.float().clamp(-_REACH, _REACH)
     square = near * near
     above, below = (
-        functools.reduce(lambda total, c: total * square + c, each[1:], each[0])
+        functools.reduce(lambda total, c: total * square + c, each[2:], each[0] * square + each[1])
         for each in (_ABOVE, _BELOW)
     )
     return (near * above / below).to(x.dtype)
 
 
 def mm(a: Tensor, b: Tensor) -> Tensor:
-    """BLAS is slow on a result with few columns. Vectors fuse with the operators around them."""
+    """Vectors fuse with the operators around them, and BLAS is slow on a result with few columns.
+
+    On some CPUs BLAS leaves AVX-512 unused, and oneDNN is then twice as fast on tall matrices.
+    """
     (rows, inner), columns = a.shape, b.shape[1]
     if inner == 1:
         return a * b
     if columns == 1:
         return (a.float() * b.T.float()).sum(1, keepdim=True).to(a.dtype)
+    if a.dtype == torch.float32 and _has_onednn():
+        if rows >= _TALL:
+            return torch.ops.tdmarl.linear(a.contiguous(), b.T.contiguous())
+        if inner >= _TALL and min(rows, columns) >= _NARROW // 4:
+            return torch.ops.tdmarl.weight_gradient(a.T.contiguous(), b.contiguous())
     if columns < min(rows, _NARROW):
         return (b.T @ a.T).T.contiguous()
     return a @ b
+
+
+def _weight_gradient(outputs: Tensor, inputs: Tensor) -> Tensor:
+    """`outputs.T @ inputs`, as that of a 1x1 convolution, which oneDNN reads without a copy."""
+    images = (x[None, :, None].permute(0, 3, 1, 2) for x in (outputs, inputs))
+    weight = inputs.new_empty(outputs.shape[1], inputs.shape[1], 1, 1)
+    geometry = [1, 1], [0, 0], [1, 1], False, [0, 0], 1
+    return aten.convolution_backward(*images, weight, None, *geometry, [False, True, False])[
+        1
+    ].flatten(1)
+
+
+# Inductor calls operators of our own as they are. It would only take oneDNN's for fixed weights.
+_LIBRARY = torch.library.Library("tdmarl", "FRAGMENT")
+for _name, _function, _shapes in (
+    ("linear", onednn_linear, lambda a, b: a @ b.T),
+    ("weight_gradient", _weight_gradient, lambda a, b: a.T @ b),
+):
+    _LIBRARY.define(f"{_name}(Tensor a, Tensor b) -> Tensor")
+    _LIBRARY.impl(_name, _function, "CPU")
+    _LIBRARY.impl(_name, _shapes, "Meta")
+
+
+@functools.cache
+def _has_onednn() -> bool:
+    return (
+        torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
 
 
 def addmm(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -45,15 +82,8 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return mm(a, b) + bias
 
 
-_FASTER: dict[Any, Any] = {aten.tanh.default: tanh, aten.mm.default: mm, aten.addmm.default: addmm}
-
-
-class CpuKernels(TorchDispatchMode):
-    """Enter it within a `Tracer`."""
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func in _FASTER and not kwargs and args[0].is_cpu and args[0].dtype != torch.float64:
-            return _FASTER[func](*args)
-        return func(*args, **(kwargs or {}))
+FASTER: dict[object, Callable[..., Tensor]] = {
+    aten.tanh.default: tanh,
+    aten.mm.default: mm,
+    aten.addmm.default: addmm,
+}

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tdmarl._compile.code import Code, code_for
-from tdmarl._compile.cpu import CpuKernels
 from tdmarl._compile.cuda import Captures
 from tdmarl._compile.parts import Attributes
 from tdmarl._compile.rewrites import Rewrites
@@ -49,7 +48,7 @@ class Graph:
         with contextlib.ExitStack() as stack:
             stack.callback(tracer.undo)
             replaced = stack.enter_context(attributes.as_tensors())
-            with tracer, CpuKernels(), Rewrites(tracer):
+            with tracer, Rewrites(tracer):
                 after, results = function(dict(state), data.copy(), given)
         known = set(map(id, (*arguments, *own)))
         self.held = [x for x in tracer.constants_and_outside() if id(x) not in known]

@@ -38,7 +38,7 @@ def has_exchanges(module: fx.GraphModule) -> bool:
 
 
 def in_sections(module: fx.GraphModule, inputs: list[Tensor], compiler: Compiler) -> Kernel:
-    pure = functional(module, inputs)  # so that no tensor is written after it has crossed a cut
+    pure = functional(module, inputs, for_inductor=True)  # no tensor is written after a cut
     *nodes, output = pure.graph.nodes
     placeholders, body = nodes[: len(inputs)], nodes[len(inputs) :]
     exchanges = [i for i, node in enumerate(body) if node.target is EXCHANGE]

@@ -30,7 +30,7 @@ _MAX_OPERATORS = 100_000
 _DRAWS = ("rand", "randn", "randint", "randperm", "uniform", "normal", "exponential", "bernoulli")
 
 # Marks where the ranks add up a tensor. The graph is cut there, so the operator itself only copies.
-_LIBRARY = torch.library.Library("tdmarl", "DEF")
+_LIBRARY = torch.library.Library("tdmarl", "FRAGMENT")
 _LIBRARY.define("exchange(Tensor own) -> Tensor")
 _LIBRARY.impl("exchange", torch.clone, "CompositeExplicitAutograd")
 EXCHANGE = torch.ops.tdmarl.exchange.default
@@ -298,6 +298,7 @@ def module_of(
     for number, node in enumerate(nodes, len(takes)):
         args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
         copies[node] = graph.create_node(node.op, node.target, args, kwargs, f"n{number}")
+        copies[node].meta["shape"] = node.meta.get("shape", ())
     graph.output(tuple(copies[node] for node in gives))
     return fx.GraphModule({}, graph)
 

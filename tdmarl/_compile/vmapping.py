@@ -1,23 +1,27 @@
 """From a traced graph to one without writes, and to that of many runs, by `torch.func`."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tdmarl._compile.cpu import FASTER
 from tdmarl._compile.tracer import EXCHANGE, Untraceable
 from tdmarl._utils import TorchDispatchMode, quiet_vmap
 
 aten = torch.ops.aten
+Replacements = Mapping[object, Callable[..., Tensor]]  # by operator
 
 
-def functional(module: fx.GraphModule, inputs: Sequence[Tensor]) -> fx.GraphModule:
-    """`module` without writes in place."""
+def functional(
+    module: fx.GraphModule, inputs: Sequence[Tensor], *, for_inductor: bool = False
+) -> fx.GraphModule:
+    """`module` without writes in place. For Inductor on a CPU, it gets the faster operators."""
     with torch.autocast(inputs[0].device.type, enabled=False):
-        return _recorded(torch.func.functionalize(module), inputs)
+        return _recorded(torch.func.functionalize(module), inputs, FASTER if for_inductor else {})
 
 
 def vmapped(module: fx.GraphModule, stacked: Sequence[Tensor]) -> fx.GraphModule:
@@ -64,8 +68,9 @@ def _batchable(module: fx.GraphModule) -> fx.GraphModule:
 class _Recorder(TorchDispatchMode):
     """What `make_fx` does, in a tenth of its time, for code that only reads its inputs."""
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], replacements: Replacements) -> None:
         super().__init__()
+        self._replacements = replacements
         self.graph, self._device = fx.Graph(), inputs[0].device
         self._nodes = WeakIdKeyDictionary()
         for number, tensor in enumerate(inputs):
@@ -79,6 +84,12 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if func in self._replacements and not kwargs and _is_cpu_float(args[0]):
+            usual, self._replacements = self._replacements, {}
+            with self:
+                result = usual[func](*args)
+            self._replacements = usual
+            return result
         # Torch makes scalars on the CPU. Inductor and CUDA graphs need them on the GPU.
         if self._device.type != "cpu":
             if func is aten._to_copy.default and not isinstance(args[0], Tensor):
@@ -97,8 +108,14 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-def _recorded(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
-    with _Recorder(inputs) as recorder:
+def _is_cpu_float(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
+
+
+def _recorded(
+    function: Callable[..., Any], inputs: Sequence[Tensor], replacements: Replacements | None = None
+) -> fx.GraphModule:
+    with _Recorder(inputs, replacements or {}) as recorder:
         outputs = function(*inputs)
     recorder.graph.output(recorder.nodes(tuple(outputs)))
     for node in reversed(recorder.graph.nodes):

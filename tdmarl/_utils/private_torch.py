@@ -2,7 +2,9 @@
 
 import contextlib
 import platform
+import sys
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -96,6 +98,30 @@ def compile_graph(module: torch.fx.GraphModule, inputs: list[Any], settings: dic
 
     options = {"config_patches": settings}
     return standalone_compile(module, inputs, dynamic_shapes="from_example_inputs", options=options)
+
+
+def generated_module(kernel: Any) -> ModuleType | None:
+    """The Python module that Inductor has written for a result of `compile_graph`, if it is found.
+
+    Its `call` takes the same inputs, as a list, and gives the same outputs.
+    """
+    from torch._inductor.output_code import CompiledFxGraph
+
+    seen, waiting = set[int](), [kernel]
+    for each in waiting:  # through the wrappers that Inductor's callers have put round it
+        if isinstance(each, CompiledFxGraph):
+            return sys.modules.get(getattr(each.current_callable, "__module__", ""))
+        if id(each) not in seen and callable(each) and not isinstance(each, type):
+            seen.add(id(each))
+            waiting += getattr(each, "__dict__", {}).values()
+            for cell in getattr(each, "__closure__", None) or ():
+                with contextlib.suppress(ValueError):  # it is empty
+                    waiting.append(cell.cell_contents)
+    return None
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -369,7 +369,7 @@ class Algorithm:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        for name, value in state_dict.get("options", {}).items():
+        for name, value in state_dict["options"].items():
             setattr(self, name, value)
         self.optimizer.load_state_dict(copy.deepcopy(state_dict["optimizer"]))
         for name in self.counters:

@@ -27,7 +27,7 @@ from tdmarl._utils import (
 from tdmarl.collectors._base import BudgetCollector, Round, one_budget
 from tdmarl.collectors._budget import Budget
 from tdmarl.collectors._steps import Played, Steps
-from tdmarl.data import count, fixed_slots, mark_idle, note_full, unmask_fixed, with_entries_of
+from tdmarl.data import count, fixed_slots, mark_idle, note_full, unmask_fixed
 from tdmarl.errors import UsageError
 
 _ATTEMPTS = 3  # to roll out, before the rest of a batch is played step by step
@@ -238,6 +238,4 @@ class Collector(BudgetCollector):
         self._current = None if self.restarted else unpack(under_way[1], self.env.device)
         if self._current is None:
             self._break_off()
-        else:  # an earlier format's row may lack some entries
-            self._current = with_entries_of(self._current, self.env.observation_spec.zero())
         self._changes.forget_own()

@@ -208,5 +208,5 @@ class OpponentPool(nn.Module):
     def load_standings(self, state: Mapping[str, Any]) -> None:
         self.steps, self.ratings = list(state["steps"]), list(state["ratings"])
         self.rating, self._record = state["rating"], state["record"].numpy().copy()
-        self._retired_serial, self._retired_rating = state.get("retired", (-1, 0.0))
+        self._retired_serial, self._retired_rating = state["retired"]
         self._tracker.load_state_dict(state["tracker"])

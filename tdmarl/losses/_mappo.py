@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -253,10 +253,6 @@ class MAPPOLoss(LossModule):
     def set_extra_state(self, state: Tensor) -> None:
         started, *offsets = state.reshape(-1).tolist()
         self.values_started, self.value_offsets = bool(started), offsets or [0.0, 0.0]
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        state_dict.setdefault(f"{prefix}_extra_state", torch.tensor(True))  # format 1 has none
-        super()._load_from_state_dict(state_dict, prefix, *args)
 
     @torch.no_grad()
     def estimate_advantages(self, batch: TensorDictBase) -> TensorDictBase:

@@ -13,10 +13,12 @@ import importlib.metadata
 import os
 import re
 import sys
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torchrl.envs import EnvBase
@@ -187,7 +189,7 @@ def _upgrade_training(training: State) -> None:
     text = training.get("config")
     training["format"] = 1 if text is None else 3 if "\ndefaults_version:" in text else 2
     stepper = training["hooks"]["optimization_stepper"]
-    for name in ("rivals", "steps", "kept"):
+    for name in ("rivals", "items", "steps", "kept"):
         stepper.setdefault(name, [])
     for learner in stepper["learners"].values():
         learner.setdefault("options", {})
@@ -274,7 +276,19 @@ def _complete_episodes(episodes: list[Any], row: State, env: EnvBase) -> tuple[l
         (group,) = task.group_map
         zeros = task.observation_spec[group, keys.POSITION].zero()[0].cpu()
         entries.setdefault((group, keys.POSITION), zeros.expand(len(rows), *zeros.shape).clone())
+    elif hasattr(task, "reset_fallback"):
+        episodes = [_complete_vmas_state(episodes[0], task, len(rows)), *episodes[1:]]
     return episodes, pack(rows)
+
+
+def _complete_vmas_state(state: object, env: EnvBase, envs: int) -> object:
+    """The one stored pool of start states is dropped. New pools follow the env's random stream."""
+    world, _, latest, stream, gave_up = unpack(state, None)
+    pools = {"seed": zlib.crc32(stream[0].numpy()), "number": 1, "used": np.ones(envs, bool)}
+    for key, spec in env.observation_spec.items(True, True):
+        if key[-1] == keys.POSITION:
+            latest.setdefault(key, torch.zeros(envs, *spec.shape[1:]))
+    return pack((world, {"pools": pools, "pace": {}}, latest, stream, gave_up))
 
 
 def _complete_self_play(saved: State, new: State) -> State:

@@ -182,8 +182,6 @@ class Task(TeamEnv):
     def load_episode_state(self, state: Any) -> bool:
         self._state, self._row, stream = unpack(state, self.device)
         restore_generator(self.generator, stream)
-        if self.position_size and (key := (self._group, keys.POSITION)) not in self._row:
-            self._row[key] = self.observation_spec[key].zero()  # formats 1 and 2 have none
         return True
 
     def render(self) -> np.ndarray:

@@ -209,18 +209,18 @@ class Stepper(OptimizationStepper, StepHooks):
         return [x for each in self.algorithms.values() for x in getattr(each.actor, "links", ())]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for link, state in zip(self._links(), state_dict.get("rivals", ()), strict=False):
+        for link, state in zip(self._links(), state_dict["rivals"], strict=False):
             link.are_rivals, link.rivalry.sums = state
         device = next(self.losses.parameters()).device
         for group, algorithm in self.algorithms.items():
             algorithm.load_state_dict(state_dict["learners"][group])
         for tied, size in zip(self.tied, state_dict["room"], strict=True):
             tied.optimization.rows.size = size
-        for tied, size in zip(self.tied, state_dict.get("items", ()), strict=False):
+        for tied, size in zip(self.tied, state_dict["items"], strict=False):
             tied.optimization.items.size = size
-        for tied, size in zip(self._kept, state_dict.get("steps", ()), strict=True):
+        for tied, size in zip(self._kept, state_dict["steps"], strict=True):
             tied.optimization.steps.size = size
-        self._kept = dict(zip(self._kept, unpack(state_dict.get("kept", ()), device), strict=True))
+        self._kept = dict(zip(self._kept, unpack(state_dict["kept"], device), strict=True))
         if "replay" in state_dict:
             self.replay.load_state_dict(state_dict["replay"], device)
 

@@ -23,7 +23,7 @@ from tdmarl.algorithms import OffPolicyAlgorithm
 from tdmarl.analysis import decline
 from tdmarl.collectors import WorkerCollector
 from tdmarl.comm_models import SuperAgent
-from tdmarl.config import Config, build_env, build_policy, dump_config, isolated
+from tdmarl.config import Config, build_env, build_policy, dump_config
 from tdmarl.envs import checked_device
 from tdmarl.errors import UsageError
 from tdmarl.runs import (
@@ -166,7 +166,7 @@ def go_on(
         config, saved, last = to_resume(run, changes, stack)
         _check_ranks(config, count)
         parts.extend([None] * count if saved is None or last else for_ranks(run, saved, count))
-        return isolated(config) if last is None and run.format_version() < 3 else config, last
+        return config, last
 
     with contextlib.ExitStack() as stack:
         config, last = ranks.by_first(read)

@@ -109,7 +109,7 @@ def test_a_runs_own_config_gets_none(algo, tmp_path):
 
 def test_help_groups_the_options_by_algorithm(capsys):
     with pytest.raises(SystemExit):
-        main(["train", "--help"])
+        main(["train", "--help", "all"])
     sections = dict(
         part.split(":", 1) for part in capsys.readouterr().out.split("\nOptions of ")[1:]
     )

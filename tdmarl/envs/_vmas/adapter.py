@@ -110,13 +110,10 @@ class VmasAdapter(TeamEnv):
                 random_step(self.raw_env)
             if not Snapshot(self.raw_env).load(world):
                 return False
-        resets = upgraded_resets(resets, self._pools.state())
         self._pools.load(resets["pools"])
         self._rollouts.pace = Pace(**resets["pace"])
         self._stream.load(stream)
-        # Formats 1 and 2 have no positions.
-        places = [(g, keys.POSITION) for g, group in self.layouts.items() if group.position]
-        self._latest = {key: self.observation_spec[key].zero() for key in places} | latest
+        self._latest = latest
         if self._compiled is not None and gave_up is not None:
             self._compiled.engine.give_up(gave_up)
         return True
@@ -261,11 +258,6 @@ class VmasAdapter(TeamEnv):
     def _to_rows(self, entries: Entries) -> TensorDictBase:
         self._keep(entries)
         return self.nest(entries)
-
-
-def upgraded_resets(stored: dict[str, Any], fresh: Mapping[str, object]) -> dict[str, Any]:
-    """Formats 1 to 3 stored one pool. It is dropped, and the run goes on with `fresh` pools."""
-    return stored if "pools" in stored else {"pools": {**fresh, "number": 1}, "pace": {}}
 
 
 def _info(info: Mapping[str, Any], path: tuple[str, ...]) -> Tensor | None:
