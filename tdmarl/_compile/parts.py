@@ -17,7 +17,12 @@ from tdmarl._utils import buffers_of
 
 _PLAIN = (bool, int, float, str, type(None), np.generic, enum.Enum)
 _LIBRARIES = ("builtins", "torch", "torchrl", "tensordict", "tdmarl", "abc", "typing")
-_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"} | {
+    "in_keys",
+    "out_keys",
+    "_in_keys",
+    "_out_keys",
+}
 _DEPTH = 2  # of the dicts and lists that are looked into
 
 

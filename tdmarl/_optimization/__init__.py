@@ -4,6 +4,7 @@ An algorithm says what its loss is, and which minibatches to train on. This pack
 """
 
 from tdmarl._compile import Program, stage, staged
+from tdmarl._optimization.adam import is_plain_adam
 from tdmarl._optimization.groups import TIED, Step, StepHooks, TiedGroups, tie
 from tdmarl._optimization.step import Logged, checked_terms
 
@@ -15,6 +16,7 @@ __all__ = [
     "StepHooks",
     "TiedGroups",
     "checked_terms",
+    "is_plain_adam",
     "stage",
     "staged",
     "tie",

@@ -26,9 +26,12 @@ class Pending:
     _waiting: ClassVar[list["weakref.ref[Pending]"]] = []
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._values = tensor.detach().double().flatten(), np.zeros(0)
-        self._is_read = False
-        self._waiting.append(weakref.ref(self))
+        self._tensor, self._is_read = tensor.detach(), tensor.is_cpu and "cpu" in _FREE
+        if self._is_read:
+            self._values = self._tensor.double().numpy().flatten()
+        else:
+            self._tensor = self._tensor.double().flatten()
+            self._waiting.append(weakref.ref(self))
 
     def get(self) -> np.ndarray:
         """Flat, as fp64."""

@@ -24,15 +24,6 @@ class HAPPO(MAPPO):
     It departs from the paper in that each agent has its own advantage, which is the team's if
     rewards are shared, and that the critic learns in every pass of its group. Memory, channels and
     encoders are shared within a group, and learn in all its passes too.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.collectors import Collector
-        >>> env = make_env("tdmarl/two_step", num_envs=4)
-        >>> algorithm = HAPPO(env, "agents", epochs=1, minibatch=8)
-        >>> batch = next(iter(Collector(env, algorithm.actor, frames_per_batch=16)))
-        >>> algorithm.update(batch)["updates"]
-        4
     """
 
     share_params = False

@@ -9,17 +9,7 @@ from tdmarl.losses import QLoss
 
 
 class IQL(ExploringAlgorithm):
-    """Double, duelling DQN with n-step targets. The arguments are those of `OffPolicyAlgorithm`.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.collectors import Collector
-        >>> env = make_env("tdmarl/two_step", num_envs=4)
-        >>> algorithm = IQL(env, "agents", replay_ratio=1, minibatch=8)
-        >>> batch = next(iter(Collector(env, algorithm.actor, frames_per_batch=16)))
-        >>> algorithm.update(batch)["updates"]
-        2
-    """
+    """Double, duelling DQN with n-step targets. The arguments are those of `OffPolicyAlgorithm`."""
 
     # Sparse rewards need these: they reach back sooner, and values that nothing backs don't grow.
     layer_norm, n_steps, td_lambda, tau = True, 4, 0.8, 0.02

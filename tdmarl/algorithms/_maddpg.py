@@ -14,15 +14,6 @@ class MADDPG(ExploringAlgorithm):
     """For continuous actions. With two critics, `policy_delay` and `smoothing`, this is MATD3.
 
     The arguments are those of `OffPolicyAlgorithm`.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.collectors import Collector
-        >>> env = make_env("vmas/simple", num_envs=4)
-        >>> algorithm = MADDPG(env, "agents", replay_ratio=1, minibatch=8)
-        >>> batch = next(iter(Collector(env, algorithm.actor, frames_per_batch=16)))
-        >>> algorithm.update(batch)["updates"]
-        2
     """
 
     n_steps = 3

@@ -18,15 +18,6 @@ class MAPPO(OnPolicyAlgorithm):
     """PPO with a central critic. Ratios, values and advantages are per agent.
 
     The arguments are those of `Algorithm`.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.collectors import Collector
-        >>> env = make_env("tdmarl/two_step", num_envs=4)
-        >>> algorithm = MAPPO(env, "agents", epochs=1, minibatch=8)
-        >>> batch = next(iter(Collector(env, algorithm.actor, frames_per_batch=16)))
-        >>> algorithm.update(batch)["updates"]
-        2
     """
 
     lmbda: float = option(0.9, "GAE's trace decay.", 0, 1)

@@ -11,17 +11,7 @@ from tdmarl.losses import SACLoss
 
 
 class MASAC(OffPolicyAlgorithm):
-    """For discrete or continuous actions. The arguments are those of `OffPolicyAlgorithm`.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.collectors import Collector
-        >>> env = make_env("tdmarl/two_step", num_envs=4)
-        >>> algorithm = MASAC(env, "agents", replay_ratio=1, minibatch=8)
-        >>> batch = next(iter(Collector(env, algorithm.actor, frames_per_batch=16)))
-        >>> algorithm.update(batch)["updates"]
-        2
-    """
+    """For discrete or continuous actions. The arguments are those of `OffPolicyAlgorithm`."""
 
     critics: int = option(
         2, "How many critics there are; their lowest value counts.", 1, fixed=True

@@ -14,15 +14,6 @@ class MAT(MAPPO):
     not a head of the encoder. Each agent has its own advantage, which is the team's if rewards are
     shared. And the decoder has one attention, from each agent to the encodings and actions of those
     before it, in the place of two over shifted actions, so that an empty slot has no effect.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.collectors import Collector
-        >>> env = make_env("tdmarl/two_step", num_envs=4)
-        >>> algorithm = MAT(env, "agents", epochs=1, minibatch=8)
-        >>> batch = next(iter(Collector(env, algorithm.actor, frames_per_batch=16)))
-        >>> algorithm.update(batch)["updates"]
-        2
     """
 
     blocks: int = option(1, "The layers of the transformer's encoder and decoder.", 1, fixed=True)

@@ -16,15 +16,6 @@ class PQN(Exploring, OnPolicyAlgorithm):
 
     The team's value is the sum of the agents'. It departs from the paper in using Adam for RAdam,
     a duelling head, and `normalize_observation` for batch norm on the inputs.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.collectors import Collector
-        >>> env = make_env("tdmarl/two_step", num_envs=4)
-        >>> algorithm = PQN(env, "agents", epochs=1, minibatch=8)
-        >>> batch = next(iter(Collector(env, algorithm.actor, frames_per_batch=16)))
-        >>> algorithm.update(batch)["updates"]
-        2
     """
 
     activation = "relu"

@@ -8,17 +8,7 @@ from tdmarl.losses import QLoss
 
 
 class VDN(IQL):
-    """Q-learning on the team's reward, whose value is the sum of the agents' values.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.collectors import Collector
-        >>> env = make_env("tdmarl/two_step", num_envs=4)
-        >>> algorithm = VDN(env, "agents", replay_ratio=1, minibatch=8)
-        >>> batch = next(iter(Collector(env, algorithm.actor, frames_per_batch=16)))
-        >>> algorithm.update(batch)["updates"]
-        2
-    """
+    """Q-learning on the team's reward, whose value is the sum of the agents' values."""
 
     n_steps = 1
     lean = True

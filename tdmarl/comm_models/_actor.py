@@ -307,7 +307,8 @@ class Actor(TensorDictModuleBase):
         """Call this after training on `batch`, so that training sees what acting saw."""
         if not self.is_frozen:
             self.features.update(batch.get(self.group), there := present(batch.get(self.group)))
-            learn_norms(self.links, lambda: self.hidden_features(batch.reshape(-1)), there)
+            if self.links:
+                learn_norms(self.links, lambda: self.hidden_features(batch.reshape(-1)), there)
 
     def observe(self, agents: TensorDictBase) -> Tensor:
         features = self.features(agents, there := present(agents))

@@ -34,6 +34,8 @@ class _Normalizing(nn.Module):
         return {path: data.get(path).float() for path in self.moments.by_key}
 
     def update(self, data: TensorDictBase, present: Tensor | None) -> None:
+        if not self.moments.by_key:
+            return
         news = Standardizer() if pooling.parts().count > 1 else self.moments
         news.learn(self._tracked(data), data.ndim, present)
         if news is not self.moments:

@@ -83,7 +83,7 @@ def worker_env(config: Config) -> Callable[..., EnvBase]:
     """A function that builds one worker's share of the envs, without the user's files."""
     # Without num_envs, a source that fixes its batch size keeps it in every worker.
     exact = config.num_envs is not None
-    return functools.partial(_env_builder(config), exact=exact, compile=config.compile)
+    return functools.partial(_env_builder(config), exact=exact, compile=config.compile is True)
 
 
 def _env_builder(config: Config) -> Callable[..., EnvBase]:

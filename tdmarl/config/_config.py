@@ -75,7 +75,8 @@ class Config(Workers, GroupConfig):
             seconds.
         seed: Seeds the envs, the weights and the exploration.
         device: Where envs, models and data live: cpu, cuda or cuda:N.
-        compile: Compile the env's step, the policy's, the advantages and the updates.
+        compile: Compile the env's step, the policy's, the advantages and the updates. With auto,
+            long runs of built-in parts on the tasks and on VMAS's own scenarios are compiled.
         precision: Run the networks' matrix products in bf16, or on a GPU in TF32. All else stays
             in fp32.
         logger: Also send the metrics to this TorchRL logger.
@@ -117,7 +118,7 @@ class Config(Workers, GroupConfig):
     rank_timeout: float = 300.0
     seed: int = 0
     device: str = "cpu"
-    compile: bool = False
+    compile: bool | Literal["auto"] = "auto"
     precision: Literal["fp32", "tf32", "bf16"] = "fp32"
     logger: Literal["none", "tensorboard", "csv", "wandb"] = "none"
     progress: bool = True

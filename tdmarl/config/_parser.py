@@ -97,6 +97,17 @@ def _tidied(name: str, text: str) -> str:
         raise UsageError(
             f"{name} {text} is ambiguous; write {text.replace('.', '')} or {text.split('.')[0]}"
         )
+    if bool in _kinds(name) and text.strip().lower() in (
+        "true",
+        "false",
+        "yes",
+        "no",
+        "on",
+        "off",
+        "0",
+        "1",
+    ):
+        return text
     for kind in _kinds(name):
         if typing.get_origin(kind) is Literal and not re.fullmatch(
             r"|null|~|{.*", text.strip(), re.S

@@ -7,6 +7,7 @@ from tdmarl.envs._base import Rollout as Rollout
 from tdmarl.envs._host.adapter import SerialAdapter as SerialAdapter
 from tdmarl.envs._host.layout import NoRosterError as NoRosterError
 from tdmarl.envs._make import env_from as env_from
+from tdmarl.envs._make import is_known_to_compile as is_known_to_compile
 from tdmarl.envs._make import is_vectorised as is_vectorised
 from tdmarl.envs._make import make_env
 from tdmarl.envs._options import MAX_SEED as MAX_SEED

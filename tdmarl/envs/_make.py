@@ -149,6 +149,16 @@ def is_vectorised(source: Any) -> bool:
     return _is_scenario(factory) or takes(factory, "num_envs")
 
 
+def is_known_to_compile(source: str) -> bool:
+    """Whether `source` names a built-in task, or a scenario that `docs/scenarios.md` shows to."""
+    family, _, name = source.partition("/")
+    if family != "vmas":
+        return family == "tdmarl"
+    from tdmarl.envs._vmas import COMPILING
+
+    return name in COMPILING
+
+
 def _adapt(factory: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> EnvBase:
     if _is_scenario(factory):
         from tdmarl.envs._vmas import from_scenario

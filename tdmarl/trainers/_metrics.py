@@ -32,23 +32,6 @@ class Metrics(TrainerHookBase):
     Attributes:
         latest: the metrics of the last iteration.
         sources: functions that give more metrics for each line.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.algorithms import MAPPO
-        >>> from tdmarl.collectors import Collector
-        >>> from tdmarl.trainers import Stepper
-        >>> env = make_env("tdmarl/two_step", num_envs=4)
-        >>> stepper = Stepper([mappo := MAPPO(env, "agents", epochs=1)])
-        >>> trainer = Trainer(
-        ...     collector=Collector(env, mappo.actor, frames_per_batch=8), total_frames=32,
-        ...     frame_skip=1, loss_module=stepper.losses, optimization_stepper=stepper,
-        ...     optim_steps_per_batch=None, progress_bar=False,
-        ... )
-        >>> (metrics := Metrics(stepper, progress=False)).register(trainer)
-        >>> trainer.train()
-        >>> metrics.latest["episodes"]
-        16
     """
 
     def __init__(

@@ -11,6 +11,7 @@ from tdmarl.config import Config, env_count, replay_capacity, warn_of_ignored
 from tdmarl.envs import Reading, checked_device
 from tdmarl.errors import UsageError
 from tdmarl.runs import RunFolder, saved_paths, trusting
+from tdmarl.trainers._compiling import compiled_path, reason_not_to_compile
 from tdmarl.trainers._group_plans import GroupPlan, plan_batches, plan_epochs, plan_replay
 from tdmarl.trainers._trial import Trial, has_known_update, run_trial
 
@@ -19,7 +20,10 @@ _COPIES_OF_A_BATCH = 3  # the collector's, the one cut into rows, and advantages
 
 @dataclass(frozen=True)
 class Plan:
-    """`str` gives the summary. Counts are exact unless `estimate` is set."""
+    """`str` gives the summary. Counts are exact unless `estimate` is set.
+
+    `path` says whether the run is compiled, and `chose_path` whether `compile` left that open.
+    """
 
     envs: int
     env_steps: int
@@ -29,6 +33,7 @@ class Plan:
     notes: list[str]
     path: str = ""
     assumed: list[str] = field(default_factory=list)
+    chose_path: bool = False
 
     def __str__(self) -> str:
         lines = [f"{self.env_steps:,} env steps in {self.envs:,} envs"]
@@ -88,9 +93,16 @@ def planned(config: Config) -> tuple[Config, Plan]:
     for group, algorithm in trial.stepper.algorithms.items():
         if isinstance(algorithm, OffPolicyAlgorithm) and not groups[group].updates:
             notes.append(f"Group {group} gets no update; raise frames, or lower replay.warmup.")
-    path, envs = _path(config, trial), trial.envs
+    envs, is_auto, why = trial.envs, config.compile == "auto", "compile is false"
+    if is_auto:
+        why = reason_not_to_compile(config, envs, groups) or ""
+        config = dataclasses.replace(config, compile=not why)
+    path = f"eager, as {why}"
+    if config.compile:
+        why = ", as the run is long enough to gain" if is_auto else ""
+        path = f"compiled{why}; {compiled_path(config, trial)}"
     return config, Plan(
-        envs, steps * envs, groups, memory, bool(doubts), notes, path, trial.assumed
+        envs, steps * envs, groups, memory, bool(doubts), notes, path, trial.assumed, is_auto
     )
 
 
@@ -134,28 +146,6 @@ def _steps_per_batch(quota: Quota, trial: Trial) -> int:
             "raise batch.max_env_steps"
         )
     return min(steps, limit)
-
-
-def _path(config: Config, trial: Trial) -> str:
-    """How an iteration runs, and what makes the host wait for the device within it."""
-    if not config.compile:
-        return "eager, as compile is false"
-    algorithms, batch = trial.stepper.algorithms.values(), config.batch
-    waits = {
-        f"at each step, as {trial.rollout_obstacle}": trial.rollout_obstacle,
-        "at each step, as the batch ends with episodes": batch.unit == "episodes"
-        or batch.until_episode_end,
-        "to count the agent steps of a batch": batch.unit == "agent_steps" or batch.min_per_group,
-        "for the batches of the workers": config.workers,
-        "to rate the pool": config.self_play.pool,
-        "after each epoch, for target_kl": any(
-            getattr(x, "target_kl", None) is not None for x in algorithms
-        ),
-    }
-    reasons = [reason for reason, holds in waits.items() if holds]
-    if not reasons:
-        return "compiled; the host waits for no step and no update, if the env compiles"
-    return f"compiled; the host waits {', and '.join(reasons)}"
 
 
 def _doubts(config: Config, trial: Trial) -> list[str]:

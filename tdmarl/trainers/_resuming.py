@@ -22,6 +22,8 @@ MAY_CHANGE = (
 def changed_config(run: RunFolder, changes: Mapping[str, Any]) -> Config:
     """Refuses what can't change as a run resumes."""
     before = run.with_copies(run.read_config())
+    if changes.get("compile") == "auto":  # a run keeps what was chosen when it began
+        changes = {**changes, "compile": before.compile}
     config, began_with = run.with_copies(before.changed(changes)).settled(), before.settled()
     for name, value in vars(config).items():
         if name not in MAY_CHANGE and value != getattr(began_with, name):

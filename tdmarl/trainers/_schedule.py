@@ -89,23 +89,6 @@ class StopAfter(_StopRule):
         agent_steps: likewise, summed over groups.
         episodes: likewise.
         seconds: likewise, of wall-clock time.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.algorithms import MAPPO
-        >>> from tdmarl.collectors import Collector
-        >>> from tdmarl.trainers import Stepper
-        >>> env = make_env("tdmarl/two_step", num_envs=4)
-        >>> stepper = Stepper([mappo := MAPPO(env, "agents", epochs=1)])
-        >>> trainer = Trainer(
-        ...     collector=Collector(env, mappo.actor, frames_per_batch=8), total_frames=32,
-        ...     frame_skip=1, loss_module=stepper.losses, optimization_stepper=stepper,
-        ...     optim_steps_per_batch=None, progress_bar=False,
-        ... )
-        >>> StopAfter(episodes=8).register(trainer)
-        >>> trainer.train()
-        >>> mappo.updates
-        2
     """
 
     def __init__(
@@ -185,23 +168,6 @@ class StopAtReturn(_ReturnRule):
     Args:
         target: a return, summed over agents; with opponents, over the agents that learn.
         window: in episodes.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.algorithms import MAPPO
-        >>> from tdmarl.collectors import Collector
-        >>> from tdmarl.trainers import Stepper
-        >>> env = make_env("tdmarl/two_step", num_envs=4)
-        >>> stepper = Stepper([mappo := MAPPO(env, "agents", epochs=1)])
-        >>> trainer = Trainer(
-        ...     collector=Collector(env, mappo.actor, frames_per_batch=8), total_frames=32,
-        ...     frame_skip=1, loss_module=stepper.losses, optimization_stepper=stepper,
-        ...     optim_steps_per_batch=None, progress_bar=False,
-        ... )
-        >>> StopAtReturn(0, window=4).register(trainer)
-        >>> trainer.train()
-        >>> mappo.updates
-        1
     """
 
     def __init__(self, target: float, window: int = 100) -> None:
@@ -220,23 +186,6 @@ class StopOnConvergence(_ReturnRule):
     Args:
         cutoff: in the units of the return.
         window: in episodes.
-
-    Examples:
-        >>> from tdmarl import make_env
-        >>> from tdmarl.algorithms import MAPPO
-        >>> from tdmarl.collectors import Collector
-        >>> from tdmarl.trainers import Stepper
-        >>> env = make_env("tdmarl/two_step", num_envs=4)
-        >>> stepper = Stepper([mappo := MAPPO(env, "agents", epochs=1)])
-        >>> trainer = Trainer(
-        ...     collector=Collector(env, mappo.actor, frames_per_batch=8), total_frames=32,
-        ...     frame_skip=1, loss_module=stepper.losses, optimization_stepper=stepper,
-        ...     optim_steps_per_batch=None, progress_bar=False,
-        ... )
-        >>> StopOnConvergence(8, window=4).register(trainer)
-        >>> trainer.train()
-        >>> mappo.updates
-        1
     """
 
     def __init__(self, cutoff: float, window: int = 100) -> None:

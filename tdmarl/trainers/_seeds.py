@@ -117,7 +117,7 @@ def train_together(jobs: Sequence[Job], pause: Pause, *, to_files: bool = False)
     for obstacle in filter(None, map(vectorize_obstacle, configs)):
         raise UsageError(obstacle)
     checked_device(configs[0].device)  # so that each run finds the GPU's generator, and has its own
-    if configs[0].compile:
+    if configs[0].compile is True:
         check_compiler()
     frames = sum(config.frames for config in configs)
     is_shown = configs[0].progress and not to_files

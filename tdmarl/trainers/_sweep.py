@@ -102,7 +102,10 @@ def sweep(
             for name, (config, _) in plans.items()
             for seed in seeds
         }
-        work = [(_job(RunFolder(path), config), config) for path, config in runs.items()]
+        work = [
+            (_job(RunFolder(path), config, plans[path.parent.name][1]), config)
+            for path, config in runs.items()
+        ]
     fitting = min(_fitting(*pair, min(jobs or 1, len(runs)), where) for pair in plans.values())
     folder.create_sweep()
     with folder.locked():
@@ -155,7 +158,7 @@ def _planned(
     return configs
 
 
-def _job(run: RunFolder, config: Config) -> Job:
+def _job(run: RunFolder, config: Config, summary: Plan) -> Job:
     """A run that is there must be this one, but for what may change as it resumes."""
     if not run.is_run():
         run.check_free()
@@ -163,6 +166,7 @@ def _job(run: RunFolder, config: Config) -> Job:
     check_trust(run, TO_TRAIN)
     stored = run.read_config()
     config = as_begun(config, stored)
+    config = dataclasses.replace(config, compile=stored.compile) if summary.chose_path else config
     config = dataclasses.replace(config, num_envs=config.num_envs or stored.num_envs)
     for name, value in edited_options(flat_options(dump_config(stored)), config).items():
         if name.partition(".")[0] not in MAY_CHANGE:

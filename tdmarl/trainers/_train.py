@@ -187,7 +187,7 @@ def checked_plan(config: Config) -> tuple[Config, Plan]:
 
 
 def _check_tools(config: Config) -> None:
-    if config.compile:
+    if config.compile is True:
         check_compiler()
     if config.workers and config.backend == "ray":
         check_ray()

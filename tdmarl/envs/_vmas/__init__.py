@@ -1,5 +1,5 @@
 """VMAS scenarios as TorchRL envs, with batched resets."""
 
-from tdmarl.envs._vmas.build import SCENARIOS, from_env, from_scenario, scenario_class
+from tdmarl.envs._vmas.build import COMPILING, SCENARIOS, from_env, from_scenario, scenario_class
 
-__all__ = ["SCENARIOS", "from_env", "from_scenario", "scenario_class"]
+__all__ = ["COMPILING", "SCENARIOS", "from_env", "from_scenario", "scenario_class"]

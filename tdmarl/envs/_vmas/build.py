@@ -23,6 +23,10 @@ from tdmarl.errors import UsageError, check_range, unknown
 
 SCENARIOS: list[str] = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
 
+# ball_passage compiles too, but needs a new trace after each full reset.
+_FALL_BACK = "ball_passage", "discovery", "football", "road_traffic"
+COMPILING = [name for name in (*vmas.scenarios, *vmas.mpe_scenarios) if name not in _FALL_BACK]
+
 # More than half of the scenarios never end by themselves.
 _MAX_STEPS = 100
 _VMAS_OPTIONS = [
