@@ -3,11 +3,12 @@
 Usage: python benchmarks/updates.py [--turns 15]
 
 An update draws 256 rows of VMAS navigation with 4 agents, computes the loss, clips the gradient,
-steps a fused Adam and moves the target networks. The sides take turns of 50 updates, and each
+steps a fused Adam and moves the target networks. The sides take turns of 48 updates, and each
 figure is the median over turns. The second table times prioritised draws and priority updates.
 """
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -28,7 +29,7 @@ from tdmarl.comm_models import Actor, QActor, QCritic, QMix
 from tdmarl.losses import QLoss, SACLoss, TDLoss
 from tdmarl.trainers import ReplayLearner, ReplayStepper
 
-GROUP, MINIBATCH, TAU, TURN = "agents", 256, 0.01, 50
+GROUP, MINIBATCH, TAU, TURN, PER_BATCH = "agents", 256, 0.01, 48, 8
 # Without what TorchRL's losses lack, so that both sides do the same work.
 PLAIN_Q = {"dueling": False, "layer_norm": False}
 PLAIN_LOSS = {"tau": TAU, "standardize_reward": False}
@@ -146,21 +147,23 @@ def our_updates(env: EnvBase, batch: TensorDictBase, algo: str) -> Step:
 
 
 def compiled_updates(env: EnvBase, batch: TensorDictBase, algo: str) -> Step:
-    """As `OffPolicyAlgorithm.update` makes them in a run with `compile`."""
+    """As in a run with `compile`, which makes the 8 updates that a batch earns in one call."""
     replay, loss = Replay(batch.numel()), our_loss(env, algo)
     replay.extend(batch)
     optimizer = torch.optim.Adam(
         [p for p in loss.parameters() if p.requires_grad], 1e-3, fused=True
     )
     learner = ReplayLearner(
-        loss, optimizer, minibatch=MINIBATCH, replay_ratio=1, clip_separately=False
+        loss, optimizer, minibatch=MINIBATCH, updates_per_batch=PER_BATCH, clip_separately=False
     )
     ReplayStepper([learner], replay, compile=True)
 
+    calls = itertools.count()
+
     def update() -> None:
-        learner.clear_metrics()
-        learner.step(*learner.sample())
-        learner.update_targets()
+        if next(calls) % PER_BATCH == 0:
+            learner.batches_after_warmup += 1
+            learner.update(batch)
 
     return update
 

@@ -10,6 +10,7 @@ from tdmarl._compile.graph import Entries, Graph
 from tdmarl._compile.parts import Parts
 from tdmarl._compile.programs import Program, run, stage, staged
 from tdmarl._compile.rewrites import Rewrites
+from tdmarl._compile.rollout import Rollout
 from tdmarl._compile.speed import Mode, Speed
 from tdmarl._compile.step import Outcome, Step, fall_back
 from tdmarl._compile.together import run_together
@@ -24,6 +25,7 @@ __all__ = [
     "Parts",
     "Program",
     "Rewrites",
+    "Rollout",
     "Speed",
     "Step",
     "Tracer",

@@ -6,6 +6,7 @@ this moves those statements out of the function, and into one that runs before t
 """
 
 import ast
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -18,12 +19,13 @@ _ALLOCATE, _VIEW = "empty_strided_cpu", "reinterpret_tensor"
 _MOST_ELEMENTS = 2**26  # with more, to keep all buffers at once would cost too much memory
 
 
-def with_kept_buffers(module: ModuleType, source: str) -> Callable[[], Call] | None:
+def with_kept_buffers(module: ModuleType) -> Callable[[], Call] | None:
     """A function that allocates, and gives the module's `call`; or `None` if it can't be made.
 
     The outputs of that `call` are new at each call, as before.
     """
-    functions = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.FunctionDef))
+    tree = ast.parse(inspect.getsource(module))
+    functions = (x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef))
     found = [x for x in functions if x.name == "call"]
     if len(found) != 1 or not all(map(_is_simple, found[0].body)):
         return None

@@ -1,11 +1,11 @@
 """The one cache of graphs, and the loop that repeats a graph."""
 
 import functools
-import inspect
 import math
 import platform
 import shutil
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -128,7 +128,7 @@ def inductor(module: fx.GraphModule, inputs: list[Tensor], settings: dict[str, o
     except Exception as error:
         raise Untraceable(f"Inductor fails on it ({str(error).strip().splitlines()[0]})") from error
     generated = generated_module(kernel) if all(x.is_cpu for x in inputs) else None
-    allocate = generated and with_kept_buffers(generated, inspect.getsource(generated))
+    allocate = None if generated is None else with_kept_buffers(generated)
     if allocate is None or not _are_same(_Generated(allocate)(*inputs), kernel(*inputs)):
         return kernel  # the wrappers round Inductor's code do something, so they must stay
     return _Generated(allocate)
@@ -141,7 +141,8 @@ def _are_same(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
     )
 
 
-class _Generated(NamedTuple):
+@dataclass(frozen=True)
+class _Generated:
     """A kernel that calls Inductor's code for a CPU directly."""
 
     allocate: Callable[[], Call]

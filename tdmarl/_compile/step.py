@@ -227,7 +227,7 @@ class Step:
         device = (tensors or own)[0].device
         if (old := self._attributes) is None or not old.holds():
             self._attributes = Attributes(self._parts(), device)
-            self._changed = old and old.difference(self._attributes)
+            self._changed = None if old is None else old.difference(self._attributes)
         assert self._attributes is not None
         layout = [(x.shape, x.dtype) for x in tensors]
         layout += [(x.shape[is_stacked:], x.dtype) for x in own]

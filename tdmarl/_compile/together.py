@@ -131,7 +131,7 @@ def _outputs(works: list[Work]) -> list[list[Tensor]]:
     copied = {i for _, i in first.graph.written}
     ends = len(counts) * code.lasting
     by_run = [
-        x.unbind() if i < ends and i % code.lasting in copied else torch.unbind_copy(x)
+        x.unbind() if i < ends and i % code.lasting in copied else torch.ops.aten.unbind_copy.int(x)
         for i, x in enumerate(outputs)
     ]
     found = []

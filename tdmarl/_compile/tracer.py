@@ -164,7 +164,8 @@ class Tracer(TorchDispatchMode):
 
         It returns `outputs`; and then, if it has guards, 0 or the number of one that fails.
         """
-        call, layout = self.graph.call_function, {"memory_format": torch.contiguous_format}
+        call = self.graph.call_function
+        layout: dict[str, Any] = {"memory_format": torch.contiguous_format}
         nodes = [call(aten.clone.default, (self.node(x),), layout) for x in outputs]
         failed: Any = 0
         for number, (holds, _) in reversed(list(enumerate(self.guards, 1))):

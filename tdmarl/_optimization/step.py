@@ -22,8 +22,11 @@ from tdmarl.errors import UsageError
 Rewrite = Callable[[TensorDictBase], TensorDictBase]
 Gradients = dict[Tensor, Tensor]  # by parameter
 
-_NOT_READ = "env", "policy", "replay", "trained_steps", "updates", "dropped_steps", "_logged"
-_NOT_READ += "steps_after_warmup", "batches_after_warmup", "_means", "_initial", "_pairs"  # type: ignore[assignment]
+# Attributes of algorithms and losses that change at every iteration, or are costly to follow.
+_NOT_READ = (
+    *("trained_steps", "updates", "dropped_steps", "steps_after_warmup", "batches_after_warmup"),
+    *("env", "policy", "replay", "_logged", "_means", "_initial", "_pairs"),
+)
 
 
 class Trained(Protocol):
@@ -159,7 +162,9 @@ class Optimization:
 
     def _clip(self, algorithm: Trained, gradients: Gradients, like: Tensor) -> Tensor:
         """Scales the algorithm's entries of `gradients` down. Returns their norm from before."""
-        sets = {p: i for i, each in enumerate(algorithm.clipped_together()) for p in each}
+        sets: dict[Tensor, int] = {
+            p: i for i, each in enumerate(algorithm.clipped_together()) for p in each
+        }
         parts: dict[int | None, list[Tensor]] = {}
         for parameter in filter(gradients.__contains__, self._parameters[algorithm.group]):
             parts.setdefault(sets.get(parameter), []).append(parameter)
@@ -169,7 +174,7 @@ class Optimization:
             norms.append(norm := get_total_norm(own, foreach=not is_tracing()))
             if limit is not None:
                 scale = (limit / (norm + 1e-6)).clamp(max=1)
-                own = [x * scale for x in own] if is_tracing() else foreach_mul(own, scale)
+                own = [x * scale for x in own] if is_tracing() else [*foreach_mul(own, scale)]
                 gradients.update(zip(part, own, strict=True))
         return torch.stack(norms or [like.new_zeros(())]).norm().float()
 

@@ -86,7 +86,7 @@ class EpisodeTracker:
         """
         state, key = {"open": self._open_for(batch)}, (*self.info_metrics, self.team_reward)
         step = self._compiled.get(tuple(batch.shape))
-        outcome = step and step.run(state, batch, key=key)
+        outcome = None if step is None else step.run(state, batch, key=key)
         after = dict(self._sums(state, batch, {})[0] if outcome is None else outcome.state)
         self._open = after.pop("open")
         ((names, table),) = after.items()

@@ -15,6 +15,7 @@ from tdmarl._compile import (
     Outcome,
     Parts,
     Program,
+    Rollout,
     Speed,
     Step,
     active_tracer,
@@ -65,7 +66,7 @@ class Steps:
         options["precision"] = speed.precision
 
         def parts() -> Parts:
-            own = getattr(self._rollout, "parts", Parts)()
+            own = self._rollout.parts()
             return Parts([*modules(), *own.watched], own.tunable, own.ignored)
 
         self._act = Step(
@@ -138,7 +139,7 @@ class Steps:
         return row
 
     def roll_out(
-        self, rollout: Any, current: TensorDictBase, mode: ExplorationType, *, is_rare: bool
+        self, rollout: Rollout, current: TensorDictBase, mode: ExplorationType, *, is_rare: bool
     ) -> Program[Played | None]:
         """The steps of an env's `Rollout`; or `None`, with the env as it was, if they fail."""
         self._rollout, self._template, self._mode = rollout, current, mode
@@ -160,8 +161,8 @@ class Steps:
         if outcome is None or not outcome.count:
             rollout.finish(None, {})
         else:
-            report = {key: outcome.report[name] for name, key in own.items()}
-            rollout.finish(_part(outcome.state, _ENV), report)
+            values = {key: outcome.report[name] for name, key in own.items()}
+            rollout.finish(_part(outcome.state, _ENV), values)
         return outcome and self._played(outcome, current)
 
     def _played(self, outcome: Outcome, like: TensorDictBase) -> Played:

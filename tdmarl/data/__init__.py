@@ -11,6 +11,7 @@ from tdmarl.data._counts import note_survey as note_survey
 from tdmarl.data._counts import survey as survey
 from tdmarl.data._counts import totals_over_ranks as totals_over_ranks
 from tdmarl.data._counts import unmask_fixed as unmask_fixed
+from tdmarl.data._draws import Draw as Draw
 from tdmarl.data._joining import cut_off as cut_off
 from tdmarl.data._joining import join as join
 from tdmarl.data._joining import padded as padded
@@ -21,7 +22,6 @@ from tdmarl.data._minibatches import even_length as even_length
 from tdmarl.data._minibatches import lean_rows as lean_rows
 from tdmarl.data._minibatches import minibatches
 from tdmarl.data._minibatches import take as take
-from tdmarl.data._replay import Draw as Draw
 from tdmarl.data._replay import Replay
 from tdmarl.data._resharing import reshared as reshared
 from tdmarl.data._split import even_sizes as even_sizes

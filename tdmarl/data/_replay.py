@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor
 from torchrl import logger
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 
@@ -20,12 +19,12 @@ from tdmarl._utils import (
     on_host,
     pack,
     reads_are_free,
-    recall,
-    remember,
     to_device,
     unpack,
 )
-from tdmarl.data._counts import AgentCounts, acts_next, oddities, tally, waits_next, with_gaps
+from tdmarl.data._counts import AgentCounts, tally
+from tdmarl.data._draws import Draw
+from tdmarl.data._gaps import Gaps
 from tdmarl.data._joining import with_entries_of
 from tdmarl.data._minibatches import take
 from tdmarl.data._priorities import SumTree
@@ -35,33 +34,6 @@ from tdmarl.masks import acting, blank, flag, groups_in
 
 _UNUSED = keys.COMM, keys.NEXT_MEMORY, keys.LOG_PROB, keys.RAW_ACTION, keys.MESSAGE, keys.ATTENTION
 _LEAST_PRIORITY = 1e-4
-
-
-class Draw(NamedTuple):
-    """Which rows make up a sample. The arrays are `[windows, time]`.
-
-    Attributes:
-        places: where the rows are in the replay.
-        real: the row is a transition.
-        weight: its importance weight, or 0 if it isn't trained on.
-        starts: `[windows]`: the place of each window's first trained row.
-        agents: those in the rows that have a weight.
-    """
-
-    places: np.ndarray
-    real: np.ndarray
-    weight: np.ndarray
-    starts: np.ndarray
-    agents: AgentCounts
-
-    @staticmethod
-    def stacked(draws: Sequence["Draw"], size: int) -> "Draw":
-        """`[draws, size, time]`, with windows repeated as padding. `agents` are the first one's."""
-        places, real, weight, starts = (
-            np.stack([np.resize(x, (size, *x.shape[1:])) for x in column])
-            for column in zip(*(draw[:4] for draw in draws), strict=True)
-        )
-        return Draw(places, real, weight, starts, draws[0].agents)
 
 
 class Replay:
@@ -111,15 +83,12 @@ class Replay:
         self._trees: dict[tuple[str, ...], SumTree] = {}
         self._highest: dict[tuple[str, ...], float] = {}
         self._errors: list[tuple[tuple[str, ...], Pending, Pending]] = []
-        self._waits: dict[str, Tensor] = {}
-        self._longest_wait: dict[str, int] = {}
-        self._complete: list[str] = []  # the groups in which all have always been there and acted
 
     def __len__(self) -> int:
         return 0 if self.buffer is None else len(self._ring)
 
     def _start(self, envs: int, groups: list[str], device: torch.device) -> None:
-        self._envs, self._groups, self._complete, self._device = envs, groups, groups, device
+        self._envs, self._groups, self._gaps, self._device = envs, groups, Gaps(groups), device
         self.capacity = -(-self.capacity // envs) * envs
         self.buffer, self._ring = self._new_buffer(), Ring(self.capacity, 1 + 2 * len(groups))
 
@@ -138,8 +107,7 @@ class Replay:
         if self.buffer is None:
             self._start(len(batch), groups_in(batch), flag(batch, keys.IDLE).device)
         self._apply_priorities()
-        self._note_gaps(batch)
-        self._note_waits(batch)
+        self._gaps.note(batch)
         steps = max(1, self.capacity // len(batch))
         rows = stored_part(batch)[:, -steps:].transpose(0, 1).reshape(-1)
         counts = tally(batch, self._groups)[:, -steps:].transpose(1, 0, 2).reshape(len(rows), -1)
@@ -170,7 +138,7 @@ class Replay:
         )
         self._rows = self.buffer.storage[:]
         self.row_bytes = self.row_bytes or self._rows.bytes() // len(self._rows)
-        self._lean_rows = self._rows.exclude(*_needless(self._complete))
+        self._lean_rows = self._rows.exclude(*_needless(self._gaps.complete))
 
     def _replace_rows(self, rows: TensorDictBase) -> None:
         """A storage can't gain entries, so this fills a new one."""
@@ -210,7 +178,7 @@ class Replay:
         assert self.buffer is not None
         self._apply_priorities()
         weights = {groups: tree.weights[: len(self)] for groups, tree in self._trees.items()}
-        notes = self._complete, self._waits, self._longest_wait, self._highest
+        notes = *vars(self._gaps).values(), self._highest
         return {
             "layout": (self._envs, self._groups, self.capacity),
             "writer": self.buffer.writer.state_dict(),
@@ -241,7 +209,7 @@ class Replay:
         ring, weights, notes = unpack(state_dict["index"], device)
         self.capacity = capacity if ring[0] > capacity else max(capacity, self.capacity)
         self._start(envs, groups, torch.device(device))
-        self._complete, self._waits, self._longest_wait, highest = notes
+        self._gaps, highest = Gaps(*notes[:-1]), notes[-1]
         if "segments" in state_dict:
             self._load_segments(state_dict["segments"], ring)
         else:
@@ -253,32 +221,6 @@ class Replay:
         for names, saved in weights.items():
             self._tree(names).set(np.arange(len(saved)), saved)
         self._highest = highest
-
-    def _note_gaps(self, batch: TensorDictBase) -> None:
-        masks, gaps = [], set()
-        for group in self._complete:
-            if (known := oddities(batch, group)) is None:
-                masks += [(group, acting(batch.get(group))), (group, acts_next(batch, group))]
-            elif known.has_gaps:
-                gaps.add(group)
-        gaps |= with_gaps(masks)
-        self._complete = [group for group in self._complete if group not in gaps]
-
-    def _note_waits(self, batch: TensorDictBase) -> None:
-        """A window must reach an agent's next decision, however long it waits."""
-        for group in self._groups:
-            if group in self._complete or acting(batch.get((keys.NEXT, group))) is None:
-                continue
-            if (known := oddities(batch, group)) is not None and not known.has_waits:
-                self._waits.pop(group, None)
-                continue
-            waiting = waits_next(batch, group)
-            time = torch.arange(1, batch.shape[1] + 1, device=waiting.device)[:, None]
-            table, ids = self._waits.get(group), env_ids(batch)
-            before = time.new_zeros(()) if table is None else -recall(table, ids)
-            waits = time - torch.where(waiting, before, time).cummax(1).values
-            self._waits[group] = remember(table, ids, waits[:, -1:])
-            self._longest_wait[group] = max(self._longest_wait.get(group, 0), int(waits.max()))
 
     def totals(self, groups: Sequence[str]) -> tuple[int, int]:
         """The transitions that it holds, and the valid agent steps of `groups` in them."""
@@ -344,7 +286,7 @@ class Replay:
         if not self._ring.totals[columns].any():
             raise UsageError(f"the replay has no {unit} of {list(names)}; collect more first")
         starts = self._starts(size, names, columns, length)
-        ahead = n_steps - 1 + max((self._longest_wait.get(g, 0) for g in names), default=0)
+        ahead = n_steps - 1 + max((self._gaps.longest_wait.get(g, 0) for g in names), default=0)
         # A target needs the messages that substitutes sent at the step after its last.
         ahead += any(keys.OVERHEARD in self._rows.get(group) for group in self._groups)
         index, exists = self._ring.window(starts, -burn, length + ahead)

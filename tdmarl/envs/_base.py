@@ -1,9 +1,9 @@
 """What the adapters share: specs in the common layout, and resets of some envs of a batch."""
 
 import abc
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._compile import Mode, fall_back
+from tdmarl._compile import Mode, Rollout, fall_back
 from tdmarl._utils import own_copy
 from tdmarl.envs._isolation import copying
 from tdmarl.envs._spaces import leaves
@@ -61,36 +61,6 @@ class Group:
         """By the key of each part of the action that has a mask."""
         given = self.action_mask
         return given if isinstance(given, dict) else {} if given is None else {(): given}
-
-
-class Rollout(Protocol):
-    """The coming steps of an env of tensor code, as plain functions of tensors.
-
-    The collector traces `step` and `reset` together with the policy and the transforms. Both leave
-    the env as it is. They may write in place to the tensors of the state.
-
-    Attributes:
-        steps: how many steps can be made like this. It may be fewer than were asked for.
-        key: equal for rollouts whose functions run the same operators.
-        state: all tensors that the steps carry along.
-        data: tensors that they only read, such as start states.
-        report: the entries of the last state that `finish` needs on the host.
-    """
-
-    steps: int
-    key: Hashable
-    state: Entries
-    data: Entries
-    report: Sequence[tuple[str, ...]]
-
-    def step(self, state: Entries, row: Entries) -> tuple[Entries, Entries]:
-        """The next state, and the entries that follow `row`, which has the actions."""
-
-    def reset(self, state: Entries, data: Entries, following: Entries) -> tuple[Entries, Entries]:
-        """The state and the next row, with new episodes where `following` is done."""
-
-    def finish(self, state: Entries | None, report: Mapping[tuple[str, ...], np.ndarray]) -> None:
-        """Put the last state into the env. `None` means that the steps weren't made."""
 
 
 class TeamEnv(EnvBase):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from tdmarl import keys
-from tdmarl._compile import Parts
+from tdmarl._compile import Parts, Rollout
 from tdmarl._utils import flat, innermost, nested, random_actions, transforms_of
 from tdmarl.masks import blank, groups_in, life_ends, living
 from tdmarl.transforms import (
@@ -91,13 +91,13 @@ class _TransformedRollout:
     Their reset runs at every step, with `_reset` true for the envs that are done.
     """
 
-    def __init__(self, env: TransformedEnv, inner: Any) -> None:
+    def __init__(self, env: TransformedEnv, inner: Rollout) -> None:
         self._env, self._inner = env, inner
         self.steps, self.state, self.data = inner.steps, inner.state, inner.data
         self.key, self.report = (inner.key, *map(id, transforms_of(env))), inner.report
 
     def parts(self) -> Parts:
-        own = getattr(self._inner, "parts", Parts)()
+        own = self._inner.parts()
         transforms = [part for each in transforms_of(self._env) for part in each.modules()]
         return Parts([*own.watched, *transforms], own.tunable, own.ignored)
 

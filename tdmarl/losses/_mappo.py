@@ -23,6 +23,7 @@ from tdmarl.losses._entries import inputs_for, read, with_usual_keys
 from tdmarl.losses._gae import gae, next_values, team_reward
 from tdmarl.losses._messages import message_gain
 from tdmarl.losses._rewards import Horizon
+from tdmarl.losses._value_norm import add_targets
 from tdmarl.losses._value_start import missing_level, shift_values
 from tdmarl.masks import (
     acting,
@@ -313,9 +314,9 @@ class MAPPOLoss(LossModule):
         agents = batch.get(self.group)
         if (norm := getattr(self.team_critic_network, "value_norm", None)) is not None:
             target = agents.get(keys.TEAM_VALUE_TARGET)[..., 0, :]
-            _add_targets(norm, target, ~flag(batch, keys.IDLE))
+            add_targets(norm, target, ~flag(batch, keys.IDLE))
         if self.value_norm is not None:
-            _add_targets(self.value_norm, batch.get(self.tensor_keys.value_target), acting(agents))
+            add_targets(self.value_norm, batch.get(self.tensor_keys.value_target), acting(agents))
 
     def _team_steps(self, batch: TensorDictBase) -> _Steps:
         done, terminated = (
@@ -409,24 +410,6 @@ class MAPPOLoss(LossModule):
         outputs = self.critic_network(inputs_for(tensordict, self.critic_network))
         value = read(outputs, self.tensor_keys.value).squeeze(-1)
         return value + self.value_offsets[0] if self.value_offsets[0] else value
-
-
-def _add_targets(norm: ValueNorm, targets: Tensor, mask: Tensor | None) -> None:
-    """Add the targets where `mask` holds, and those of all other processes."""
-    if not isinstance(norm, PopArtValueNorm) and pooling.parts().count == 1:
-        if (chosen := targets if mask is None else targets[mask]).numel():
-            norm.update(chosen.reshape(-1, 1))
-        return
-    # It gets two numbers with the mean and the variance of the targets.
-    own = targets.double()
-    powers = torch.ones_like(own), own, own.square()
-    count, total, squares = pooling.pooled(torch.stack([blank(x, mask).sum() for x in powers]))
-    mean = total / count.clamp(min=1)
-    spread = (squares / count.clamp(min=1) - mean**2).clamp(min=0).sqrt()
-    before = [(x, x.clone()) for x in (*norm.buffers(), *getattr(norm, "rescaled", ()))]
-    norm.update(torch.stack([mean - spread, mean + spread]).to(targets.dtype)[:, None])
-    for tensor, old in before:  # a batch without a target changes nothing
-        tensor.copy_(tensor.where(count > 0, old))
 
 
 def _entropy(dist: Distribution) -> Tensor:

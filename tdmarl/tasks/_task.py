@@ -1,7 +1,7 @@
 """The base of batched envs that are written in torch."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -216,7 +216,7 @@ class Task(TeamEnv):
 
     def _run(self, function: Callable[..., Entries], given: dict[str, Any]) -> Entries:
         step = self._compiled.get(function.__name__)
-        outcome = step and step.run({}, given)
+        outcome = None if step is None else step.run({}, given)
         return self._keep(function(given) if outcome is None else outcome.state)
 
     def _keep(self, results: Mapping[Any, Tensor]) -> Entries:
@@ -333,8 +333,8 @@ class Task(TeamEnv):
 
 
 class _TaskRollout:
-    key = None
-    report = ()
+    key: Hashable = None
+    report: Sequence[tuple[str, ...]] = ()
 
     def __init__(self, task: Task, steps: int) -> None:
         self._task, self.steps = task, steps

@@ -107,7 +107,11 @@ class _Raw:
         for group, own in self._specs.items():
             spec[group, keys.RAW] = own
         base.full_observation_spec = spec
-        around = {"_step": self.step, "_reset": self._reset, "maybe_reset": self._reset}
+        around: dict[str, Any] = {
+            "_step": self.step,
+            "_reset": self._reset,
+            "maybe_reset": self._reset,
+        }
         for name, method in () if before else around.items():
             vars(base)[name] = functools.partial(method, getattr(base, name))
         return True

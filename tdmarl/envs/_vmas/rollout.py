@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tdmarl import keys
-from tdmarl._compile import NotNow, require
+from tdmarl._compile import NotNow, Parts, require
 from tdmarl._utils import to_device, version_of
 from tdmarl.envs._base import Entries
 from tdmarl.envs._vmas.resets import Pool, Pools, fits, observations
@@ -151,6 +151,10 @@ class VmasRollout:
             for number, flats in enumerate(zip(*(x.starts.flat for x in pools), strict=True)):
                 self.data["pools", str(number)] = table = flats[0].new_empty(room, len(flats[0]))
                 torch.stack(flats, out=table[: len(pools)])
+
+    def parts(self) -> Parts:
+        """The scenario's tensors are all in the state, and its other values in the key."""
+        return Parts()
 
     def step(self, state: Entries, row: Entries) -> tuple[Entries, Entries]:
         return self._owner.plain(self._now, self._layout, state, row)
