@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from tdmarl._compile import code, step
+from tdmarl._optimization import rounds
 from tdmarl._remote.ray_actor import on_loopback
 from tdmarl._utils import reads
-from tdmarl.algorithms import _off_policy
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -46,7 +46,7 @@ def eager_draws(monkeypatch):
         return [torch.cat(column) for column in zip(*steps, strict=True)]
 
     monkeypatch.setattr(step, "drawn", step_by_step)
-    monkeypatch.setattr(_off_policy, "_ROUND", 1)  # so that samples and losses draw in turns
+    monkeypatch.setattr(rounds, "_ROUND", 1)  # so that samples and losses draw in turns
     monkeypatch.setattr(reads, "_FREE", ())  # so that eager tasks, too, draw a reset at every step
 
 

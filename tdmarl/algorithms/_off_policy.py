@@ -3,23 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from tdmarl import keys
-from tdmarl._optimization import Program, stage, staged
-from tdmarl._utils import to_device
+from tdmarl._optimization import Draw, Program, replay_round, stage, staged, totals_over_ranks
 from tdmarl.algorithms._algorithm import Algorithm
 from tdmarl.algorithms._exploring import Exploring
 from tdmarl.algorithms._option import option
 from tdmarl.comm_models import QCritic, burn_in
-from tdmarl.data import AgentCounts, Draw, Replay, take, totals_over_ranks
+from tdmarl.data import AgentCounts, Replay
 from tdmarl.errors import check_range
 from tdmarl.losses import TDLoss
 
 _ROUNDING = 1e-9
-_ROUND, _ROUND_BYTES = 16, 2**26  # the most updates, and rows, that are drawn at once
 _OWN_CAPACITY = 100_000
 
 
@@ -112,10 +108,13 @@ class OffPolicyAlgorithm(Algorithm):
             self.replay.extend(batch)
             self.collected(batch, steps_before)
         while self.is_update_owed():
-            if self._steps_at_once():
-                yield from self._round()
-            else:
+            if not self._steps_at_once():
                 yield from self._update_on(*self.sample())
+                continue
+            varies = self._sizes_vary
+            odd = yield from replay_round(self.tied, self._draw, self._burnt_in, varies=varies)
+            if odd is not None:
+                yield from self._update_on(self._burnt_in(self.replay.gather(odd)), odd.agents)
         return self.metrics()
 
     def _update_on(self, windows: TensorDictBase, agents: AgentCounts) -> Program[None]:
@@ -135,43 +134,6 @@ class OffPolicyAlgorithm(Algorithm):
             and each.loss_module.moves_targets_alike
             for each in self.tied
         )
-
-    def _round(self) -> Program[None]:
-        """Draw the minibatches of several updates, and make those all at once."""
-        draws: list[Draw] = []
-        odd: Draw | None = None
-        while len(draws) < _ROUND and self.is_update_owed():
-            draw = self._draw()
-            if not all((agents := draw.agents.over_ranks()).acting[g] for g in self.tied.groups):
-                odd = draw  # a group that has no agent in it takes no step
-                break
-            draws.append(draw)
-            self.tied.count(agents, self.tied.groups)
-            if len(draws) * self.minibatch * self.replay.row_bytes > _ROUND_BYTES:
-                break
-        if draws:
-            yield from self._update_on_all(draws)
-        if odd is not None:
-            yield from self._update_on(self._burnt_in(self.replay.gather(odd)), odd.agents)
-
-    def _update_on_all(self, draws: list[Draw]) -> Program[None]:
-        count, size = len(draws), self.tied.optimization.rows.size
-        windows = self.replay.gather(Draw.stacked(draws, size))
-        by_step: dict[str, Any] = {"rows": windows}
-        real = np.arange(size) < np.array([len(draw.places) for draw in draws])[:, None]
-        if self._sizes_vary or not real.all():
-            by_step["real"] = to_device(real, windows.device)
-        for each in self.tied:
-            numbers = range(each.updates - count + 1, each.updates + 1)
-            shares = np.array([each.target_share(number) for number in numbers], np.float32)
-            by_step[f"target share of {each.group}"] = to_device(shares, windows.device)
-            each.loss_module.count_updates(count)
-        _, errors = yield from self.tied.repeat({}, by_step, count, self._burnt_in)
-        if self.replay.alpha:
-            trained = windows[..., self.burn_in if self.tied.sequence_length else 0 :]
-            trained = trained.update({(g, keys.TD_ERROR): x for g, x in errors.items()})
-            places = to_device(np.flatnonzero(real), windows.device)
-            self.replay.update_priority(take(trained.flatten(0, 1), places), self.tied.groups)
 
     def collected(self, batch: TensorDictBase, steps_before: int) -> None:
         """Count a batch that has gone into the replay after `steps_before` env steps."""

@@ -91,7 +91,7 @@ class Steps:
             self._policy_guards.update(where for _, where in tracer.guards)
             draws, guards = len(tracer.draws), len(tracer.guards)
             env, following = self._rollout.step(_part(state, _ENV), entries)
-            env, first = self._rollout.reset(env, data, following)
+            env, first = self._rollout.reset(env, dict(data), following)
             if len(tracer.draws) > draws and len(tracer.guards) > guards:
                 raise NotNow("a step that failed a guard couldn't be repeated with the same draws")
             row.set(keys.NEXT, nested(following, self._template))

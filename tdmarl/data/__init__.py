@@ -9,7 +9,6 @@ from tdmarl.data._counts import mark_idle as mark_idle
 from tdmarl.data._counts import note_full as note_full
 from tdmarl.data._counts import note_survey as note_survey
 from tdmarl.data._counts import survey as survey
-from tdmarl.data._counts import totals_over_ranks as totals_over_ranks
 from tdmarl.data._counts import unmask_fixed as unmask_fixed
 from tdmarl.data._draws import Draw as Draw
 from tdmarl.data._joining import cut_off as cut_off

@@ -140,11 +140,6 @@ def _known_table(rows: TensorDictBase, groups: Sequence[str]) -> np.ndarray | No
     return table
 
 
-def totals_over_ranks(numbers: Sequence[int]) -> list[int]:
-    """Counts on the host, summed over the ranks of a distributed run."""
-    return ranks.totals(numbers)
-
-
 def count(batch: TensorDictBase, groups: Iterable[str]) -> tuple[int, dict[str, int]]:
     """Env steps, and valid agent steps by group, in at most one read of the device."""
     totals = _totals(batch, names := list(groups))

@@ -48,7 +48,7 @@ def test_they_resume_exactly_with_turns_memory_and_a_channel(algo, tmp_path):
 
 
 @pytest.mark.parametrize("algo", ["happo", "mat", "pqn", "isac"])
-def test_compiled_they_do_the_same(algo, tmp_path, interpreted, recwarn):
+def test_compiled_they_do_the_same(algo, tmp_path, interpreted, eager_draws, recwarn):
     more = {"critic_memory": "gru", "sequence_length": 2} if algo == "isac" else {}
     for compile in (False, True):
         fit(

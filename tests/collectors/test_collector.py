@@ -24,9 +24,10 @@ def test_batches_join_up_to_torchrls_own_rollout():
     assert joined["collector", "traj_ids"][1].tolist() == [1] * 4 + [4] * 4 + [7] * 2
 
 
-def test_the_storage_is_allocated_once():
+def test_a_batch_stays_as_it_is_when_the_next_one_comes():
     collector = Collector(make_env(Scripted, 2), frames_per_batch=6, total_frames=18)
-    assert len({batch["a", "observation"].data_ptr() for batch in collector}) == 1
+    pairs = [(batch, batch.clone()) for batch in collector]
+    assert [(batch == copy).all() for batch, copy in pairs] == [True] * 3
 
 
 def test_each_episode_has_one_return_for_each_group():

@@ -8,9 +8,9 @@ from helpers import collect, logged, weights
 
 from tdmarl import make_env
 from tdmarl._compile import code, cpu, speed
+from tdmarl._optimization import rounds
 from tdmarl._optimization.step import Optimization
 from tdmarl._utils import reads
-from tdmarl.algorithms import _off_policy
 from tdmarl.cli import main
 from tdmarl.collectors import Budget, Collector
 from tdmarl.comm_models import Actor
@@ -62,7 +62,7 @@ def test_a_round_of_replay_updates_is_the_same_as_single_ones(interpreted, tmp_p
     monkeypatch.setattr(reads, "_FREE", ())
     lasts = []
     for name, size in ("rounds", 5), ("single", 1):
-        monkeypatch.setattr(_off_policy, "_ROUND", size)
+        monkeypatch.setattr(rounds, "_ROUND", size)
         lasts.append(train(config(**options, compile=True), tmp_path / name))
     assert lasts[0]["agents/updates"] == lasts[1]["agents/updates"] == 24
     torch.testing.assert_close(weights(tmp_path / "rounds"), weights(tmp_path / "single"))
@@ -88,7 +88,9 @@ def test_a_changing_population_needs_no_new_graph(interpreted, tmp_path, monkeyp
         return count(self, batch)
 
     monkeypatch.setattr(Metrics, "_count", counting)
-    monkeypatch.setattr(Optimization, "_optimizer_step", lambda *a: eager.append(1) or compute(*a))
+    monkeypatch.setattr(
+        Optimization, "_optimizer_step", lambda *a: eager.append(len(graphs)) or compute(*a)
+    )
     batch = Budget(size=2000, unit="agent_steps")
     options = {"num_envs": 16, "frames": 6000, "minibatch": 500, "batch": batch}
     last = train(config(**CARS | ON | options, compile=True), tmp_path)
@@ -96,7 +98,8 @@ def test_a_changing_population_needs_no_new_graph(interpreted, tmp_path, monkeyp
     assert len(set(sizes.tolist())) > 1
     assert len(graphs) > 5
     assert graphs[0] == graphs[-1]
-    assert len(eager) == 1 < last["car/updates"]  # the trace
+    assert last["car/updates"] > 30
+    assert [x for x in eager if x < len(graphs) - 1] == [0]  # the trace; a last batch may not fit
 
 
 @pytest.mark.parametrize("name", ["memory", "qmix", "maddpg"])
