@@ -11,11 +11,13 @@ import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 Call = Callable[[list[Tensor]], Sequence[Tensor]]
 
 _ALLOCATE, _VIEW = "empty_strided_cpu", "reinterpret_tensor"
+_LARGE_BLOCK = 31 * 2**20
 _MOST_ELEMENTS = 2**26  # with more, to keep all buffers at once would cost too much memory
 
 
@@ -40,6 +42,8 @@ def with_kept_buffers(module: ModuleType) -> Callable[[], Call] | None:
         return None
     lines = [*map(ast.unparse, hoister.before), "def call(args):"]
     lines += [*(f"    {ast.unparse(statement)}" for statement in rest), "return call"]
+    # Once glibc has freed a block this large, it keeps smaller ones and doesn't unmap them.
+    torch.empty(_LARGE_BLOCK, dtype=torch.uint8, device="cpu")
     scope = dict(vars(module))
     exec("\n    ".join(["def allocate():", *lines]), scope)
     return scope["allocate"]

@@ -89,13 +89,7 @@ class Code:
             steps.append(outputs[lasting:])
             if t + 1 in counts:
                 ends += outputs[:lasting]
-        return ends + [stacked(column, dim) for column in zip(*steps, strict=True)]
-
-
-def stacked(steps: Sequence[Tensor], dim: int) -> Tensor:
-    """Along `dim`, or along the last dimension if they have too few."""
-    dim = min(dim, steps[0].ndim)
-    return steps[0].unsqueeze(dim) if len(steps) == 1 else torch.stack(list(steps), dim)
+        return ends + [torch.stack(x, min(dim, x[0].ndim)) for x in zip(*steps, strict=True)]
 
 
 def code_for(module: fx.GraphModule, inputs: Sequence[Tensor], *wiring: int) -> Code:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from tdmarl._utils import onednn_linear
 
@@ -39,10 +39,12 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
         return a * b
     if columns == 1:
         return (a.float() * b.T.float()).sum(1, keepdim=True).to(a.dtype)
+    if rows == 1:
+        return (a.T.float() * b.float()).sum(0, keepdim=True).to(a.dtype)
     if a.dtype == torch.float32 and _has_onednn():
         if rows >= _TALL:
-            return torch.ops.tdmarl.linear(a.contiguous(), b.T.contiguous())
-        if inner >= _TALL and min(rows, columns) >= _NARROW // 4:
+            return torch.ops.tdmarl.linear(a.contiguous(), b.T.contiguous(), None, "none")
+        if inner >= _TALL and rows >= _NARROW:
             return torch.ops.tdmarl.weight_gradient(a.T.contiguous(), b.contiguous())
     if columns < min(rows, _NARROW):
         return (b.T @ a.T).T.contiguous()
@@ -61,13 +63,30 @@ def _weight_gradient(outputs: Tensor, inputs: Tensor) -> Tensor:
 
 # Inductor calls operators of our own as they are. It would only take oneDNN's for fixed weights.
 _LIBRARY = torch.library.Library("tdmarl", "FRAGMENT")
-for _name, _function, _shapes in (
-    ("linear", onednn_linear, lambda a, b: a @ b.T),
-    ("weight_gradient", _weight_gradient, lambda a, b: a.T @ b),
-):
-    _LIBRARY.define(f"{_name}(Tensor a, Tensor b) -> Tensor")
-    _LIBRARY.impl(_name, _function, "CPU")
-    _LIBRARY.impl(_name, _shapes, "Meta")
+_LIBRARY.define("linear(Tensor x, Tensor weight, Tensor? bias, str activation) -> Tensor")
+_LIBRARY.impl("linear", onednn_linear, "CPU")
+_LIBRARY.impl("linear", lambda x, weight, *_: x @ weight.T, "Meta")
+_LIBRARY.define("weight_gradient(Tensor outputs, Tensor inputs) -> Tensor")
+_LIBRARY.impl("weight_gradient", _weight_gradient, "CPU")
+_LIBRARY.impl("weight_gradient", lambda outputs, inputs: outputs.T @ inputs, "Meta")
+
+
+def fuse_layers(module: fx.GraphModule) -> None:
+    """Make each linear layer and its tanh one call of `layer`, if nothing else reads its output."""
+    for node in module.graph.find_nodes(op="call_function", target=aten.tanh.default):
+        (product,) = node.args
+        if product.target is aten.addmm.default and len(product.users) == 1 and not product.kwargs:
+            node.target, node.args = _layer, product.args
+            module.graph.erase_node(product)
+    module.recompile()
+
+
+def _layer(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """oneDNN takes the tanh while the product is still in the cache."""
+    is_tall = a.is_cpu and a.dtype == torch.float32 and len(a) >= _TALL and bias.ndim == 1
+    if is_tall and _has_onednn():
+        return torch.ops.tdmarl.linear(a.contiguous(), b.T.contiguous(), bias, "tanh")
+    return torch.addmm(bias, a, b).tanh()
 
 
 @functools.cache

@@ -87,7 +87,7 @@ class Graph:
         self.guards = [where for _, where in tracer.guards]
         self.draws = [draw for _, draw in tracer.draws]
         own += [drawn for drawn, _ in tracer.draws]
-        is_read = tracer.finish([*outputs, *results.values()])
+        is_read = tracer.finish(outputs, list(results.values()))
         self.fixed = [
             i for i in sorted(set(numbers.values()) - set(changes)) if is_read(arguments[i])
         ]

@@ -159,14 +159,23 @@ class Tracer(TorchDispatchMode):
             return self.graph.call_function(aten.full.default, (list(tensor.shape), value), options)
         return self._input(tensor.clone(memory_format=torch.contiguous_format))
 
-    def finish(self, outputs: list[Tensor]) -> Callable[[Tensor], bool]:
+    def finish(self, lasting: list[Tensor], results: list[Tensor]) -> Callable[[Tensor], bool]:
         """End the graph. The result says whether it reads a tensor.
 
-        It returns `outputs`; and then, if it has guards, 0 or the number of one that fails.
+        It returns `lasting` and `results`; and then, if it has guards, 0 or the number of one that
+        fails. A tensor that is named twice is copied once. A result may be one of the inputs.
         """
         call = self.graph.call_function
         layout: dict[str, Any] = {"memory_format": torch.contiguous_format}
-        nodes = [call(aten.clone.default, (self.node(x),), layout) for x in outputs]
+        unchanged = {
+            key: node
+            for key, (x, node) in self._inputs.items()
+            if storage_of(x) not in self._before
+        }
+        distinct = {id(x): x for x in (*lasting, *results)}
+        copies = {k: call(aten.clone.default, (self.node(x),), layout) for k, x in distinct.items()}
+        nodes = [copies[id(x)] for x in lasting]
+        nodes += [unchanged.get(id(x), copies[id(x)]) for x in results]
         failed: Any = 0
         for number, (holds, _) in reversed(list(enumerate(self.guards, 1))):
             failed = call(torch.where, (holds, failed, number))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tdmarl._compile.cpu import FASTER
+from tdmarl._compile.cpu import FASTER, fuse_layers
 from tdmarl._compile.tracer import EXCHANGE, Untraceable
 from tdmarl._utils import TorchDispatchMode, quiet_vmap
 
@@ -21,7 +21,11 @@ def functional(
 ) -> fx.GraphModule:
     """`module` without writes in place. For Inductor on a CPU, it gets the faster operators."""
     with torch.autocast(inputs[0].device.type, enabled=False):
-        return _recorded(torch.func.functionalize(module), inputs, FASTER if for_inductor else {})
+        pure = _recorded(torch.func.functionalize(module), inputs)
+        if for_inductor and inputs[0].is_cpu:
+            fuse_layers(pure)
+            return _recorded(pure, inputs, FASTER)
+        return pure
 
 
 def vmapped(module: fx.GraphModule, stacked: Sequence[Tensor]) -> fx.GraphModule:

@@ -120,8 +120,8 @@ def generated_module(kernel: Any) -> ModuleType | None:
     return None
 
 
-def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, activation, [], "")
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

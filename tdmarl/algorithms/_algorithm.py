@@ -295,7 +295,7 @@ class Algorithm:
         A compiled run makes them all at once, which is faster. The result then has one entry,
         whose tensors have a number for each step.
         """
-        if self._steps_at_once():
+        if self.can_step_at_once():
             minibatches, varies = list(minibatches), self.unit == "agent_steps"
             metrics = yield from self.tied.repeat_on(sampler.items, minibatches, varies=varies)
             if metrics is not None:
@@ -305,7 +305,7 @@ class Algorithm:
             found.append((yield from stage(self.step, sampler.take(each), each.agents)).metrics)
         return found
 
-    def _steps_at_once(self) -> bool:
+    def can_step_at_once(self) -> bool:
         return self.tied.can_repeat and type(self).step is Algorithm.step
 
     @staged

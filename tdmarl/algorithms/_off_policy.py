@@ -108,7 +108,7 @@ class OffPolicyAlgorithm(Algorithm):
             self.replay.extend(batch)
             self.collected(batch, steps_before)
         while self.is_update_owed():
-            if not self._steps_at_once():
+            if not self.can_step_at_once():
                 yield from self._update_on(*self.sample())
                 continue
             varies = self._sizes_vary
@@ -125,9 +125,9 @@ class OffPolicyAlgorithm(Algorithm):
         if step.metrics:
             self.replay.update_priority(step.minibatch, self.tied.groups)
 
-    def _steps_at_once(self) -> bool:
+    def can_step_at_once(self) -> bool:
         """Not if a method that runs between two steps has been replaced, or changes the loss."""
-        return super()._steps_at_once() and all(
+        return super().can_step_at_once() and all(
             type(each).sample is OffPolicyAlgorithm.sample
             and type(each).update_targets is OffPolicyAlgorithm.update_targets
             and isinstance(each.loss_module, TDLoss)

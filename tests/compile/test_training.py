@@ -7,7 +7,7 @@ import torch
 from helpers import collect, logged, weights
 
 from tdmarl import make_env
-from tdmarl._compile import code, cpu, speed
+from tdmarl._compile import Step, code, cpu, speed
 from tdmarl._optimization import rounds
 from tdmarl._optimization.step import Optimization
 from tdmarl._utils import reads
@@ -210,3 +210,31 @@ def test_tf32_holds_on_a_gpu_only_and_only_for_the_runs_own_work(tmp_path):
         assert torch.get_float32_matmul_precision() == "highest"
     with pytest.warns(match="tf32.*without a GPU"):
         train(config(**SWAP, frames=32, precision="tf32"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1500, 14, 64), (64, 1500, 14), (9, 1500, 8), (1, 9, 4), (7, 5, 1)]
+)
+def test_the_faster_products_are_products(shape):
+    a, b = torch.randn(shape[:2]), torch.randn(shape[1:])
+    bias = torch.randn(shape[2])
+    torch.testing.assert_close(cpu.addmm(bias, a, b), a @ b + bias, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(cpu._layer(bias, a, b), (a @ b + bias).tanh(), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_loop_keeps_its_temporary_buffers_and_not_its_outputs():
+    weight = torch.rand(4, 4)
+
+    def function(state, data, given):
+        x = ((state["x"] @ weight).sin() @ weight).cos()
+        return {"x": x}, {"y": x @ weight}
+
+    step, state = Step(function, "it", compile=True), {"x": torch.rand(4, 4)}
+    got, wanted = step.run(state, count=3).results["y"], []
+    (kernel,) = step.graph(state).code._kernels.values()
+    for _ in range(3):
+        state, results = function(state, {}, {})
+        wanted.append(results["y"])
+    assert isinstance(kernel, code._Generated)
+    torch.testing.assert_close(got, torch.stack(wanted))
