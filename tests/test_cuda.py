@@ -87,6 +87,7 @@ def test_a_step_in_a_cuda_graph_matches_vmas():
 @pytest.mark.parametrize("algo", ["mappo", "qmix"])
 def test_a_run_in_cuda_graphs_is_the_eager_one(algo, eager_draws, tmp_path):
     options = {"env": "tdmarl/goal_swap", "algo": algo, "replay": ReplayConfig(warmup=0)}
+    options["activation"] = "tanh"  # rounding can flip a ReLU, which Adam then magnifies
     for name, compile in (("eager", False), ("compiled", True)):
         config = Config(
             **options, frames=1024, minibatch=128, device="cuda", compile=compile, progress=False

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tdmarl._compile.tracer import NotNow, Untraceable
-from tdmarl._utils import buffers_of
+from tdmarl._utils import buffers_of, children_of
 
 _PLAIN = (bool, int, float, str, type(None), np.generic, enum.Enum)
 _LIBRARIES = ("builtins", "torch", "torchrl", "tensordict", "tdmarl", "abc", "typing")
@@ -96,6 +96,7 @@ class Attributes:
         self._look_into(vars(owner), "", _DEPTH, names, is_tunable=is_tunable)
         if isinstance(owner, nn.Module):
             self._look_into(buffers_of(owner), "", 0)
+            self._look_into(children_of(owner), "", 0)
         for kind in type(owner).__mro__:  # a user's class attributes and properties
             for name, value in () if _is_of_a_library(kind) else vars(kind).items():
                 is_value = isinstance(value, (property, *_PLAIN)) and name not in vars(owner)
@@ -133,7 +134,7 @@ class Attributes:
             if depth:
                 self._constants.append(slot)
                 self._look_into(value, slot.name, depth - 1)
-        elif slot.name.startswith("_"):
+        elif slot.name.startswith("_"):  # only a trace looks at these, for changes of its own
             self._private += [slot] if isinstance(value, _PLAIN) else []
         elif isinstance(value, nn.Module):
             self._constants.append(slot)

@@ -57,7 +57,8 @@ class Work(NamedTuple):
             is_compiled = step.speed.compile is True and not self.is_rare
             kernel = code.kernel(Build(is_compiled, step.exact, runs), inputs)
             repeat = functools.partial(code.repeat, kernel, counts=counts, dim=dim)
-            if self.is_rare or code.has_exchanges:  # its sections have CUDA graphs of their own
+            # Between exchanges, each section has a CUDA graph of its own.
+            if self.is_rare or code.has_exchanges:
                 return repeat(inputs)
             return self.graph.captures.call(repeat, inputs, (kernel, *counts), step.what)
 
@@ -164,9 +165,9 @@ class Step:
         arguments = [*state.values(), *tensors, *self._attributes.tensors, *graph.held]
         own = [*leaves(by_step)[1], *drawn(graph.draws, count)]
         inputs = [arguments[i].contiguous() for i in graph.carried + graph.fixed]
-        inputs += [own[i].contiguous() for i in graph.by_step]
+        own = [own[i].contiguous() for i in graph.by_step]
         try:
-            outputs = yield Work(self, graph, inputs, count, is_rare)
+            outputs = yield Work(self, graph, inputs + own, count, is_rare)
         except Untraceable as reason:
             self.give_up(str(reason))
             return None
@@ -178,16 +179,13 @@ class Step:
                 self.give_up(self.miss)
             if not self._keeps_part:
                 return None
-            dim = self.time_dim
             broken = {
-                name: x.select(min(dim, x.ndim - 1), count) for name, x in outcome.results.items()
+                name: x.select(min(self.time_dim, x.ndim - 1), count)
+                for name, x in outcome.results.items()
             }
             if not count:
                 return Outcome(state, {}, {}, 0, broken)
-            inputs[len(inputs) - len(graph.by_step) :] = [
-                own[i][:count].contiguous() for i in graph.by_step
-            ]
-            outputs = yield Work(self, graph, inputs, count, is_rare)
+            outputs = yield Work(self, graph, inputs + [x[:count] for x in own], count, is_rare)
             outcome = _read(graph, state, outputs, report, count)[0]._replace(broken=broken)
         for number, output in graph.replaced:
             self._attributes.put(number, outputs[output])
@@ -225,14 +223,14 @@ class Step:
             return None
         tensors, (own_names, own) = [*state.values(), *tensors], leaves(given)
         device = (tensors or own)[0].device
-        if (old := self._attributes) is None or not old.holds():
-            self._attributes = Attributes(self._parts(), device)
-            self._changed = None if old is None else old.difference(self._attributes)
-        assert self._attributes is not None
         layout = [(x.shape, x.dtype) for x in tensors]
         layout += [(x.shape[is_stacked:], x.dtype) for x in own]
-        kind = key, self._attributes.key, *state, *names, *own_names, *layout
-        if (graph := self._graphs.get(kind)) is None:
+        arguments, known = (key, *state, *names, *own_names, *layout), self._attributes
+        if known is None or not known.holds() or (known.key, arguments) not in self._graphs:
+            self._attributes = Attributes(self._parts(), device)
+            self._changed = None if known is None else known.difference(self._attributes)
+        assert self._attributes is not None
+        if (graph := self._graphs.get(kind := (self._attributes.key, arguments))) is None:
             given = {name: x[0] if is_stacked else x for name, x in given.items()}
             try:
                 with self.speed.products(device):

@@ -61,6 +61,11 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict that holds them."""
+    return module._modules
+
+
 def is_batch_norm(module: object) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
 

@@ -137,7 +137,7 @@ class Collector(BudgetCollector):
     def _play_steps(self, left: int) -> Program[bool]:
         """Returns whether the end of an episode cut the batch short."""
         rolls_out = self._steps.can_roll_out and not self.budget.until_episode_end
-        attempts = _ATTEMPTS * rolls_out
+        attempts, singles = _ATTEMPTS * rolls_out, 0
         while left:
             # The policy adds entries to an env's very first row, so that step is unlike the rest.
             is_first, current = self._current is None, self._row()
@@ -146,13 +146,14 @@ class Collector(BudgetCollector):
             if rollout is not None:
                 played = yield from self._steps.roll_out(rollout, current, mode, is_rare=is_first)
                 if played is not None:
-                    left -= self._keep(played)
+                    left, singles = left - self._keep(played), 0
                     if not played.has_actions and self._steps.can_roll_out:
                         continue
                 attempts = (attempts - 1) * self._steps.can_roll_out
             has_actions = played is not None and played.has_actions
-            self._store(row := self._step(is_rare=rolls_out, has_actions=has_actions))
-            left -= 1
+            is_rare = rolls_out and singles < _ATTEMPTS
+            self._store(row := self._step(is_rare=is_rare, has_actions=has_actions))
+            left, singles = left - 1, singles + 1
             if self.budget.until_episode_end and row.get((keys.NEXT, keys.DONE)).any():
                 return True
         return False

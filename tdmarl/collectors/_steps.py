@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from tdmarl import keys
 from tdmarl._compile import (
@@ -21,11 +21,11 @@ from tdmarl._compile import (
     active_tracer,
     stage,
 )
-from tdmarl._utils import flat, nested, put, transforms_of, written
+from tdmarl._utils import flat, nested, put, written
 from tdmarl.collectors._finite import all_finite
 from tdmarl.data import note_survey, survey, unmask_fixed
 from tdmarl.masks import groups_in
-from tdmarl.transforms import is_traceable
+from tdmarl.transforms import rollout_obstacle
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 
@@ -116,16 +116,8 @@ class Steps:
 
     @property
     def can_roll_out(self) -> bool:
-        """A wrapper passes on its inner env's attributes, which would leave the wrapper out."""
-        env = self._env
-        base = (
-            env.base_env
-            if isinstance(env, TransformedEnv) and "start_rollout" in vars(env)
-            else env
-        )
-        is_own = hasattr(type(base), "start_rollout")
-        is_traced = is_own and self._collect.is_traced and not env.compile_fallback
-        return is_traced and not env.rollout_obstacle and all(map(is_traceable, transforms_of(env)))
+        is_traced = self._collect.is_traced and rollout_obstacle(self._env) is None
+        return is_traced and not self._env.compile_fallback
 
     def act(self, row: TensorDictBase, mode: ExplorationType, *, is_rare: bool) -> TensorDictBase:
         """`row` with the policy's actions. A step that `is_rare` isn't worth a graph."""
@@ -148,10 +140,8 @@ class Steps:
         self._needs_survey = has_fixed or not getattr(type(self._env), "is_always_full", False)
         own = {(_ENV, key): key for key in rollout.report}
         report = [_FINITE, *[_SURVEY] * self._needs_survey, *own]
-        state, key = (
-            self._state(flat(current), rollout.state),
-            (mode, rollout.key, self._needs_survey),
-        )
+        state = self._state(flat(current), rollout.state)
+        key = mode, rollout.key, self._needs_survey
         outcome = yield from stage(
             self._collect.run, state, rollout.data, {}, rollout.steps, key, report, is_rare
         )

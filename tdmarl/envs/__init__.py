@@ -15,7 +15,6 @@ from tdmarl.envs._options import EnvOptions as EnvOptions
 from tdmarl.envs._options import checked_device as checked_device
 from tdmarl.envs._sources import SOURCES as SOURCES
 from tdmarl.envs._sources import resolve as resolve
-from tdmarl.envs._transformed import rollout_obstacle as rollout_obstacle
 from tdmarl.envs._transformed import with_transform as with_transform
 
 __all__ = ["Group", "Reading", "TeamEnv", "make_env"]

@@ -16,9 +16,9 @@ from tdmarl.masks import blank, groups_in, life_ends, living
 from tdmarl.transforms import (
     GroupTransform,
     changes_actions,
-    is_traceable,
     keep_raw,
     raw_entries,
+    rollout_obstacle,
     wants_raw,
 )
 
@@ -67,17 +67,6 @@ def _with_ended_lives(env: TransformedEnv, following: TensorDictBase) -> TensorD
             agents.update(dict(zip((keys.TERMINATED, keys.TRUNCATED), ends, strict=True)))
             agents.set(keys.MASK, agents.get(keys.MASK) & living(agents))
     return following
-
-
-def rollout_obstacle(env: EnvBase) -> str | None:
-    """Why the host must look at each step of `env`, even if that is compiled; or `None`."""
-    base = env.base_env if isinstance(env, TransformedEnv) and "start_rollout" in vars(env) else env
-    if not hasattr(type(base), "start_rollout"):
-        return "the env is TorchRL's"
-    for transform in transforms_of(env):
-        if not is_traceable(transform):
-            return f"the transform {type(transform).__name__} isn't marked is_traceable"
-    return base.rollout_obstacle
 
 
 def _start_rollout(env: TransformedEnv, steps: int) -> "_TransformedRollout | None":

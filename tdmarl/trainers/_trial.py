@@ -17,7 +17,7 @@ from tdmarl.collectors import Collector
 from tdmarl.comm_models import Graph, SuperAgent, assumptions, kept_norms
 from tdmarl.config import Config, build_env, build_policy, entry_factory, env_count, isolated
 from tdmarl.data import count
-from tdmarl.envs import SerialAdapter, checked_device, is_vectorised, rollout_obstacle
+from tdmarl.envs import SerialAdapter, checked_device, is_vectorised
 from tdmarl.errors import UsageError
 from tdmarl.masks import flag
 from tdmarl.runs import load_sources, saved_paths, with_saved_options
@@ -25,6 +25,7 @@ from tdmarl.trainers._assembly import acting_policy, build_stepper
 from tdmarl.trainers._evaluation import check_evaluation
 from tdmarl.trainers._opponents import SelfPlay
 from tdmarl.trainers._stepper import Stepper, checked_metrics
+from tdmarl.transforms import rollout_obstacle
 
 _ENVS, _STRIDE = 16, 10
 _FIXED_STEPS, _CHANGING_STEPS, _EPISODE_STEPS = 50, 200, 1000

@@ -4,7 +4,7 @@ They work on tdmarl's envs and on TorchRL's own multi-agent envs.
 """
 
 from tdmarl.transforms._base import GroupTransform as GroupTransform
-from tdmarl.transforms._base import is_traceable as is_traceable
+from tdmarl.transforms._base import rollout_obstacle as rollout_obstacle
 from tdmarl.transforms._frames import FrameStack
 from tdmarl.transforms._index import AddAgentIndex
 from tdmarl.transforms._index import with_index as with_index

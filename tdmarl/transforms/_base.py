@@ -10,7 +10,7 @@ from torchrl import envs
 from torchrl.envs import Transform
 
 from tdmarl import keys
-from tdmarl._utils import pack, unpack
+from tdmarl._utils import pack, transforms_of, unpack
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.masks import groups_in
 
@@ -87,7 +87,19 @@ def in_time(batch: TensorDictBase, user: object) -> tuple[TensorDictBase, ...]:
     return batch.unbind(-1)
 
 
-def is_traceable(transform: Transform) -> bool:
+def rollout_obstacle(env: envs.EnvBase) -> str | None:
+    """Why the host must look at each step of `env`, even if that is compiled; or `None`."""
+    # Any other wrapper would pass on the method of the env within it, and be left out itself.
+    is_ours = isinstance(env, envs.TransformedEnv) and "start_rollout" in vars(env)
+    if not hasattr(type(base := env.base_env if is_ours else env), "start_rollout"):
+        return "the env is TorchRL's"
+    for transform in transforms_of(env):
+        if not _is_traceable(transform):
+            return f"the transform {type(transform).__name__} isn't marked is_traceable"
+    return base.rollout_obstacle
+
+
+def _is_traceable(transform: Transform) -> bool:
     """Whether a transform is known to be tensor code, whose reset leaves the other envs alone.
 
     A class says so with `is_traceable = True`, which its subclasses don't inherit.

@@ -182,8 +182,8 @@ def test_the_fast_tanh_is_as_good_as_fp32():
 
 @pytest.mark.slow
 def test_a_run_with_workers_is_the_eager_one(interpreted, tmp_path):
-    """The worker is a new process, so it does use Inductor."""
-    options = config(**SWAP, **ON, frames=64, workers=1)
+    """The worker is a new process, so it does use Inductor. This task draws no start states."""
+    options = config(env="tdmarl/two_step", **ON, frames=64, workers=1)
     train(options, tmp_path / "eager")
     train(dataclasses.replace(options, compile=True), tmp_path / "compiled")
     got, wanted = weights(tmp_path / "compiled"), weights(tmp_path / "eager")

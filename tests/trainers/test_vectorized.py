@@ -113,7 +113,7 @@ def test_other_runs_seeds_and_rates_change_no_bit(options, tmp_path, meetings):
     assert torch.equal(weights(first[1]), weights(second[1]))
     assert not torch.equal(weights(first[0]), weights(second[0]))
     assert logged(first[1]) == logged(second[1])
-    assert meetings
+    assert bool(meetings) is (options.get("algo") is not Greedy)  # which has its own update
 
 
 def test_a_run_that_diverges_is_named_and_the_rest_go_on(tmp_path, capsys):
