@@ -19,12 +19,12 @@ RUNS, ENVS, REPEATS = 16, 16, 3
 
 
 def alone(envs: int) -> float:
-    command = HERE / "with_tdmarl.py", "spread", "--compile", "--envs", envs, "--batches", 100
+    command = HERE / "with_tdmarl.py", "spread", "--compile", "--envs", envs, "--batches", 40
     return measure([sys.executable, *command])["env_steps_per_second"]
 
 
 def program(runs: int, *more: object, threads: int = 2) -> dict[str, float]:
-    sizes = "--runs", runs, "--envs", ENVS, "--batches", 100
+    sizes = "--runs", runs, "--envs", ENVS, "--batches", 40
     command = sys.executable, HERE / "vectorized.py", "spread", *sizes, *more
     return measure(["env", f"OMP_NUM_THREADS={threads}", *command])
 
