@@ -34,7 +34,7 @@ def sides(args: argparse.Namespace) -> dict[str, list[object]]:
     found |= {"tdmarl, eager": ours, "tdmarl, compiled": [*ours, "--compile"]}
     if args.device != "cpu" or cpu_has_bf16():
         found["tdmarl, compiled, bf16"] = [*ours, "--compile", "--precision", "bf16"]
-    return found
+    return {side: x for side, x in found.items() if not any(word in side for word in args.without)}
 
 
 def measure(command: list[object], cache: Path | None = None) -> dict[str, float]:
@@ -78,6 +78,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--envs", type=int, nargs="+", default=[ENVS])
     parser.add_argument("--batches", type=int, default=BATCHES)
+    parser.add_argument("--without", nargs="+", choices=("eager", "bf16"), default=())
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--benchmarl", help="the python of an environment with benchmarl and vmas")
     args = parser.parse_args()

@@ -1,7 +1,6 @@
 """The one cache of graphs, and the loop that repeats a graph."""
 
 import functools
-import math
 import platform
 import shutil
 from collections.abc import Callable, Hashable, Sequence
@@ -28,7 +27,6 @@ _ON_A_CPU: dict[str, object] = {
 }
 if platform.machine() == "x86_64":  # test builds for each instruction set would take ten seconds
     _ON_A_CPU["cpp.vec_isa_ok"] = True
-_SMALL = 2**15  # elements. A second thread only slows down a graph whose tensors all have fewer.
 _FUSED_PRODUCTS = {"cpp.enable_floating_point_contract_flag": "fast"}
 
 
@@ -109,8 +107,6 @@ def _compiled(build: Build, module: fx.GraphModule, inputs: list[Tensor]) -> Ker
     if not build.compiled:
         return module.forward
     on_a_cpu = _ON_A_CPU | ({} if build.exact else _FUSED_PRODUCTS)
-    if max(math.prod(node.meta.get("shape", ())) for node in module.graph.nodes) < _SMALL:
-        on_a_cpu["cpp.min_chunk_size"] = _SMALL
     return inductor(module, inputs, _OPTIONS | (on_a_cpu if all(x.is_cpu for x in inputs) else {}))
 
 

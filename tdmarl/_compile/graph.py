@@ -35,6 +35,7 @@ class Graph:
         written: pairs of an argument and the output that is copied into it.
         results: the keys of the remaining outputs.
         guards: where the function has read a tensor's value. A last output says if one has failed.
+        largest: the most elements that any of its tensors has.
         reshapes: an entry of the state that a step adds, drops or reshapes, if there is one.
     """
 
@@ -97,7 +98,7 @@ class Graph:
         self.code: Code = code_for(
             tracer.module(inputs), inputs, len(self.carried), len(self.by_step), len(outputs)
         )
-        self.captures = Captures()
+        self.captures, self.largest = Captures(), tracer.largest
 
     @property
     def identity(self) -> Hashable:

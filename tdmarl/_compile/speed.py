@@ -35,6 +35,18 @@ def set_product_precisions(values: Sequence[str]) -> None:
             each.fp32_precision = value
 
 
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    if (usual := torch.get_num_threads()) == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
+
+
 @dataclass(frozen=True)
 class Speed:
     """How models run. `precision` is that of their matrix products; all else is fp32."""

@@ -9,6 +9,7 @@
 | on many ranks | the graph is cut wherever the ranks add up a tensor |
 """
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -23,12 +24,13 @@ from tdmarl._compile.code import Build, check_compiler
 from tdmarl._compile.graph import Entries, Function, Graph
 from tdmarl._compile.parts import Attributes, Parts
 from tdmarl._compile.programs import Program, staged
-from tdmarl._compile.speed import Mode, Speed
+from tdmarl._compile.speed import Mode, Speed, one_thread
 from tdmarl._compile.tracer import Draw, NotNow, Untraceable
 from tdmarl._utils import Pending, copy_all, is_tracing, leaves, storage_of
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _MAX_GRAPHS, _MAX_TRACES = 16, 100
+_SMALL = 80_000  # elements. Where all tensors have fewer, more threads cost more than they save.
 
 
 def fall_back(what: str, reason: object) -> None:
@@ -53,7 +55,9 @@ class Work(NamedTuple):
         """What `Code.repeat` gives. With `runs`, the inputs are those of that many runs."""
         step, code = self.step, self.graph.code
         dim = step.time_dim + (runs is not None)
-        with torch.no_grad(), step.speed.products(inputs[0].device):
+        is_small = inputs[0].is_cpu and self.graph.largest * (runs or 1) < _SMALL
+        threads = one_thread() if is_small else contextlib.nullcontext()
+        with torch.no_grad(), step.speed.products(inputs[0].device), threads:
             is_compiled = step.speed.compile is True and not self.is_rare
             kernel = code.kernel(Build(is_compiled, step.exact, runs), inputs)
             repeat = functools.partial(code.repeat, kernel, counts=counts, dim=dim)

@@ -76,6 +76,7 @@ class Tracer(TorchDispatchMode):
 
     Attributes:
         draws: the random numbers that the code has drawn, each with a way to draw more.
+        largest: the most elements that any of its tensors has.
         guards: a condition for each value that Python has read, and where it did.
         condition: gives the condition, if any, on which the present write is to take effect.
     """
@@ -84,6 +85,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.graph = fx.Graph()
         self.draws: list[tuple[Tensor, Draw]] = []
+        self.largest = 0
         self.guards: list[tuple[fx.Node, str]] = []
         self.condition: Callable[[], Tensor | None] = lambda: None
         self._nodes = WeakIdKeyDictionary()
@@ -259,6 +261,7 @@ class Tracer(TorchDispatchMode):
             if isinstance(output, Tensor):
                 own = self.graph.call_function(operator.getitem, (node, index)) if many else node
                 self._nodes[output] = own
+                self.largest = max(self.largest, output.numel())
                 targets.append(output)
         for tensor in targets if varies else ():
             self._varying[tensor.untyped_storage()] = True
@@ -308,7 +311,6 @@ def module_of(
     for number, node in enumerate(nodes, len(takes)):
         args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
         copies[node] = graph.create_node(node.op, node.target, args, kwargs, f"n{number}")
-        copies[node].meta["shape"] = node.meta.get("shape", ())
     graph.output(tuple(copies[node] for node in gives))
     return fx.GraphModule({}, graph)
 
