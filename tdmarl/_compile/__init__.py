@@ -6,6 +6,7 @@ then on. `step.py` is the place to start reading.
 """
 
 from tdmarl._compile.code import check_compiler, has_compiler
+from tdmarl._compile.foreign import Foreign
 from tdmarl._compile.graph import Entries, Graph
 from tdmarl._compile.parts import Parts
 from tdmarl._compile.programs import Program, run, stage, staged
@@ -18,6 +19,7 @@ from tdmarl._compile.tracer import NotNow, Tracer, Untraceable, active_tracer, r
 
 __all__ = [
     "Entries",
+    "Foreign",
     "Graph",
     "Mode",
     "NotNow",

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, fx
 
 from tdmarl._compile.buffers import Call, with_kept_buffers
-from tdmarl._compile.sections import Kernel, has_exchanges, in_sections
+from tdmarl._compile.foreign import FOREIGN
+from tdmarl._compile.sections import Kernel, calls, in_sections
 from tdmarl._compile.speed import product_precisions
-from tdmarl._compile.tracer import Untraceable
+from tdmarl._compile.tracer import EXCHANGE, Untraceable
 from tdmarl._compile.vmapping import vmapped
 from tdmarl._utils import compile_graph, compiler_names, generated_module
 from tdmarl.errors import UsageError
@@ -54,7 +55,7 @@ class Code:
 
     def __init__(self, module: fx.GraphModule, carried: int, by_step: int, lasting: int) -> None:
         self._module, self.carried, self.by_step, self.lasting = module, carried, by_step, lasting
-        self.has_exchanges = has_exchanges(module)
+        self.has_exchanges, self.has_foreign_calls = calls(module, EXCHANGE), calls(module, FOREIGN)
         self._kernels: dict[Hashable, Kernel] = {}
 
     def kernel(self, build: Build, inputs: Sequence[Tensor]) -> Kernel:

@@ -1,4 +1,4 @@
-"""Running a graph in sections: between the ranks' exchanges, and where it repeats itself.
+"""Running a graph in sections: between exchanges and foreign calls, and where it repeats itself.
 
 Inductor's time grows faster than a graph's size. An unrolled loop, such as a recurrent network's or
 the substeps of a simulation, is therefore cut into its turns, and each kind of turn is compiled
@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from tdmarl import _ranks as ranks
 from tdmarl._compile.cuda import Captures
+from tdmarl._compile.foreign import FOREIGN
 from tdmarl._compile.tracer import EXCHANGE, module_of
 from tdmarl._compile.vmapping import functional
 
@@ -33,16 +34,19 @@ class _Section(NamedTuple):
     frees: list[int]
 
 
-def has_exchanges(module: fx.GraphModule) -> bool:
-    return bool(module.graph.find_nodes(op="call_function", target=EXCHANGE))
+def calls(module: fx.GraphModule, operator: Callable[..., object]) -> bool:
+    return bool(module.graph.find_nodes(op="call_function", target=operator))
 
 
 def in_sections(module: fx.GraphModule, inputs: list[Tensor], compiler: Compiler) -> Kernel:
     pure = functional(module, inputs, for_inductor=True)  # no tensor is written after a cut
     *nodes, output = pure.graph.nodes
     placeholders, body = nodes[: len(inputs)], nodes[len(inputs) :]
-    exchanges = [i for i, node in enumerate(body) if node.target is EXCHANGE]
-    cuts = {*exchanges, *(i + 1 for i in exchanges), *_turns(_signatures(body), 0)}
+    breaks = [i for i, node in enumerate(body) if node.target in (EXCHANGE, FOREIGN)]
+    ends = [i + 1 + len(body[i].users) * (body[i].target is FOREIGN) for i in breaks]
+    cuts = {*breaks, *ends}
+    for start, end in zip([0, *ends], [*breaks, len(body)], strict=True):
+        cuts.update(_turns(_signatures(body[start:end]), start))
     if not cuts:
         return compiler(pure, inputs)
     bounds = itertools.pairwise(sorted({0, *cuts, len(body)}))
@@ -56,12 +60,14 @@ def in_sections(module: fx.GraphModule, inputs: list[Tensor], compiler: Compiler
     kinds: dict[Hashable, Kernel] = {}
 
     def build(part: fx.GraphModule, arguments: list[Tensor]) -> Kernel:
-        if has_exchanges(part):
+        if calls(part, EXCHANGE):
             return lambda x: [ranks.summed(x)]
+        if calls(part, FOREIGN):
+            return part.forward
         kind = part.code, *((x.shape, x.dtype, x.device) for x in arguments)
         if kind not in kinds:
             kinds[kind] = compiler(part, [x.clone() for x in arguments])
-        return _replayed(kinds[kind]) if exchanges else kinds[kind]
+        return _replayed(kinds[kind]) if breaks else kinds[kind]
 
     def run(*given: Tensor, is_trial: bool = False) -> Sequence[Tensor]:
         values: list[Tensor | None] = [*given, *[None] * (len(places) - len(given))]
@@ -82,7 +88,7 @@ def in_sections(module: fx.GraphModule, inputs: list[Tensor], compiler: Compiler
 
 def _replayed(kernel: Kernel) -> Kernel:
     call = functools.partial(Captures().call, lambda inputs: kernel(*inputs))
-    return lambda *inputs: call(inputs, (), "a part of the update")
+    return lambda *inputs: call(inputs, (), "a section of a step")
 
 
 def _section(nodes: list[fx.Node], places: dict[fx.Node, int]) -> _Section:

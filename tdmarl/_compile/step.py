@@ -7,6 +7,7 @@
 | on a GPU | `Captures` replays all repeats as one CUDA graph |
 | for many runs | `run_together` stacks their `Work`, and `Code` vmaps the graph |
 | on many ranks | the graph is cut wherever the ranks add up a tensor |
+| around a JAX env | the graph is cut at each call of a `Foreign` function |
 """
 
 import contextlib
@@ -61,8 +62,8 @@ class Work(NamedTuple):
             is_compiled = step.speed.compile is True and not self.is_rare
             kernel = code.kernel(Build(is_compiled, step.exact, runs), inputs)
             repeat = functools.partial(code.repeat, kernel, counts=counts, dim=dim)
-            # Between exchanges, each section has a CUDA graph of its own.
-            if self.is_rare or code.has_exchanges:
+            # Between exchanges and foreign calls, each section has a CUDA graph of its own.
+            if self.is_rare or code.has_exchanges or code.has_foreign_calls:
                 return repeat(inputs)
             return self.graph.captures.call(repeat, inputs, (kernel, *counts), step.what)
 

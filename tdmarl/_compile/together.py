@@ -95,7 +95,7 @@ def _serve(runs: list[_Run[_T]], places: list[_Run[_T]], unbatchable: set[Hashab
     works = {each: each.work for each in runs if each.work is not None}
     first = works[runs[0]]
     try:
-        if first.graph.code in unbatchable:
+        if first.graph.code in unbatchable or first.graph.code.has_foreign_calls:
             answers = {each: work.alone() for each, work in works.items()}
         else:
             outputs = _outputs([works.get(each, first) for each in places])

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torchrl.envs import EnvBase
 
 from tdmarl._optimization import Logged, Program, Step, TiedGroups, stage, staged, tie
-from tdmarl._utils import Pending
+from tdmarl._utils import Pending, attribute_of
 from tdmarl.algorithms._option import Option, option
 from tdmarl.comm_models import Actor, Critic, SuperAgent
 from tdmarl.data import AgentCounts, Minibatch, MinibatchSampler
@@ -113,7 +113,9 @@ class Algorithm:
     gamma: float = option(0.99, "The discount per env step.", 0, 1)
     # These three come from options of the whole run.
     unit: Literal["env_steps", "agent_steps"] = option("env_steps", "What a minibatch counts.")
-    credit_after_exit: bool = option(False, "Leavers get the team's later rewards.", fixed=True)
+    credit_after_exit: bool | None = option(
+        None, "Leavers get the team's later rewards. By default as the env says.", fixed=True
+    )
     team: Literal["all", "group"] = option("all", "All agents, or the group.", fixed=True)
 
     central: ClassVar[bool] = True
@@ -211,7 +213,8 @@ class Algorithm:
     def build_credit(self, *, normalize: bool = False) -> dict[str, Any]:
         """A loss module's `team`, and for credit after exit, its `team_critic`."""
         critic, inputs = None, "auto" if self.critic_input == "local" else self.critic_input
-        if self.credit_after_exit:
+        is_by_env = self.credit_after_exit is None and attribute_of(self.env, "rewards_leavers")
+        if self.credit_after_exit or is_by_env:
             critic = Critic(
                 self.env,
                 self.group,
@@ -220,7 +223,8 @@ class Algorithm:
                 team=True,
                 **self.network_options,
             )
-        return {"team_critic": critic, "team": None if self.team == "all" else [self.group]}
+        has_all = self.team == "all" and not is_by_env  # an env's groups may be rivals
+        return {"team_critic": critic, "team": None if has_all else [self.group]}
 
     def build_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
         return torch.optim.Adam(parameters, self.lr, eps=1e-5, fused=True)

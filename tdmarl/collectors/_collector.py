@@ -14,6 +14,7 @@ from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._compile import Mode, Program, Speed, stage, staged
 from tdmarl._utils import (
+    attribute_of,
     check_fits,
     flat,
     load_episodes,
@@ -110,6 +111,8 @@ class Collector(BudgetCollector):
     @staged
     def _collect(self) -> Program[TensorDictBase]:
         self._start_batch()
+        if attribute_of(self.env, "was_interrupted"):  # an evaluation has used its simulator
+            self._start_anew()
         yield from stage(self._fill)
         batch = self._label(self._rows())
         has_gaps = keys.IDLE in batch or fixed_slots(batch)
@@ -221,10 +224,13 @@ class Collector(BudgetCollector):
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the env, and start new episodes with the next batch."""
+        self._start_anew()
+        return self.env.set_seed(seed, static_seed=static_seed)
+
+    def _start_anew(self) -> None:
         if self._current is not None:
             self._current = None
             self._break_off()
-        return self.env.set_seed(seed, static_seed=static_seed)
 
     def state_dict(self) -> dict[str, Any]:
         """The counters, and on VMAS and the tasks, the episodes under way with agents' memory."""

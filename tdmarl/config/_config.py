@@ -56,7 +56,8 @@ class Config(Workers, GroupConfig):
             step is averaged like the return, as info/NAME.
         shared_reward: Give each agent the sum or the mean of its team's rewards.
         team: The team, for shared rewards and credit after exit: all agents, or each group.
-        credit_after_exit: An agent that has left still gets the team's later rewards.
+        credit_after_exit: An agent that has left still gets the team's later rewards. By default
+            only in an env that rewards such agents itself, as SMAX does.
         clip_reward: Clip rewards to plus or minus this, after any sharing.
         normalize_reward: Divide rewards by the spread of the discounted returns.
         per_group: Model and learning options, or a policy, for single groups, as JSON, such as
@@ -99,7 +100,7 @@ class Config(Workers, GroupConfig):
     info_metrics: list[str] = field(default_factory=list)
     shared_reward: Literal["none", "sum", "mean"] = "none"
     team: Literal["all", "group"] = "all"
-    credit_after_exit: bool = False
+    credit_after_exit: bool | None = None
     clip_reward: float | None = None
     normalize_reward: bool = False
     per_group: JSON = field(default_factory=dict)

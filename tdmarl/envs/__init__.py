@@ -1,4 +1,4 @@
-"""VMAS, PettingZoo and Gymnasium envs as batched TorchRL envs with nested per-agent data."""
+"""Envs of many libraries as batched TorchRL envs with nested per-agent data."""
 
 from tdmarl._utils import Reading
 from tdmarl.envs._base import Entries as Entries
@@ -13,6 +13,8 @@ from tdmarl.envs._make import make_env
 from tdmarl.envs._options import MAX_SEED as MAX_SEED
 from tdmarl.envs._options import EnvOptions as EnvOptions
 from tdmarl.envs._options import checked_device as checked_device
+from tdmarl.envs._rows import life_flags as life_flags
+from tdmarl.envs._rows import with_new_episodes as with_new_episodes
 from tdmarl.envs._sources import SOURCES as SOURCES
 from tdmarl.envs._sources import resolve as resolve
 from tdmarl.envs._transformed import with_transform as with_transform

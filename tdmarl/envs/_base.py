@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 
 from tdmarl import keys
 from tdmarl._compile import Mode, Rollout, fall_back
-from tdmarl._utils import own_copy
+from tdmarl._utils import own_copy, random_actions
 from tdmarl.envs._isolation import copying
 from tdmarl.envs._spaces import leaves
 from tdmarl.envs._transformed import with_transform
@@ -82,6 +82,9 @@ class TeamEnv(EnvBase):
         layouts: `groups`.
         info_metrics: the entries of the infos that metrics and evaluations report.
         is_always_full: a class attribute: every slot has an agent that acts, at every step.
+        takes_any_size: a class attribute: its source can be built for any number of envs.
+        rewards_leavers: the env's team rewards also count for agents that have left, so algorithms
+            give credit after exit by default.
         position_start: where in its observation an agent's position starts, if that is known.
         assumed: what was assumed in reading the env, in words.
         changed_parameters: all that `set_parameters` has been given.
@@ -98,6 +101,8 @@ class TeamEnv(EnvBase):
     info_metrics: Sequence[str] = ()
     assumed: Sequence[str] = ()
     is_always_full = False
+    takes_any_size = False
+    rewards_leavers = False
     position_start: int | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -235,6 +240,15 @@ class TeamEnv(EnvBase):
         for name, own in groups.items():
             root[name] = TensorDict(own, [*self.batch_size, len(self.group_map[name])], self.device)
         return TensorDict(root, self.batch_size, self.device)
+
+
+class LegalRandomActions:
+    """Any `TransformedEnv` uses this override, but refuses it under an action transform."""
+
+    gives_masks = True
+
+    def rand_action(self: Any, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        return random_actions(self, tensordict)
 
 
 def set_attribute(owners: Sequence[Any], name: str, value: Any) -> None:

@@ -20,7 +20,7 @@ from tdmarl._utils import (
     reading_of,
     takes,
 )
-from tdmarl.envs import _host, _sources
+from tdmarl.envs import _host, _isaac, _jax, _sources
 from tdmarl.envs._base import TeamEnv
 from tdmarl.envs._isolation import isolate
 from tdmarl.envs._options import EnvOptions, InfoKeys, checked_device
@@ -50,14 +50,15 @@ def make_env(
     The env has `batch_size == [num_envs]`, and `group_map`, the slots' names by group.
 
     Args:
-        source: `"vmas/SCENARIO"`, `"pettingzoo/FAMILY/NAME"`, `"gym/ID"`, `"tdmarl/TASK"`,
-            `"MODULE:CALLABLE"` or `"FILE.py:CALLABLE"`; a VMAS scenario or its class; or a
-            callable that returns a PettingZoo, Gymnasium, VMAS or batched TorchRL env. A callable
-            with a `num_envs` parameter builds the whole batch, and gets `seed` and `device` too
-            if it names them.
+        source: `"vmas/SCENARIO"`, `"pettingzoo/FAMILY/NAME"`, `"gym/ID"`, `"jaxmarl/NAME"`,
+            `"jaxmarl/smax/MAP"`, `"jumanji/ID"`, `"pgx/ID"`, `"tdmarl/TASK"`, `"MODULE:CALLABLE"`
+            or `"FILE.py:CALLABLE"`; a VMAS scenario or its class; or a callable that returns an
+            env of one of those libraries, of Isaac Lab, or a batched TorchRL env. A callable with
+            a `num_envs` parameter builds the whole batch, and gets `seed` and `device` too if it
+            names them.
         num_envs: how many envs step together. At 1, a source that builds a batch keeps its size.
         seed: env `i` starts with `reset(seed=seed + i)`, and a VMAS batch with `reset(seed=seed)`.
-        device: where the data lives, and where VMAS and the tasks simulate. The CPU by default.
+        device: where the data lives, and where batched envs simulate. The CPU by default.
         max_agents: the slots of each group, or of the groups named, which agents then take as
             they come. It counts the agents in one step's output, leavers included.
         groups: `{group: [agent, ...]}`; unequal spaces are padded. By default, agents whose names
@@ -146,14 +147,15 @@ def _given(reading: Reading) -> dict[str, Any]:
 def is_vectorised(source: Any) -> bool:
     """Whether `source` builds whole batches, where more envs cost little more time."""
     factory = _factory(source)
-    return _is_scenario(factory) or takes(factory, "num_envs")
+    is_jax = _sources.is_jax(source) or _jax.library_of(factory) is not None
+    return is_jax or _is_scenario(factory) or takes(factory, "num_envs")
 
 
 def is_known_to_compile(source: str) -> bool:
-    """Whether `source` names a built-in task, or a scenario that `docs/scenarios.md` shows to."""
+    """Whether `source` names a task, a JAX env, or a scenario that `docs/scenarios.md` shows to."""
     family, _, name = source.partition("/")
     if family != "vmas":
-        return family == "tdmarl"
+        return family == "tdmarl" or _sources.is_jax(source)
     from tdmarl.envs._vmas import COMPILING
 
     return name in COMPILING
@@ -164,6 +166,8 @@ def _adapt(factory: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> 
         from tdmarl.envs._vmas import from_scenario
 
         return from_scenario(factory, env_kwargs, options)
+    if (borrowed := _isaac.borrow(factory, env_kwargs, options)) is not None:
+        return borrowed
     offered = ("num_envs", "seed", "device") if takes(factory, "num_envs") else ()
     given = {name: getattr(options, name) for name in offered if takes(factory, name)}
     first = _sources.call(factory, own_copy(env_kwargs) | given)
@@ -174,7 +178,15 @@ def _adapt(factory: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> 
         from tdmarl.envs._vmas import from_env
 
         return from_env(first, options)
-    return _host.adapt(first, lambda: factory(**own_copy(env_kwargs), **given), options)
+
+    def another(**changes: Any) -> Any:
+        return _sources.call(factory, own_copy(env_kwargs) | given | changes)
+
+    if _jax.library_of(first) is not None:
+        return _jax.adapt(first, another, options)
+    if _isaac.has_its_api(first):
+        return _isaac.adapt(first, factory, env_kwargs, options)
+    return _host.adapt(first, another, options)
 
 
 def _as_it_is(env: EnvBase, options: EnvOptions, *, seeded: bool) -> EnvBase:

@@ -1,6 +1,7 @@
 """From the name of an env to a function that builds it."""
 
 import contextlib
+import difflib
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 import gymnasium
 
 from tdmarl._utils import import_module, is_plugin, load_plugin
+from tdmarl.envs import _jax
 from tdmarl.errors import UsageError, check_choice, unknown
 
 TASKS = (
@@ -21,13 +23,16 @@ TASKS = (
     "two_step",
 )
 SOURCES = (
-    "vmas/SCENARIO, pettingzoo/FAMILY/NAME, gym/ID, tdmarl/TASK, MODULE:CALLABLE or "
-    "FILE.py:CALLABLE."
+    "vmas/SCENARIO, pettingzoo/FAMILY/NAME, gym/ID, jaxmarl/NAME, jaxmarl/smax/MAP, jumanji/ID, "
+    "pgx/ID, tdmarl/TASK, MODULE:CALLABLE or FILE.py:CALLABLE."
 )
 
 
 def resolve(source: str) -> Callable[..., Any]:
     """The factory that `source` names: of a VMAS scenario, or of an env."""
+    _jax.share_the_gpu()  # a user's own file may import JAX too
+    if is_jax(source):
+        return _jax.factory(source)
     if source.startswith("vmas/") and ":" not in source:
         from tdmarl.envs._vmas import scenario_class
 
@@ -42,8 +47,21 @@ def resolve(source: str) -> Callable[..., Any]:
         return resolve(f"tdmarl.tasks:{source.removeprefix('tdmarl/').title().replace('_', '')}")
     if not is_plugin(source):
         known = [*_vmas_names(), *_pettingzoo_names(), *_gymnasium_names(), *_task_names()]
-        raise unknown("env", source, known)
+        raise unknown("env", source, [*known, *_jax_names(source)])
     return load_plugin(source, "env")
+
+
+def is_jax(source: object) -> bool:
+    """Whether `source` names an env that a JAX library ships."""
+    is_name = isinstance(source, str) and ":" not in source
+    return is_name and str(source).partition("/")[0] in _jax.LIBRARIES and "/" in str(source)
+
+
+def _jax_names(source: str) -> list[str]:
+    """Importing these libraries takes seconds, so only one that `source` is near to is asked."""
+    near = difflib.get_close_matches(source.partition("/")[0].lower(), [*_jax.LIBRARIES, "smax"])
+    libraries = {"jaxmarl" if name == "smax" else name for name in near}
+    return [name for each in filter(_jax.is_installed, libraries) for name in _jax.names(each)]
 
 
 def call(factory: Callable[..., Any], options: Mapping[str, Any]) -> Any:

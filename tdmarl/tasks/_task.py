@@ -21,7 +21,15 @@ from tdmarl._utils import (
     to_device,
     unpack,
 )
-from tdmarl.envs import Entries, Group, Rollout, TeamEnv, checked_device
+from tdmarl.envs import (
+    Entries,
+    Group,
+    Rollout,
+    TeamEnv,
+    checked_device,
+    life_flags,
+    with_new_episodes,
+)
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import blank
 from tdmarl.tasks._canvas import Canvas
@@ -257,10 +265,7 @@ class Task(TeamEnv):
         return self._output({key: value.clone() for key, value in state.items()}, nobody, no, no)
 
     def _begin(self, given: dict[str, Any]) -> Entries:
-        return {
-            key: new.where(given["fresh"].view(-1, *[1] * (new.ndim - 1)), given["before"][key])
-            for key, new in self._first().items()
-        }
+        return with_new_episodes(given["before"], self._first(), given["fresh"])
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         action = tensordict.get(self._group).get(keys.ACTION)
@@ -286,16 +291,9 @@ class Task(TeamEnv):
         view = view if isinstance(view, View) else View(view)
         self._check("observe", "observations", view.observation, self._seen_shape)
         self._check("transition", "ends", terminated | truncated, self.team_shape[:1])
-        there, done = before | now, terminated | truncated
-        ended = (before & ~now) | (now & terminated[:, None])
-        agents = {
-            keys.OBSERVATION: blank(view.observation.to(self._seen_dtype), there),
-            keys.ALIVE: there,
-            keys.MASK: now & ~done[:, None],
-            keys.IS_INIT: (now & ~before)[..., None],
-            keys.TERMINATED: ended[..., None],
-            keys.TRUNCATED: (now & ~ended & truncated[:, None])[..., None],
-        }
+        agents = life_flags(before, now, terminated, truncated)
+        there, done = agents[keys.ALIVE], terminated | truncated
+        agents[keys.OBSERVATION] = blank(view.observation.to(self._seen_dtype), there)
         if self.takes_turns:
             self._check("observe", "turns", view.turn, self.team_shape)
             assert view.turn is not None

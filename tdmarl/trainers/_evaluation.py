@@ -11,6 +11,7 @@ from torchrl.trainers import Trainer
 from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._utils import (
+    attribute_of,
     closed_on_error,
     derived_seed,
     env_state,
@@ -110,7 +111,7 @@ def check_evaluation(config: Config, env: EnvBase, policy: SuperAgent) -> None:
     names = ["return", "length", *(f"{group}/return" for group in env.group_map)]
     names += [keys.SUCCESS] * (keys.SUCCESS in env.observation_spec.keys())  # noqa: SIM118
     names += ["return_once"] * reading_of(env).team_reward
-    names += [f"{keys.INFO}/{name}" for name in config.info_metrics]
+    names += [f"{keys.INFO}/{name}" for name in attribute_of(env, "info_metrics", ())]
     names += OUTCOMES * config.has_fixed_players
     is_also_sampled = policy.is_stochastic and not config.eval.sample
     played = [*names, *(prefixed("sampled", name) for name in names if is_also_sampled)]

@@ -11,13 +11,13 @@ from torchrl.trainers import TrainerHookBase
 
 from tdmarl import keys
 from tdmarl._optimization import checked_terms
-from tdmarl._utils import check_fits, innermost, own_randomness
+from tdmarl._utils import attribute_of, check_fits, own_randomness
 from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm
 from tdmarl.collectors import Collector
 from tdmarl.comm_models import Graph, SuperAgent, assumptions, kept_norms
 from tdmarl.config import Config, build_env, build_policy, entry_factory, env_count, isolated
 from tdmarl.data import count
-from tdmarl.envs import SerialAdapter, checked_device, is_vectorised
+from tdmarl.envs import checked_device, is_vectorised
 from tdmarl.errors import UsageError
 from tdmarl.masks import flag
 from tdmarl.runs import load_sources, saved_paths, with_saved_options
@@ -82,7 +82,7 @@ def run_trial(config: Config) -> Trial:
         envs, slots = env.batch_size[0], {g: len(agents) for g, agents in env.group_map.items()}
         slots = {group: n for group, n in slots.items() if group not in policy.fixed_groups}
         acting = SelfPlay(config, env, policy).policy if config.self_play.pool else policy
-        flexible = vectorised or config.process_per_env or isinstance(innermost(env), SerialAdapter)
+        flexible = vectorised or config.process_per_env or attribute_of(env, "takes_any_size")
         real_envs = env_count(config) if flexible else envs * max(1, config.workers)
         collector = Collector(env, acting_policy(acting, stepper), frames_per_batch=envs * _STRIDE)
         steps, episodes, totals = 0, 0, dict.fromkeys(slots, 0)

@@ -32,6 +32,7 @@ from tdmarl.transforms._regroup import MergeGroups, Regroup, SplitGroup
 from tdmarl.transforms._reshape import Reshape as Reshape
 from tdmarl.transforms._rewards import ClipReward, EpisodeReturns, ShareReward
 from tdmarl.transforms._rewards import RewardTransform as RewardTransform
+from tdmarl.transforms._shaping import ShapeReward
 from tdmarl.transforms._stand_in import Layout as Layout
 from tdmarl.transforms._stand_in import detached as detached
 from tdmarl.transforms._super_agent import AsSuperAgent
@@ -50,6 +51,7 @@ __all__ = [
     "NormalizeObservation",
     "NormalizeReward",
     "Regroup",
+    "ShapeReward",
     "ShareReward",
     "SplitGroup",
 ]

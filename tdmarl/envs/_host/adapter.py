@@ -10,10 +10,10 @@ from tensordict import TensorDictBase
 
 from tdmarl import keys
 from tdmarl._utils import arrays_copied, close
-from tdmarl.envs._base import Group, set_attribute
+from tdmarl.envs._base import Group, LegalRandomActions, set_attribute
 from tdmarl.envs._host import arrays as convert
 from tdmarl.envs._host import masks
-from tdmarl.envs._host.base import ROOT_FLAGS, Actions, Arrays, HostEnv, LegalRandomActions
+from tdmarl.envs._host.base import ROOT_FLAGS, Actions, Arrays, HostEnv
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
 from tdmarl.envs._host.layout import Layout, state_space
 from tdmarl.envs._host.slots import SlotTable
@@ -38,6 +38,8 @@ class SerialAdapter(HostEnv):
 
     Errors count the envs from `first`.
     """
+
+    takes_any_size = True
 
     def __init__(
         self,

@@ -97,12 +97,3 @@ class HostEnv(TeamEnv):
         return self.nest(
             {key: torch.from_numpy(x).to(device, non_blocking=True) for key, x in arrays.items()}
         )
-
-
-class LegalRandomActions:
-    """Any `TransformedEnv` uses this override, but refuses it under an action transform."""
-
-    gives_masks = True
-
-    def rand_action(self: Any, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        return random_actions(self, tensordict)

@@ -15,8 +15,9 @@ from tensordict import TensorDictBase
 from tdmarl import keys
 from tdmarl._remote import Process
 from tdmarl._utils import close, closed_on_error, derived_seed, or_random, seed_everything
+from tdmarl.envs._base import LegalRandomActions
 from tdmarl.envs._host.adapter import SerialAdapter, started
-from tdmarl.envs._host.base import Actions, Arrays, HostEnv, LegalRandomActions
+from tdmarl.envs._host.base import Actions, Arrays, HostEnv
 from tdmarl.envs._host.drivers import Agent, Driver, Frame
 from tdmarl.envs._host.layout import Layout, state_space
 from tdmarl.envs._options import EnvOptions

@@ -10,10 +10,10 @@ from tensordict import TensorDictBase
 
 from tdmarl import keys
 from tdmarl._utils import own_copy
-from tdmarl.envs._base import Group, set_attribute
+from tdmarl.envs._base import Group, LegalRandomActions, set_attribute
 from tdmarl.envs._host import arrays as convert
 from tdmarl.envs._host import masks
-from tdmarl.envs._host.base import Arrays, HostEnv, LegalRandomActions
+from tdmarl.envs._host.base import Arrays, HostEnv
 from tdmarl.envs._host.padding import needs_padding, padded
 from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._spaces import assemble

@@ -21,13 +21,14 @@ from tdmarl._utils import pack, to_device, unpack
 from tdmarl.envs._base import Entries, Group, Rollout, TeamEnv, set_attribute
 from tdmarl.envs._groups import group_agents
 from tdmarl.envs._options import EnvOptions
+from tdmarl.envs._stream import RandomStream
 from tdmarl.envs._vmas.checking import check
 from tdmarl.envs._vmas.probe import Findings, position_start, random_step
 from tdmarl.envs._vmas.resets import Pools
 from tdmarl.envs._vmas.rollout import Pace, Rollouts
 from tdmarl.envs._vmas.snapshot import Snapshot
 from tdmarl.envs._vmas.step import CompiledStep, PlainStep
-from tdmarl.envs._vmas.stream import RandomStream, unseeded
+from tdmarl.envs._vmas.unseeded import unseeded
 from tdmarl.errors import UsageError, check_choice
 
 

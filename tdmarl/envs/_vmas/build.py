@@ -16,9 +16,10 @@ from vmas.simulator.scenario import BaseScenario
 
 from tdmarl._utils import or_random
 from tdmarl.envs._options import EnvOptions
+from tdmarl.envs._stream import RandomStream
 from tdmarl.envs._vmas.adapter import VmasAdapter
 from tdmarl.envs._vmas.probe import probe
-from tdmarl.envs._vmas.stream import RandomStream, unseeded
+from tdmarl.envs._vmas.unseeded import unseeded
 from tdmarl.errors import UsageError, check_range, unknown
 
 SCENARIOS: list[str] = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]

@@ -13,7 +13,7 @@ from tdmarl.envs._base import Entries
 from tdmarl.envs._vmas.outside import Path
 from tdmarl.envs._vmas.snapshot import Snapshot, describe
 from tdmarl.envs._vmas.step import CompiledStep
-from tdmarl.envs._vmas.stream import unseeded
+from tdmarl.envs._vmas.unseeded import unseeded
 
 _STEPS, _ROUNDS = 3, 2
 _MOST_GRAPHS = 12  # if this many resets in a row each need a new graph, it is likely that all do

@@ -10,9 +10,10 @@ from vmas.simulator.environment import Environment
 
 from tdmarl._utils import TorchDispatchMode, storage_of, tree_leaves
 from tdmarl.envs._positions import common_start
+from tdmarl.envs._stream import RandomStream
 from tdmarl.envs._vmas.outside import Path
 from tdmarl.envs._vmas.snapshot import Snapshot
-from tdmarl.envs._vmas.stream import RandomStream, unseeded
+from tdmarl.envs._vmas.unseeded import unseeded
 
 # A prime that is unlikely to be the size of anything else, so it marks the env dimension.
 _ENVS = 23

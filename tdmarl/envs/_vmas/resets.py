@@ -18,10 +18,11 @@ from vmas.simulator.environment import Environment
 
 from tdmarl._utils import to_device, version_of
 from tdmarl.envs._base import Entries
+from tdmarl.envs._stream import RandomStream
 from tdmarl.envs._vmas.outside import Path
 from tdmarl.envs._vmas.probe import Findings
 from tdmarl.envs._vmas.snapshot import Packed, Snapshot, is_broadcast
-from tdmarl.envs._vmas.stream import RandomStream, unseeded
+from tdmarl.envs._vmas.unseeded import unseeded
 
 _SEEN = None  # begins the keys of a pool's observations, as no path does
 _MOST_SPARE = 7

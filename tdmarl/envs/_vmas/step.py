@@ -13,10 +13,10 @@ from vmas.simulator.environment import Environment
 from tdmarl._compile import Mode, NotNow, Step, Tracer, Untraceable, active_tracer
 from tdmarl._utils import storage_of
 from tdmarl.envs._base import Entries
+from tdmarl.envs._stream import RandomStream
 from tdmarl.envs._vmas.contacts import VmasRewrites
 from tdmarl.envs._vmas.outside import Path
 from tdmarl.envs._vmas.snapshot import Snapshot, describe
-from tdmarl.envs._vmas.stream import RandomStream
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, itertools.count)
 

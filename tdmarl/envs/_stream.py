@@ -1,19 +1,18 @@
-"""A random stream of its own for each VMAS env."""
+"""A random stream of its own for each simulator that draws from the global generators."""
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from vmas.simulator.environment import Environment
 
 from tdmarl._utils import restore_generator
 
 
 class RandomStream:
-    """Scenarios draw from the global generators. Within `active()`, those hold this stream.
+    """Within `active()`, the global generators hold this stream.
 
     VMAS swaps generators too, but all its envs share one state, it leaves CUDA's generator out,
     and an exception skips the swap back.
@@ -44,7 +43,7 @@ class RandomStream:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """For calls to the scenario, and to `Environment` methods through `unseeded`."""
+        """For calls to the simulator."""
         with self.borrowed():
             self._set(self._state)
             try:
@@ -83,8 +82,3 @@ class RandomStream:
         random.setstate(state[2])
         if self._cuda is not None:
             torch.cuda.set_rng_state(state[3], self._cuda)
-
-
-def unseeded(method: str) -> Callable[..., Any]:
-    """A method of `Environment` without the decorator that swaps in VMAS's shared stream."""
-    return getattr(Environment, method).__wrapped__
