@@ -21,7 +21,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
-collect_ignore = ["pretend_device.py"]  # looking for doctests would import it
+collect_ignore = ["pretend_device.py", "jax_relay.py"]  # looking for doctests would import them
 
 
 def pytest_runtest_setup(item):

@@ -107,7 +107,7 @@ class Critic(TensorDictModuleBase):
             value = self.net(inputs)
         else:
             hidden = self.net.hidden(inputs)
-            hidden = hidden.unsqueeze(-2).expand(*agents.shape, -1) if per_row else hidden
+            hidden = hidden.unsqueeze(-2) if per_row else hidden
             time = Timeline(tensordict, writes=True)
             value = self.net.output(time.recur(self.memory, self.group, ("critic",), hidden))
             value = value.diagonal(0, -2, -1) if per_row else value

@@ -13,6 +13,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from tdmarl import keys
+from tdmarl.comm_models._gru import gru_sequence
 from tdmarl.errors import UsageError, check_choice
 from tdmarl.masks import acting, blank, flag, present
 
@@ -64,6 +65,9 @@ class Timeline:
 
     def keeps(self, group: str) -> Sequence[Tensor]:
         """For each step, the slots whose agent was there at the step before."""
+        return self.split(self._goes_on(group))
+
+    def _goes_on(self, group: str) -> Tensor:
         agents = self._data.get(group)
         if keys.IS_INIT in agents:
             goes_on = ~flag(agents, keys.IS_INIT)
@@ -75,7 +79,7 @@ class Timeline:
                 "append DeriveMasks or InitTracker to the env"
             )
         there = present(agents)
-        return self.split(goes_on if there is None else goes_on & there)
+        return goes_on if there is None else goes_on & there
 
     @property
     def is_one_new_step(self) -> bool:
@@ -107,10 +111,19 @@ class Timeline:
             self._data.get(group).set((keys.NEXT_MEMORY, *name), self.join(states).detach().float())
 
     def recur(self, memory: Memory, group: str, name: tuple[str, ...], features: Tensor) -> Tensor:
-        """The outputs of `memory` at all steps."""
+        """The outputs of `memory` at all steps. Features of one slot stand for those of all."""
+        agents, keeps = self._data.get(group), self._goes_on(group)
         state, outputs, states = self.start(group, name, memory.size, features), [], []
-        acts = self.split(acting(self._data.get(group)))
-        for x, keep, act in zip(self.split(features), self.keeps(group), acts, strict=True):
+        if isinstance(memory.cell, nn.GRUCell) and self._dim is not None:
+            starts, mask = keeps.movedim(self._dim, 0), acting(agents)
+            mask = torch.ones_like(starts) if mask is None else mask.movedim(self._dim, 0)
+            inputs = features.movedim(self._dim, 0)
+            output, ends = gru_sequence(memory.cell, inputs, state, starts, mask)
+            if self._traces:
+                self.finish(group, name, ends.unbind())
+            return output.movedim(0, self._dim)
+        acts, features = self.split(acting(agents)), features.expand(*agents.shape, -1)
+        for x, keep, act in zip(self.split(features), self.split(keeps), acts, strict=True):
             output, state = memory(x, blank(state, keep), act)
             outputs.append(output)
             states.append(state)

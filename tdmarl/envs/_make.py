@@ -103,7 +103,7 @@ def make_env(
 
 
 def env_from(source: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> EnvBase:
-    env = _adapt(_factory(source), env_kwargs, options)
+    env = _adapt(source, env_kwargs, options)
     with closed_on_error(env):
         return _completed(env, options)
 
@@ -161,8 +161,8 @@ def is_known_to_compile(source: str) -> bool:
     return name in COMPILING
 
 
-def _adapt(factory: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> EnvBase:
-    if _is_scenario(factory):
+def _adapt(source: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> EnvBase:
+    if _is_scenario(factory := _factory(source)):
         from tdmarl.envs._vmas import from_scenario
 
         return from_scenario(factory, env_kwargs, options)
@@ -183,7 +183,8 @@ def _adapt(factory: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> 
         return _sources.call(factory, own_copy(env_kwargs) | given | changes)
 
     if _jax.library_of(first) is not None:
-        return _jax.adapt(first, another, options)
+        recipe = (source, env_kwargs) if _sources.is_jax(source) else None
+        return _jax.adapt(first, another, options, recipe)
     if _isaac.has_its_api(first):
         return _isaac.adapt(first, factory, env_kwargs, options)
     return _host.adapt(first, another, options)

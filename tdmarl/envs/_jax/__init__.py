@@ -67,9 +67,14 @@ def library_of(env: object) -> str | None:
     return None
 
 
-def adapt(raw: object, another: Callable[..., object], options: EnvOptions) -> EnvBase:
-    """A batch of `raw`. `another` makes that env again, with some other options."""
+def adapt(
+    raw: object, another: Callable[..., object], options: EnvOptions, recipe: object
+) -> EnvBase:
+    """A batch of `raw`. `another` makes that env again, with some other options.
+
+    `recipe` is the env's name and options, if it is one that a library ships.
+    """
     from tdmarl.envs._jax.adapter import jax_env
 
     game = _module(str(library_of(raw))).game
-    return jax_env(game(raw), lambda changes: game(another(**changes)), options)
+    return jax_env(game(raw), lambda changes: game(another(**changes)), options, recipe)

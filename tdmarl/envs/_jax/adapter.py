@@ -13,7 +13,7 @@ from tdmarl import keys
 from tdmarl._compile import Mode, Parts, Rollout
 from tdmarl._utils import Reading, or_random, pack, reads_are_free, to_device, unpack
 from tdmarl.envs._base import Entries, LegalRandomActions, TeamEnv
-from tdmarl.envs._jax.batch import Batch
+from tdmarl.envs._jax.batch import Batch, shared_batch
 from tdmarl.envs._jax.game import Game
 from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._rows import row_of, with_new_episodes
@@ -24,11 +24,11 @@ Rebuild = Callable[[Mapping[str, Any]], Game]
 _STATE, _STUCK = ("_state",), ("_stuck",)  # in a rollout, beside the entries of the row
 
 
-def jax_env(game: Game, rebuild: Rebuild, options: EnvOptions) -> "JaxEnv":
+def jax_env(game: Game, rebuild: Rebuild, options: EnvOptions, recipe: object) -> "JaxEnv":
     options.refuse_slots_and_workers("a JAX env")
     reading = dataclasses.replace(options.reading, action_mask=None)
     dataclasses.replace(options, reading=reading).refuse_conversions("a JAX env")
-    batch = Batch(game, options)
+    batch = shared_batch(game, options, recipe)
     has_masks = any(group.action_mask for group in batch.layout.groups.values())
     return (MaskedJaxEnv if has_masks else JaxEnv)(batch, rebuild, options)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +21,7 @@ from tdmarl.errors import UsageError
 View = dict[Key, Array]
 
 _RESETS_AT_ONCE = 1 / 8  # as a share of the envs
+_LATEST: dict[bytes, "Batch"] = {}
 
 
 class Batch:
@@ -88,6 +90,17 @@ class Batch:
 
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(reset), states)[1])
         return lax.while_loop(lambda x: x[0].any(), reset_next, (fresh, (states, blank)))[1]
+
+
+def shared_batch(game: Game, options: EnvOptions, recipe: object) -> Batch:
+    """The latest batch again, if it has the same `recipe`, so that JAX needn't compile it anew."""
+    if recipe is None:
+        return Batch(game, options)
+    read = options.device, options.groups, options.info, options.info_metrics, options.with_state
+    if (key := cloudpickle.dumps((recipe, read, options.reading))) not in _LATEST:
+        _LATEST.clear()
+        _LATEST[key] = Batch(game, options)
+    return _LATEST[key]
 
 
 class _Jitted:
