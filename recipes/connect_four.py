@@ -52,7 +52,8 @@ class Columns(nn.Module):
 
 
 def win_or_block(agents):
-    own, other = agents["observation", "observation"].unbind(-1)
+    seen = agents["observation"]  # pgx gives the board alone, and PettingZoo a dict
+    own, other = (seen if torch.is_tensor(seen) else seen["observation"]).int().unbind(-1)
     taken = (own + other).bool()
     lands = ~taken & F.pad(taken[..., 1:, :], (0, 0, 0, 1), value=True)
     wins, blocks = (((lines_through(x) == 3).any(-1) & lands).any(-2) for x in (own, other))

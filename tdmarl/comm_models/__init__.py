@@ -5,6 +5,7 @@ from tdmarl.comm_models._actor import Actor
 from tdmarl.comm_models._actor import distributions as distributions
 from tdmarl.comm_models._actor import is_exploring as is_exploring
 from tdmarl.comm_models._attention import Attention, Graph
+from tdmarl.comm_models._board import Board
 from tdmarl.comm_models._channel import CREDITS as CREDITS
 from tdmarl.comm_models._channel import Channel, Inbox
 from tdmarl.comm_models._channels import DIAL, CommNet, Concat, IC3Net
@@ -30,6 +31,7 @@ __all__ = [
     "VDN",
     "Actor",
     "Attention",
+    "Board",
     "Channel",
     "CommNet",
     "Concat",
