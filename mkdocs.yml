@@ -40,7 +40,7 @@ nav:
       - tutorials/own_env.md
       - tutorials/own_channel_and_loss.md
       - tutorials/paper.md
-  - Environments: [envs.md, data.md, transforms.md, tasks.md]
+  - Environments: [envs.md, jax.md, data.md, transforms.md, tasks.md]
   - Training: [training.md, off_policy.md, communication.md, opponents.md, batches.md, extending.md]
   - Experiments: [runs.md, experiments.md, recipes.md, other_libraries.md]
   - Performance: [speed.md, scenarios.md, scaling.md, results.md]

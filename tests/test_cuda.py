@@ -38,6 +38,16 @@ def test_data_stays_on_the_gpu(source):
     assert batch["next", "done"].any()
 
 
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_batched_simulator_trains_on_the_gpu_with_a_gru_and_shaping(compile, tmp_path):
+    shaping = {"info": "log.crashed", "steps": 64}
+    options = SMALL | {"memory": "gru", "critic_memory": "gru", "info_metrics": ["log.crashed"]}
+    options["transforms"] = [{"class_path": "tdmarl.transforms:ShapeReward", "init_args": shaping}]
+    last = train(Config(env="direct_env:Carts", frames=128, compile=compile, **options), tmp_path)
+    assert last["cart/updates"] == 4
+    assert last["cart/kl"] == pytest.approx(0, abs=1e-6)
+
+
 def test_the_loss_equals_the_cpus_and_never_waits_for_the_gpu():
     env = make_env("toy_envs:Scripted", num_envs=4)
     loss = MAPPOLoss(Actor(env, "a"), Critic(env, "a"), "a")

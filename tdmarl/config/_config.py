@@ -44,8 +44,8 @@ class Config(Workers, GroupConfig):
     Attributes:
         env: Where the env comes from, such as vmas/navigation or FILE.py:CALLABLE.
         env_kwargs: The env's own options, as JSON.
-        num_envs: Envs in all, which workers and ranks share. By default 256 for VMAS and tasks,
-            and else 16.
+        num_envs: Envs in all, which workers and ranks share. By default 256 for VMAS, JAX envs
+            and tasks, and else 16.
         process_per_env: Give each PettingZoo or Gymnasium env a process of its own. By default
             that is done if a trial finds that the copies in one process share a simulator.
         groups: The agents of each group, as JSON. By default they follow names and spaces.
@@ -77,7 +77,7 @@ class Config(Workers, GroupConfig):
         seed: Seeds the envs, the weights and the exploration.
         device: Where envs, models and data live: cpu, cuda or cuda:N.
         compile: Compile the env's step, the policy's, the advantages and the updates. With auto,
-            long runs of built-in parts on the tasks and on VMAS's own scenarios are compiled.
+            long runs of built-in parts on the tasks, JAX envs and VMAS's scenarios are compiled.
         precision: Run the networks' matrix products in bf16, or on a GPU in TF32. All else stays
             in fp32.
         logger: Also send the metrics to this TorchRL logger.

@@ -16,6 +16,7 @@ from tdmarl.envs._options import checked_device as checked_device
 from tdmarl.envs._rows import life_flags as life_flags
 from tdmarl.envs._rows import with_new_episodes as with_new_episodes
 from tdmarl.envs._sources import SOURCES as SOURCES
+from tdmarl.envs._sources import is_jax as is_jax
 from tdmarl.envs._sources import resolve as resolve
 from tdmarl.envs._transformed import with_transform as with_transform
 

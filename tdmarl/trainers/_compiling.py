@@ -6,7 +6,7 @@ from tdmarl._compile import has_compiler
 from tdmarl._optimization import is_plain_adam
 from tdmarl._utils import is_plugin
 from tdmarl.config import Config, is_run
-from tdmarl.envs import is_known_to_compile
+from tdmarl.envs import is_jax, is_known_to_compile
 from tdmarl.trainers._group_plans import GroupPlan
 from tdmarl.trainers._trial import Trial, has_known_update
 
@@ -24,7 +24,7 @@ def reason_not_to_compile(config: Config, envs: int, groups: Mapping[str, GroupP
     parts = [name for own in options for name in (own.algo, own.encoder, own.comm) if name]
     calls = config.frames // envs + sum(own.updates for own in groups.values())
     reasons = {
-        "the env isn't a built-in task or a VMAS scenario that is known to compile": (
+        "the env isn't a task, a JAX env or a VMAS scenario that is known to compile": (
             not is_known_to_compile(config.env)
         ),
         "the run has parts or hooks of your own": config.hooks or any(map(is_plugin, parts)),
@@ -41,6 +41,7 @@ def compiled_path(config: Config, trial: Trial) -> str:
     ends_with_episodes = batch.unit == "episodes" or batch.until_episode_end
     waits = {
         f"at each step, as {trial.rollout_obstacle}": trial.rollout_obstacle,
+        "at each step, for JAX": is_jax(config.env),
         "at each step, as the batch ends with episodes": ends_with_episodes,
         "to count the agent steps of a batch": batch.unit == "agent_steps" or batch.min_per_group,
         "for the batches of the workers": config.workers,
