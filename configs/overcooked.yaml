@@ -1,8 +1,8 @@
 env: jaxmarl/overcooked_v2
 env_kwargs: {layout: cramped_room}
 transforms:
-  - {class_path: "tdmarl.transforms:ShapeReward", init_args: {steps: 2e6}}
-frames: 2.5e6
+  - {class_path: "tdmarl.transforms:ShapeReward", init_args: {steps: 8e5}}
+frames: 1e6
 num_envs: 128
 batch: {size: 8192}
 algo: ippo

@@ -223,8 +223,13 @@ class Algorithm:
                 team=True,
                 **self.network_options,
             )
-        has_all = self.team == "all" and not is_by_env  # an env's groups may be rivals
-        return {"team_critic": critic, "team": None if has_all else [self.group]}
+        return {"team_critic": critic, "team": self.team_groups}
+
+    @property
+    def team_groups(self) -> list[str] | None:
+        """The groups whose mean reward is the team's; `None` stands for all."""
+        has_all = self.team == "all" and not attribute_of(self.env, "groups_are_rivals")
+        return None if has_all else [self.group]
 
     def build_optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
         return torch.optim.Adam(parameters, self.lr, eps=1e-5, fused=True)

@@ -38,7 +38,7 @@ class PQN(Exploring, OnPolicyAlgorithm):
             VDN(),
             gamma=self.gamma,
             td_lambda=self.td_lambda,
-            team=None if self.team == "all" else [self.group],
+            team=self.team_groups,
             standardize_reward=self.standardize_reward,
         )
 

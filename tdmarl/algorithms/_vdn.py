@@ -29,5 +29,5 @@ class VDN(IQL):
             tau=self.tau,
             td_lambda=self.td_lambda,
             standardize_reward=self.standardize_reward,
-            team=None if self.team == "all" else [self.group],
+            team=self.team_groups,
         )

@@ -38,6 +38,7 @@ from tdmarl.config._references import Reference as Reference
 from tdmarl.config._references import references as references
 from tdmarl.config._references import renamed as renamed
 from tdmarl.config._sections import EvalConfig, ReplayConfig, SelfPlayConfig, StopConfig
+from tdmarl.config._sharing import is_one_of_a_kind as is_one_of_a_kind
 from tdmarl.config._sharing import isolated as isolated
 from tdmarl.config._sharing import sharing_fault as sharing_fault
 from tdmarl.config._yaml import PlainLoader as PlainLoader

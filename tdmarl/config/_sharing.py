@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from tdmarl._utils import innermost, own_randomness, random_actions
+from tdmarl._utils import attribute_of, innermost, is_plugin, own_randomness, random_actions
 from tdmarl.config._build import build_env
 from tdmarl.config._config import Config
 from tdmarl.envs import SerialAdapter, is_vectorised
@@ -22,6 +22,14 @@ def isolated(config: Config) -> Config:
     if config.process_per_env is None and sharing_fault(config):
         return dataclasses.replace(config, process_per_env=True)
     return config
+
+
+def is_one_of_a_kind(config: Config) -> bool:
+    """Whether a process can hold only one batch of the config's env, as with Isaac Lab."""
+    if not (is_plugin(config.env) and is_vectorised(config.env)):
+        return False
+    with own_randomness(0), contextlib.closing(build_env(config, 0, at_most=1)) as env:
+        return bool(attribute_of(env, "is_one_of_a_kind"))
 
 
 def sharing_fault(config: Config) -> str | None:

@@ -85,6 +85,8 @@ class TeamEnv(EnvBase):
         takes_any_size: a class attribute: its source can be built for any number of envs.
         rewards_leavers: the env's team rewards also count for agents that have left, so algorithms
             give credit after exit by default.
+        groups_are_rivals: each group is a team of its own, whatever an algorithm's `team` says.
+        is_one_of_a_kind: a class attribute: a process can hold only one simulator of its kind.
         position_start: where in its observation an agent's position starts, if that is known.
         assumed: what was assumed in reading the env, in words.
         changed_parameters: all that `set_parameters` has been given.
@@ -103,6 +105,8 @@ class TeamEnv(EnvBase):
     is_always_full = False
     takes_any_size = False
     rewards_leavers = False
+    groups_are_rivals = False
+    is_one_of_a_kind = False
     position_start: int | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

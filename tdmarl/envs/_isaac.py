@@ -115,6 +115,8 @@ def _origin(factory: Any) -> object:
 class IsaacEnv(TeamEnv):
     """Holds back the first rows of the episodes that a step has started, until a reset asks."""
 
+    is_one_of_a_kind = True
+
     def __init__(self, simulator: _Simulator, options: EnvOptions) -> None:
         raw = simulator.raw
         options.check_batch(raw.num_envs, torch.empty(0, device=raw.device).device)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from tdmarl._compile import Program, check_compiler, run_together
 from tdmarl._utils import check_fits
-from tdmarl.config import Config
+from tdmarl.config import Config, is_one_of_a_kind
 from tdmarl.envs import checked_device
 from tdmarl.errors import UsageError
 from tdmarl.runs import TO_TRAIN, RunFolder, check_trust, saved_paths, trusting
@@ -37,6 +37,8 @@ def vectorize_obstacle(config: Config) -> str | None:
         return "vectorised runs collect in one process; set workers to 0, or vectorize to false"
     if config.logger == "wandb":
         return "wandb logs one run in a process; choose another logger, or set vectorize to false"
+    if is_one_of_a_kind(config):
+        return "a process can hold only one simulator of this kind; set vectorize to false"
     return None
 
 

@@ -181,9 +181,11 @@ def _programs(
 ) -> list[list[Job]]:
     """Runs that can share kernels, in as few programs as keep `at_once` workers busy."""
     alike: dict[object, list[Job]] = {}
+    shares: dict[str, bool] = {}  # to find that out may take building an env
     for job, config in work:
-        shares = is_vectorised(config.env) and not vectorize_obstacle(config)
-        alike.setdefault(_structure(config) if shares else job[0], []).append(job)
+        if (structure := _structure(config)) not in shares:
+            shares[structure] = is_vectorised(config.env) and not vectorize_obstacle(config)
+        alike.setdefault(structure if shares[structure] else job[0], []).append(job)
     programs = []
     for jobs in alike.values():
         count = max(-(-at_once // len(alike)), -(-len(jobs) // most))

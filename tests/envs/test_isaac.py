@@ -10,7 +10,7 @@ from tdmarl.analysis import check
 from tdmarl.collectors import Budget
 from tdmarl.config import EvalConfig
 from tdmarl.errors import UsageError
-from tdmarl.trainers import Config, train
+from tdmarl.trainers import Config, create_seeds, train
 
 
 @pytest.mark.usefixtures("interpreted")
@@ -45,6 +45,11 @@ def test_a_run_checks_learns_and_evaluates_with_one_simulator(tmp_path):
     assert last["switch/eval_return"] == 0
     assert last["length"] <= 4  # no episode has gone on across an evaluation
     assert not Carts.is_open
+
+
+def test_seeds_that_would_share_the_simulator_are_refused(tmp_path):
+    with pytest.raises(UsageError, match="only one simulator of this kind"):
+        create_seeds(Config(env=Carts), tmp_path, [0, 1], vectorize=True)
 
 
 def test_two_envs_of_one_simulator_take_turns():

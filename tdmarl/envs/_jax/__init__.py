@@ -18,11 +18,14 @@ from torchrl.envs import EnvBase
 from tdmarl.envs._options import EnvOptions
 from tdmarl.errors import UsageError
 
-# By library, the module and the name of the base class of its envs.
+# By library, the base classes of its envs, under the names of their modules.
 LIBRARIES = {
-    "jaxmarl": ("jaxmarl.environments.multi_agent_env", "MultiAgentEnv"),
-    "jumanji": ("jumanji.env", "Environment"),
-    "pgx": ("pgx.core", "Env"),
+    "jaxmarl": {
+        "jaxmarl.environments.multi_agent_env": "MultiAgentEnv",
+        "jaxmarl.wrappers.baselines": "JaxMARLWrapper",
+    },
+    "jumanji": {"jumanji.env": "Environment"},
+    "pgx": {"pgx.core": "Env"},
 }
 
 
@@ -59,10 +62,12 @@ def factory(source: str) -> Callable[..., Any]:
 
 
 def library_of(env: object) -> str | None:
-    """The library whose API an env or its class has. A wrapper counts as the env within it."""
-    kinds = [env] if isinstance(env, type) else [type(env), type(getattr(env, "_env", None))]
-    for library, (module, name) in LIBRARIES.items():
-        if any(issubclass(kind, getattr(sys.modules.get(module), name, ())) for kind in kinds):
+    """The library whose API an env or its class has."""
+    kind = env if isinstance(env, type) else type(env)
+    for library, bases in LIBRARIES.items():
+        if any(
+            issubclass(kind, getattr(sys.modules.get(x), name, ())) for x, name in bases.items()
+        ):
             return library
     return None
 

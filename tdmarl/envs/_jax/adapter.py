@@ -43,7 +43,7 @@ class JaxEnv(TeamEnv):
         super().__init__(layout.groups, options.num_envs, options.device, state=layout.state_space)
         self.raw_env, self.assumed, self.info_metrics = game.env, game.assumed, game.info_metrics
         self.reading = Reading(team_reward=game.team_reward)
-        self.rewards_leavers = game.rewards_leavers
+        self.rewards_leavers, self.groups_are_rivals = game.rewards_leavers, game.groups_are_rivals
         self._batch, self._rebuild, self._options = batch, rebuild, options
         self._is_compiled = False
         self._set_seed(or_random(options.seed))

@@ -58,6 +58,7 @@ class Game(abc.ABC):
         action_spaces: in the same order.
         team_reward: each agent gets the team's one reward.
         rewards_leavers: an agent that has left still gets its team's rewards.
+        groups_are_rivals: each group is a team of its own.
         infos: the entries of the infos that rows always have.
         info_metrics: those that runs report by default.
         assumed: what was assumed in reading the env, in words.
@@ -67,6 +68,7 @@ class Game(abc.ABC):
     action_spaces: list[spaces.Space]
     team_reward = False
     rewards_leavers = False
+    groups_are_rivals = False
     infos: Sequence[str] = ()
     info_metrics: Sequence[str] = ()
     assumed: Sequence[str] = ()

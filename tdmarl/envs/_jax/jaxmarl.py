@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -85,7 +86,8 @@ class JaxMarl(Game):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self._ids = list(env.agents)
+        has_scripted_prey = isinstance(env, shipped.SimpleFacmacMPE)
+        self._ids = list(env.adversaries if has_scripted_prey else env.agents)
         self.agents = [f"agent_{x}" if str(x).isdigit() else str(x) for x in self._ids]
         self.action_spaces = [_space(env.action_space(agent)) for agent in self._ids]
         self.team_reward = isinstance(env, _TEAMS)
@@ -104,7 +106,8 @@ class JaxMarl(Game):
         return (own, jnp.ones(len(self._ids), bool)), self._frame(seen, own)
 
     def step(self, key: Array, state: Tree, actions: Sequence[Tree]) -> tuple[Tree, Frame]:
-        by_id = dict(zip(self._ids, actions, strict=True))
+        by_id = dict.fromkeys(self.env.agents, actions[0])  # a scripted agent's is ignored
+        by_id |= zip(self._ids, actions, strict=True)
         seen, own, rewards, dones, infos = self.env.step_env(key, state[0], by_id)
         over = jnp.asarray(dones["__all__"], bool).reshape(())
         truncated = over & self._is_cut_short(infos)
@@ -119,9 +122,10 @@ class JaxMarl(Game):
         )
 
     def _each(self, values: Any) -> list[Any]:
-        """Some envs give an array in the place of a dict by agent."""
-        places = self._ids if isinstance(values, Mapping) else range(len(self._ids))
-        return [values[place] for place in places]
+        """In the place of a dict by agent, STORM gives arrays with a row for each."""
+        if isinstance(values, Mapping) and self._ids[0] in values:
+            return [values[agent] for agent in self._ids]
+        return [jax.tree.map(operator.itemgetter(i), values) for i in range(len(self._ids))]
 
     def _frame(self, seen: Any, own: Tree) -> Frame:
         state = seen.get("world_state") if isinstance(seen, Mapping) else None
@@ -167,6 +171,7 @@ class _Smax(JaxMarl):
         super().__init__(env)
         self._has_one_side = isinstance(env, EnemySMAX)
         self.info_metrics = self.infos * self._has_one_side
+        self.groups_are_rivals = not self._has_one_side
 
     def _units(self, own: Tree) -> Tree:
         return own.state if self._has_one_side else own

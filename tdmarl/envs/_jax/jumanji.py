@@ -13,6 +13,7 @@ from jumanji import environments as shipped
 from jumanji import specs
 from jumanji.viewer import MatplotlibViewer
 
+from tdmarl._utils import own_randomness
 from tdmarl.envs._jax.game import Frame, Game, Tree, check_name
 from tdmarl.errors import UsageError
 
@@ -59,6 +60,7 @@ def factory(name: str) -> Callable[..., Any]:
     return functools.partial(_make, name)
 
 
+@own_randomness(0)  # MMST's viewer seeds NumPy's global generator
 def _make(name: str, /, **options: Any) -> Any:
     """A `generator` may be given as the arguments of the env's usual one."""
     if isinstance(given := options.get("generator"), Mapping):
@@ -146,8 +148,8 @@ class Jumanji(Game):
         )
 
     def draw(self, state: Tree) -> np.ndarray:
-        viewer = getattr(self._raw, "_viewer", None)
-        if isinstance(viewer, MatplotlibViewer):  # which shows a window by default
+        viewers = (x for x in vars(self._raw).values() if isinstance(x, MatplotlibViewer))
+        for viewer in viewers:  # which show a window by default
             viewer._display = viewer._display_rgb_array
             viewer._get_fig_ax = functools.partial(type(viewer)._get_fig_ax, viewer, show=False)
         return np.array(self.env.render(state))
