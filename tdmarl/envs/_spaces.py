@@ -34,7 +34,7 @@ class Leaf:
             return np.dtype(bool)
         if not isinstance(self.space, spaces.Box):
             return np.dtype(np.int64)
-        if self.space.dtype.kind == "f":
+        if np.issubdtype(self.space.dtype, np.floating):
             return np.dtype(np.float32)
         return self.space.dtype if self.space.dtype in (np.uint8, bool) else np.dtype(np.int64)
 

@@ -152,6 +152,8 @@ class Jumanji(Game):
         for viewer in viewers:  # which show a window by default
             viewer._display = viewer._display_rgb_array
             viewer._get_fig_ax = functools.partial(type(viewer)._get_fig_ax, viewer, show=False)
+            if isinstance(self._raw, shipped.SearchAndRescue):  # whose render drops the image
+                return np.array(viewer.render(state))
         return np.array(self.env.render(state))
 
 
@@ -161,7 +163,7 @@ def _layers(env: Any) -> list[Any]:
 
 def _entries(observation: Any) -> dict[str, Any]:
     """Nested named tuples or data classes, as dicts."""
-    named = observation._asdict() if isinstance(observation, tuple) else dict(observation)
+    named = observation._asdict() if hasattr(observation, "_asdict") else dict(observation)
     return {k: _entries(x) if isinstance(x, tuple | Mapping) else x for k, x in named.items()}
 
 

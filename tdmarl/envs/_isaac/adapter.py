@@ -1,10 +1,6 @@
-"""Batched torch simulators with the API of Isaac Lab's `DirectMARLEnv`.
+"""A simulator with Isaac Lab's API as a TorchRL env."""
 
-Such a simulator resets its finished envs within its step, and a process can hold only one.
-"""
-
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,101 +11,15 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl._compile import Mode, Step
-from tdmarl._utils import close, closed_on_error, or_random, own_copy, tree_map_only
+from tdmarl._utils import close, or_random
 from tdmarl.envs._base import Entries, Group, TeamEnv, set_attribute
 from tdmarl.envs._groups import group_agents
+from tdmarl.envs._isaac.simulator import Seen, Simulator
 from tdmarl.envs._options import EnvOptions
 from tdmarl.envs._rows import LIVING, row_of, with_new_episodes
 from tdmarl.envs._spaces import Leaf, assemble, leaves
 from tdmarl.envs._stream import RandomStream
 from tdmarl.errors import UsageError
-
-_API = "possible_agents", "num_envs", "device", "observation_spaces", "action_spaces"
-
-Seen = tuple[Mapping[str, Any], Any]  # the observations by agent, and the global state or `None`
-
-
-class _Simulator:
-    """The open simulator. The envs that `make_env` gives for it take turns, and the last closes it.
-
-    Attributes:
-        users: those of them that are open.
-        player: the one whose episodes are under way.
-        last: what the simulator showed just before the resets of its latest step.
-    """
-
-    open: "_Simulator | None" = None
-
-    def __init__(self, env: Any, origin: object, env_kwargs: Mapping[str, Any]) -> None:
-        self.env, self.raw, self.origin = env, getattr(env, "unwrapped", env), origin
-        self.env_kwargs = own_copy(env_kwargs)
-        self.users: set[int] = set()
-        self.player: int | None = None
-        self.last: Seen | None = None
-        cfg = getattr(self.raw, "cfg", None)
-        # A negative size stands for all observations end to end, which critics read anyway.
-        is_joined = isinstance(size := getattr(cfg, "state_space", None), int) and size < 0
-        self.state_space = None if is_joined else getattr(self.raw, "state_space", None)
-        self._gives_last = hasattr(cfg, "compute_final_obs")
-        if cfg is not None and self._gives_last:
-            cfg.compute_final_obs = True
-        self.shows_last = all(hasattr(self.raw, x) for x in ("_reset_idx", "_get_observations"))
-        self._is_stepping = False
-        if self.shows_last:
-            self.raw._reset_idx = functools.partial(self._reset_idx, self.raw._reset_idx)
-
-    def _reset_idx(self, reset: Callable[[Any], None], envs: Any) -> None:
-        if self._is_stepping and self.last is None:
-            final = self._final(self.raw.extras) if self._gives_last else None
-            self.last = self.seen(final or self.raw._get_observations())
-        reset(envs)
-
-    def _final(self, extras: Mapping[str, Any]) -> dict[str, Any] | None:
-        found = {x: extras.get(x, {}).get("final_obs") for x in self.raw.possible_agents}
-        return None if any(x is None for x in found.values()) else found
-
-    def seen(self, observations: Mapping[str, Any]) -> Seen:
-        state = None if self.state_space is None else self.raw.state()
-        return tree_map_only(Tensor, torch.clone, (dict(observations), state))
-
-    def step(self, actions: Mapping[str, Any]) -> tuple[Any, ...]:
-        self.last, self._is_stepping = None, True
-        try:
-            observations, *rest, extras = self.env.step(actions)
-        finally:
-            self._is_stepping = False
-        seen = self.seen(observations)
-        if not self.shows_last and (final := self._final(extras)) is not None:
-            self.last = final, None
-        return seen, *rest, extras
-
-
-def has_its_api(env: object) -> bool:
-    return all(hasattr(getattr(env, "unwrapped", env), name) for name in _API)
-
-
-def adapt(env: Any, factory: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> TeamEnv:
-    with closed_on_error(env):
-        adapter = IsaacEnv(simulator := _Simulator(env, _origin(factory), env_kwargs), options)
-    _Simulator.open = simulator
-    return adapter
-
-
-def borrow(factory: Any, env_kwargs: Mapping[str, Any], options: EnvOptions) -> TeamEnv | None:
-    """Another env for the open simulator, if `factory` has built that."""
-    if (simulator := _Simulator.open) is None or simulator.origin != _origin(factory):
-        return None
-    if repr(dict(env_kwargs)) != repr(simulator.env_kwargs):
-        raise UsageError(
-            "a process can hold only one such simulator, and that has other options; close it "
-            "first, and in a run, leave eval.env_kwargs out"
-        )
-    return IsaacEnv(simulator, options)
-
-
-def _origin(factory: Any) -> object:
-    """A user's file may be loaded again, which makes an equal function."""
-    return getattr(factory, "__code__", factory)
 
 
 class IsaacEnv(TeamEnv):
@@ -117,7 +27,7 @@ class IsaacEnv(TeamEnv):
 
     is_one_of_a_kind = True
 
-    def __init__(self, simulator: _Simulator, options: EnvOptions) -> None:
+    def __init__(self, simulator: Simulator, options: EnvOptions) -> None:
         raw = simulator.raw
         options.check_batch(raw.num_envs, torch.empty(0, device=raw.device).device)
         options.refuse_slots_and_workers("a batched simulator")
@@ -185,13 +95,12 @@ class IsaacEnv(TeamEnv):
         with self._stream.active():
             seen, rewards, *ends, extras = self._simulator.step(dict(self._actions(tensordict)))
         now, last = self._view(seen, extras), self._simulator.last
-        given = {"now": now, "before": before, "last": last and self._view(last, extras)}
+        # Without a last view, the row before the step stands in for it.
+        final = now | {key: before[key] for key in now if key in before}
+        final |= {} if last is None else self._view(last, extras)
+        given: dict[str, dict[Any, Tensor]] = {"now": now, "before": before, "last": final}
         for name, by_agent in zip(("rewards", "left", "timed out"), (rewards, *ends), strict=True):
             given[name] = {group: self._stacked(by_agent, group) for group in self.layouts}
-        # Without a last view, the row before the step stands in for it.
-        given["last"] = (
-            now | {key: before[key] for key in now if key in before} | (given["last"] or {})
-        )
         flat = {(name, key): x for name, entries in given.items() for key, x in entries.items()}
         outcome = None if self._compiled is None else self._compiled.run(flat)
         rows = self._rows(flat) if outcome is None else outcome.state
@@ -270,7 +179,7 @@ class IsaacEnv(TeamEnv):
         if id(self) in simulator.users:
             simulator.users.remove(id(self))
             if not simulator.users:
-                _Simulator.open = None
+                Simulator.open = None
                 close(simulator.env)
         super().close(raise_if_closed=raise_if_closed)
 
