@@ -20,6 +20,7 @@ from jaxmarl.environments.smax.smax_env import MAP_NAME_TO_SCENARIO
 from matplotlib.axes import Axes
 from matplotlib.patches import Circle
 
+from tdmarl.envs._groups import kind_of
 from tdmarl.envs._jax.game import ByAgent, Frame, Game, Tree, check_name, plotted, space_like
 from tdmarl.errors import UsageError, check_choice
 
@@ -207,10 +208,11 @@ class _Mpe(JaxMarl):
     def draw(self, state: Tree) -> np.ndarray:
         def plot(axes: Axes) -> None:
             axes.set(xlim=(-2, 2), ylim=(-2, 2))
-            for place, size, colour in zip(state[0].p_pos, env.rad, env.colour, strict=False):
-                axes.add_patch(Circle(place, float(size), color=np.divide(colour, 255)))
+            for i, (place, size) in enumerate(zip(state[0].p_pos, env.rad, strict=True)):
+                colour = f"C{kinds.index(kinds[i])}" if i < len(kinds) else "grey"
+                axes.add_patch(Circle(place, float(size), color=colour))
 
-        env = self.env
+        env, kinds = self.env, list(map(kind_of, self.env.agents))
         return plotted(plot)
 
 
