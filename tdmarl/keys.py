@@ -11,6 +11,7 @@ __all__ = [
     "ACTION_MASK",
     "ADVANTAGE",
     "ALIVE",
+    "ARRIVED",
     "ATTENTION",
     "CAN_HEAR",
     "CAN_SPEAK",
@@ -102,6 +103,7 @@ NEXT_MEMORY: Final = "next_memory"  # and those that it ends with
 COMM: Final = "comm"  # nested: what training needs to repeat this step's messages
 MESSAGE: Final = "message"  # on request, by the receivers' group
 ATTENTION: Final = "attention"  # on request, by the senders' group
+ARRIVED: Final = "arrived"  # likewise, on a link with a range or losses: whose messages came
 
 # Written by a `Lineup`, and by a pool of opponents.
 FIXED: Final = "fixed"  # the slot is played by a policy that doesn't learn

@@ -69,6 +69,7 @@ _TOPICS = {
             *("hears", "detach", "hears_as_one", "comm_credit"),
         ),
     ),
+    "link": _Topic("The radio link under the channel", ("link",)),
     "batch": _Topic("How much is collected between updates", ("batch", "train_every")),
     "replay": _Topic("The replay buffer of the off-policy algorithms", ("replay",)),
     "stop": _Topic("When to stop", ("frames", "stop")),

@@ -1,6 +1,7 @@
 """The policy of one group."""
 
 import copy
+import dataclasses
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ from tdmarl.comm_models._memory import Memory
 from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
 from tdmarl.comm_models._modes import learn_norms, with_running_statistics, without_dropout
 from tdmarl.comm_models._pass import Pass
+from tdmarl.comm_models._radio import LinkConfig
 from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.masks import acting, blank, present
 from tdmarl.transforms import Lens, serve_raw, with_index
@@ -74,10 +76,11 @@ class Actor(TensorDictModuleBase):
             norm uses running statistics, which `update_normalization` learns.
         agent_index: tell each agent its slot, one-hot. This fixes the team's size.
         memory: `"none"`, `"gru"` or `"lstm"`.
-        channel: for messages within the group. See `listen_to`, also for `rounds`, `delay` and
-            `message_loss`.
+        channel: for messages within the group. See `listen_to`, also for `rounds`, `link`, `delay`
+            and `message_loss`.
         record: write the messages that it hears to `(sender, "message", group)`, and attention
-            weights to `(group, "attention", sender)`. The env's step sees them.
+            weights to `(group, "attention", sender)`. On a link with a range or losses,
+            `(group, "arrived", sender)` says whose messages came. The env's step sees them all.
         message_action: an entry of a Dict action that isn't chosen, and is no part of the action's
             probability: it is the agent's message on `channel`, squashed into the entry's bounds.
 
@@ -118,6 +121,7 @@ class Actor(TensorDictModuleBase):
         memory: str = "none",
         channel: nn.Module | None = None,
         rounds: int = 1,
+        link: LinkConfig | None = None,
         delay: bool | None = None,
         message_loss: float = 0.0,
         record: bool = False,
@@ -163,10 +167,11 @@ class Actor(TensorDictModuleBase):
         self.out_keys = list(dict.fromkeys(written))
         self.to(env.device)
         if channel is not None:
-            self.listen_to(self, channel, rounds=rounds, delay=delay, message_loss=message_loss)
+            link = completed(link, delay, message_loss)
+            self.listen_to(self, channel, rounds=rounds, link=link)
         if self.voice is not None and not (
             isinstance(self.voice, ContinuousHead)
-            and self.voice.event == tuple(link.channel.size for link in self.links[:1])
+            and self.voice.event == tuple(first.channel.size for first in self.links[:1])
         ):
             raise UsageError(
                 f"the action {message_action!r} must be a vector of floats as long as a message; "
@@ -189,6 +194,7 @@ class Actor(TensorDictModuleBase):
         differentiable: bool | Collection[str] = True,
         credit: str | Mapping[str, str] = "auto",
         rounds: int = 1,
+        link: LinkConfig | None = None,
         delay: bool | None = None,
         message_loss: float = 0.0,
     ) -> None:
@@ -206,15 +212,17 @@ class Actor(TensorDictModuleBase):
                 log-probabilities; the sender's `MAPPOLoss` does that. For several senders, it may
                 be a dict by group.
             rounds: of exchange in each step, each with a copy of the channel.
-            delay: messages arrive at the next step, where they feed the memory. By default only
-                for `DIAL` with memory and one round.
-            message_loss: the probability that an agent's message reaches nobody, at execution too.
+            link: the radio under the channel, at execution too. Its `bits` are those of one packet
+                to this group. With one round and a delay of at least 1, messages feed the memory.
+            delay: short for a link's `delay` of 1, or of 0.
+            message_loss: short for its `loss`.
         """
         check_range("rounds", rounds, 1)
-        if delay is None:
-            delay = type(channel) is DIAL and self.memory is not None and rounds == 1
-        if delay and rounds > 1:
-            raise UsageError("delayed messages have one round a step; set rounds to 1")
+        settings = completed(link, delay, message_loss)
+        is_dial = type(channel) is DIAL and self.memory is not None and rounds == 1
+        if settings.delay is None and is_dial:
+            settings = dataclasses.replace(settings, delay=1)
+        feeds_memory = rounds == 1 and settings.delays[0] > 0
         senders = [sender] if isinstance(sender, Actor) else list(sender)
         groups = [each.group for each in senders]
         credits = credit if isinstance(credit, Mapping) else dict.fromkeys(groups, credit)
@@ -231,8 +239,6 @@ class Actor(TensorDictModuleBase):
             raise UsageError("the channel is in use on another link; give each link a new one")
         if isinstance(channel, Graph):
             channel.locate(self._position)
-        if (env := self._env.get()) is not None:
-            serve_raw(env, channel)
         steady = without_dropout if self.is_stochastic else with_running_statistics
         steady(channel)
         width, device = self.net.width, next(self.net.parameters()).device
@@ -245,23 +251,26 @@ class Actor(TensorDictModuleBase):
             built.build(sum(x.slots for x in senders), each.net.width, width, self in senders)
             vars(built)["_linked"] = True
             steady(built)
-            link = Link(
+            made = Link(
                 built,
                 each.group,
                 self.group,
                 (each.net.width, width),
-                round=-1 if delay else round,
+                (each._position, self._position),
+                round=-1 if feeds_memory else round,
                 differentiable=each.group in trained,
-                loss=message_loss,
+                settings=settings,
                 joins=each is not senders[0],
                 may_be_rivals=given == "auto",
             )
-            self.links.append(link)
-            if str(link.round) not in self.mixers:
-                self.mixers[str(link.round)] = nn.Linear(width, width)
+            self.links.append(made)
+            if str(made.round) not in self.mixers:
+                self.mixers[str(made.round)] = nn.Linear(width, width)
             self.senders[each.group] = each
-            if link.by_sender or built.sender_chooses:
+            if made.by_sender or built.sender_chooses:
                 each.listeners[self.group] = self
+        if (env := self._env.get()) is not None:
+            serve_raw(env, self.links)
         self.to(device)
 
     @property
@@ -283,8 +292,8 @@ class Actor(TensorDictModuleBase):
 
     @property
     def entries(self) -> set[str]:
-        """Those of its group that its channels read."""
-        return {key[0] for link in self.links for key in link.channel.entries}
+        """Those of its group that its links read."""
+        return {key[0] for link in self.links for key in link.entries}
 
     def stop_exploring(self) -> None:
         """Turn off any noise that is added to what it has learnt."""
@@ -296,7 +305,7 @@ class Actor(TensorDictModuleBase):
     @property
     def recurrent(self) -> bool:
         """Whether it must train on sequences."""
-        return self.memory is not None or any(link.round < 0 for link in self.links)
+        return self.memory is not None or any(link.longest_delay for link in self.links)
 
     @property
     def tied_to(self) -> set[str]:
@@ -357,6 +366,20 @@ class Actor(TensorDictModuleBase):
                 f"group {self.group!r} hears other groups; put all their actors in a SuperAgent"
             )
         return act([self], tensordict)
+
+
+def completed(link: LinkConfig | None, delay: bool | None, message_loss: float) -> LinkConfig:
+    """`link`, with the two settings that have a short form."""
+    check_range("message_loss", message_loss, 0, 1)
+    link = link or LinkConfig()
+    if not isinstance(link, LinkConfig):
+        raise UsageError(f"link is {link!r}; give a LinkConfig, such as LinkConfig(loss=0.2)")
+    if message_loss and link.loss not in (0, message_loss):
+        raise UsageError("message_loss is short for link.loss, and they differ; give only one")
+    if delay is not None and link.delay not in (None, delay):
+        raise UsageError("comm_delay is short for a link.delay of 1 or 0; give only one")
+    steps = link.delay if delay is None else int(delay)
+    return dataclasses.replace(link, loss=message_loss or link.loss, delay=steps)
 
 
 def act(actors: Sequence[Actor], tensordict: TensorDictBase) -> TensorDictBase:

@@ -1,16 +1,22 @@
 """Channels in which each receiver chooses whom it hears."""
 
+import warnings
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tdmarl import keys
-from tdmarl.comm_models._channel import Channel, Inbox
+from tdmarl.comm_models._bits import MOST_BITS, spread
+from tdmarl.comm_models._channel import Channel, Inbox, shares
+from tdmarl.comm_models._edges import Reach
+from tdmarl.comm_models._features import vector_in
+from tdmarl.comm_models._radio import squared_distance
 from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.masks import blank
 
-_DENSE_UP_TO = 32  # senders; listing the edges of larger teams pays for its wait for the device
+_FINE_POSITION = 8  # bits for each axis
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor, heads: int) -> Tensor:
@@ -61,26 +67,37 @@ class Attention(Channel):
         self.speak = nn.Linear(sender_width, 2 * self.size)
         self.ask = nn.Linear(receiver_width, self.size)
 
-    def _allowed(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
-        allowed = inbox.sent.unsqueeze(-2).expand(*features.shape[:-1], -1)
-        if inbox.own is None or self.self_edge:
-            return allowed
-        senders = torch.arange(allowed.shape[-1], device=allowed.device)
-        return allowed & (inbox.own[:, None] != senders)
+    def share_bits(self, bits: int) -> list[int]:
+        """The signature gets a quarter of them. Each head gets its share of both parts."""
+        per_head = self.size // self.heads
+        turns = [i % per_head * self.heads + i // per_head for i in range(self.size)]
+        parts = spread(bits - bits // 4, self.size), spread(bits // 4, self.size)
+        return [part[turn] for part in parts for turn in turns]
+
+    def _chosen(self, place: Tensor | None, inbox: Inbox, allowed: Tensor) -> Tensor:
+        return allowed
 
     def _parts(self, features: Tensor, inbox: Inbox) -> tuple[Tensor, Tensor, Tensor]:
         value, key = inbox.messages[..., : 2 * self.size].chunk(2, -1)
         return self.ask(features), key, value
 
-    def receive(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
-        allowed = self._allowed(features, place, inbox)
-        return attend(*self._parts(features, inbox), allowed, self.heads)
+    def combine(
+        self, features: Tensor, place: Tensor | None, inbox: Inbox, allowed: Tensor
+    ) -> Tensor:
+        return attend(
+            *self._parts(features, inbox), self._chosen(place, inbox, allowed), self.heads
+        )
 
-    def weights(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
+    def weights(
+        self, features: Tensor, place: Tensor | None, inbox: Inbox, allowed: Tensor | None = None
+    ) -> Tensor:
         """`[*B, N, heads, M]`: how much each receiver hears of each sender."""
+        allowed = self.audible(features, inbox) if allowed is None else allowed
+        return self._weights(features, inbox, self._chosen(place, inbox, allowed).unsqueeze(-2))
+
+    def _weights(self, features: Tensor, inbox: Inbox, allowed: Tensor) -> Tensor:
         query, key = (_by_head(x, self.heads) for x in self._parts(features, inbox)[:2])
         scores = (query @ key.mT).transpose(-2, -3) / key.shape[-1] ** 0.5
-        allowed = self._allowed(features, place, inbox).unsqueeze(-2)
         return scores.where(allowed, -1e9).softmax(-1).where(allowed, 0)
 
 
@@ -163,21 +180,27 @@ class Graph(Attention):
         build = Channel.build if self.aggregate == "mean" else Attention.build
         build(self, senders, sender_width, receiver_width, same_group)
         self.packet_size += self.dimensions
+        self.position_size = self.dimensions
 
-    def _holds_places(self, entry: object, agents: TensorDictBase) -> bool:
-        is_vector = isinstance(entry, Tensor) and entry.ndim == agents.ndim + 1
-        return is_vector and entry.shape[-1] >= self.start + self.dimensions  # type: ignore[attr-defined]
+    def share_bits(self, bits: int) -> list[int]:
+        """The position gets half of them, up to 16 for each axis."""
+        each = min(MOST_BITS, bits // (2 * self.dimensions or 1))
+        if self.dimensions and each < _FINE_POSITION:
+            warnings.warn(
+                f"with {bits} bits, the graph channel sends each axis of a position in {each}, so "
+                "its neighbours are wrong or rough; raise link.bits to "
+                f"{2 * self.dimensions * _FINE_POSITION}, or use attention with link.range, which "
+                "sends no position",
+                stacklevel=1,
+            )
+        rest, is_mean = bits - each * self.dimensions, self.aggregate == "mean"
+        message = spread(rest, self.size) if is_mean else super().share_bits(rest)
+        return message + [each] * self.dimensions
 
     def place(self, agents: TensorDictBase) -> Tensor:
-        entry = agents.get((keys.RAW, *self.entries[0]), None)
-        if not self._holds_places(entry, agents):  # there is no transform, or one adds the entry
-            entry = agents.get(self.entries[0], None)
-        if not self._holds_places(entry, agents):
-            names = [".".join(k) if isinstance(k, tuple) else k for k in agents.keys(True, True)]
-            raise UsageError(
-                f"the graph channel needs a vector for each agent in {self.entry!r}, with a "
-                f"position from entry {self.start} on; name another of {names}"
-            )
+        entry = vector_in(
+            agents, self.entries[0], self.start + self.dimensions, "the graph channel"
+        )
         return entry.narrow(-1, self.start, self.dimensions).float() if self.dimensions else entry
 
     def send(self, features: Tensor, place: Tensor | None, noise: Tensor | None) -> Tensor:
@@ -185,10 +208,13 @@ class Graph(Attention):
         message = self.speak(features)
         return torch.cat([message, place], -1) if self.dimensions else message
 
-    @torch.no_grad()
-    def _allowed(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
+    def reach(self, place: Tensor | None, inbox: Inbox) -> Reach | None:
+        if place is None or not self.dimensions:
+            return None
+        return Reach(place, inbox.messages[..., -self.dimensions :], self.radius, self.neighbours)
+
+    def _chosen(self, place: Tensor | None, inbox: Inbox, allowed: Tensor) -> Tensor:
         assert place is not None
-        allowed = super()._allowed(features, place, inbox)
         if not self.dimensions:
             if place.shape != allowed.shape:
                 raise UsageError(
@@ -196,58 +222,24 @@ class Graph(Attention):
                     "senders; give one for each slot"
                 )
             return allowed & place.bool()
-        # One axis at a time: exact, so that ties are ties, and without an [N, M, axes] tensor.
-        theirs = inbox.messages[..., -self.dimensions :].movedim(-1, 0).contiguous()
-        square = torch.zeros_like(allowed, dtype=torch.float32).masked_fill_(~allowed, torch.inf)
-        for mine, others in zip(place.unbind(-1), theirs, strict=True):
-            gap = mine[..., None] - others[..., None, :]
-            square.addcmul_(gap, gap)
+        theirs = inbox.messages[..., -self.dimensions :].detach()
+        square = squared_distance(place.detach().unsqueeze(-2), theirs.unsqueeze(-3))
         if self.radius is not None:
             allowed = allowed & (square <= self.radius**2)
         if self.neighbours is not None:
             # Padded, so that a team of any size has that many.
-            nearest = F.pad(square, (0, self.neighbours), value=torch.inf)
+            nearest = F.pad(square.where(allowed, torch.inf), (0, self.neighbours), value=torch.inf)
             nearest = nearest.topk(self.neighbours, largest=False, sorted=False).values
             allowed = allowed & (square <= nearest.amax(-1, keepdim=True))
         return allowed
 
-    def receive(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
-        allowed = self._allowed(features, place, inbox)
-        if not self.needs_fixed_shapes() and allowed.shape[-1] > _DENSE_UP_TO:
-            return self._along_edges(features, inbox, allowed)
+    def combine(
+        self, features: Tensor, place: Tensor | None, inbox: Inbox, allowed: Tensor
+    ) -> Tensor:
         if self.aggregate == "mean":
-            return _shares(allowed) @ inbox.messages[..., : self.size]
-        return attend(*self._parts(features, inbox), allowed, self.heads)
+            return shares(self._chosen(place, inbox, allowed)) @ inbox.messages[..., : self.size]
+        return super().combine(features, place, inbox, allowed)
 
-    def _along_edges(self, features: Tensor, inbox: Inbox, allowed: Tensor) -> Tensor:
-        receivers, senders = allowed.shape[-2:]
-        target, slot = allowed.reshape(-1, senders).nonzero(as_tuple=True)
-        source = target // receivers * senders + slot
-
-        def at(x: Tensor, index: Tensor) -> Tensor:  # [edges, heads, size of a head]
-            return x.flatten(0, -2).index_select(0, index).unflatten(-1, (self.heads, -1))
-
-        # In fp32: under autocast, a GPU's sums are, and the scatters need one dtype.
-        value = at(inbox.messages[..., : self.size], source).float()
-        zeros = value.new_zeros(allowed.shape[:-1].numel(), self.heads, 1)
-        if self.aggregate == "mean":
-            weight = value.new_ones(len(value), 1, 1)
-        else:
-            query, key, _ = self._parts(features, inbox)
-            score = (at(query, target) * at(key, source)).sum(-1, True).float()
-            score = score / value.shape[-1] ** 0.5
-            index = target.view(-1, 1, 1).expand_as(score)
-            top = zeros.scatter_reduce(0, index, score.detach(), "amax", include_self=False)
-            weight = (score - top.index_select(0, target)).exp()
-        total = zeros.expand(-1, -1, value.shape[-1]).index_add(0, target, weight * value)
-        heard = total / zeros.index_add(0, target, weight).clamp(min=1e-6)
-        return heard.view(*allowed.shape[:-1], self.size)
-
-    def weights(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
-        if self.aggregate == "mean":
-            return _shares(self._allowed(features, place, inbox)).unsqueeze(-2)
-        return super().weights(features, place, inbox)
-
-
-def _shares(allowed: Tensor) -> Tensor:
-    return allowed / allowed.sum(-1, keepdim=True).clamp(min=1)
+    def _weights(self, features: Tensor, inbox: Inbox, allowed: Tensor) -> Tensor:
+        is_mean = self.aggregate == "mean"
+        return shares(allowed) if is_mean else super()._weights(features, inbox, allowed)

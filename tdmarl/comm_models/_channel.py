@@ -11,6 +11,8 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from tdmarl._utils import described, is_tracing, tried
+from tdmarl.comm_models._bits import spread
+from tdmarl.comm_models._edges import Reach
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import blank
 
@@ -43,6 +45,9 @@ class Channel(nn.Module):
     As it is, each agent hears the mean of the others' messages. A subclass replaces any of `build`,
     `send` and `receive`. To compile, those must have fixed shapes and read no tensor's value.
 
+    Over a link with a range or with losses, each listener gets other messages. `receive` then runs
+    once for each listener. A channel that replaces `combine` instead serves all of them at once.
+
     Args:
         size: the numbers in a message.
 
@@ -55,6 +60,9 @@ class Channel(nn.Module):
         credit: its link's, `"listener"` or `"sender"`.
         sender_chooses: `send` makes a random choice that learns from the sender's reward, by
             `log_prob`.
+        self_edge: `combine` is allowed an agent's own message.
+        position_size: how many numbers at the end of a packet are the sender's position.
+        precision: the bits that one number of a packet takes on a link without a limit.
 
     Examples:
         >>> from tdmarl import make_env
@@ -72,6 +80,9 @@ class Channel(nn.Module):
     any_size: bool | None = None
     credit = "listener"
     sender_chooses = False
+    self_edge = False
+    position_size = 0
+    precision = 32
 
     def __init__(self, size: int = 16) -> None:
         super().__init__()
@@ -94,18 +105,70 @@ class Channel(nn.Module):
         """`[*B, M, packet_size]`. `noise` is `None` at execution."""
         return self.speak(features)
 
+    def speaks(self, features: Tensor, noise: Tensor | None) -> Tensor:
+        """For a gated channel, `[*B, M, 1]`: 1 or 0, with the gradient of the probability of 1."""
+        raise NotImplementedError
+
+    def share_bits(self, bits: int) -> list[int]:
+        """The bits for each number of a packet, at most `bits` in all and 16 for one number."""
+        return spread(bits, self.packet_size, min(self.precision, 16))
+
     def log_prob(self, features: Tensor, noise: Tensor) -> Tensor:
         """With `sender_chooses`, `[*B, M]`: of the choice that `send` makes with this noise."""
         raise NotImplementedError
 
     def receive(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
         """`[*B, N, width]`, for the receivers whose `features` these are."""
+        if type(self).combine is not Channel.combine:
+            return self.combine(features, place, inbox, self.audible(features, inbox))
         total = inbox.messages.sum(-2, keepdim=True)
         count = inbox.sent.sum(-1, keepdim=True)
         if inbox.own is not None:
             total = total - inbox.messages.index_select(-2, inbox.own)
             count = count - inbox.sent.index_select(-1, inbox.own).long()
         return (total / count.clamp(min=1).unsqueeze(-1)).expand(*features.shape[:-1], -1)
+
+    def combine(
+        self, features: Tensor, place: Tensor | None, inbox: Inbox, allowed: Tensor
+    ) -> Tensor:
+        """`receive`, where each receiver may only use the messages that are `allowed`, `[*B, N, M]`.
+
+        Unless `any_size` is false, the senders may be a list of neighbours in any order.
+        """
+        return shares(allowed) @ inbox.messages
+
+    def audible(self, features: Tensor, inbox: Inbox) -> Tensor:
+        """`[*B, N, M]`: what `combine` is allowed on a perfect link."""
+        allowed = inbox.sent.unsqueeze(-2).expand(*features.shape[:-1], -1)
+        if inbox.own is None or self.self_edge:
+            return allowed
+        return allowed & (
+            inbox.own[:, None] != torch.arange(allowed.shape[-1], device=allowed.device)
+        )
+
+    def reach(self, place: Tensor | None, inbox: Inbox) -> Reach | None:
+        """The neighbours that `combine` chooses from, if it ignores all other senders."""
+        return None
+
+    @property
+    def is_gated(self) -> bool:
+        return type(self).speaks is not Channel.speaks
+
+    @property
+    def combines(self) -> bool:
+        """Whether `combine` says all that `receive` does, as no subclass has replaced only that."""
+        kinds = map(vars, type(self).__mro__)
+        return "combine" in next(own for own in kinds if "combine" in own or "receive" in own)
+
+    @property
+    def takes_lists(self) -> bool:
+        """Whether it needs neither the senders' slots nor their number."""
+        return self.combines and self.any_size is not False
+
+
+def shares(allowed: Tensor) -> Tensor:
+    """The weights of a mean over the last dimension."""
+    return allowed / allowed.sum(-1, keepdim=True).clamp(min=1)
 
 
 class ModuleChannel(Channel):

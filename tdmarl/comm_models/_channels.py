@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from tdmarl.comm_models._channel import Channel, Inbox
 from tdmarl.errors import UsageError, check_choice, check_range
+from tdmarl.masks import blank
 
 
 class CommNet(Channel):
@@ -49,17 +50,20 @@ class Concat(Channel):
         super().build(senders, sender_width, receiver_width, same_group)
         self.senders, self.width = senders, (senders - same_group) * self.size
 
-    def receive(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
+    def combine(
+        self, features: Tensor, place: Tensor | None, inbox: Inbox, allowed: Tensor
+    ) -> Tensor:
         if inbox.sent.shape[-1] != self.senders:
             raise UsageError(
                 f"a concat channel for {self.senders} slots got {inbox.sent.shape[-1]}; keep the "
                 "team's size, or use another channel"
             )
         if inbox.own is None:
-            return inbox.messages.flatten(-2).unsqueeze(-2).expand(*features.shape[:-1], -1)
+            return blank(inbox.messages.unsqueeze(-3), allowed).flatten(-2)
         order = inbox.own[:, None] + torch.arange(1, self.senders, device=features.device)
-        heard = inbox.messages.index_select(-2, order.flatten() % self.senders)
-        return heard.view(*features.shape[:-1], self.width)
+        order = order % self.senders
+        heard = inbox.messages.index_select(-2, order.flatten()).unflatten(-2, order.shape)
+        return blank(heard, allowed.gather(-1, order.expand(heard.shape[:-1]))).flatten(-2)
 
 
 class IC3Net(CommNet):
@@ -89,12 +93,10 @@ class IC3Net(CommNet):
         nn.init.constant_(self.gate.bias, 2.0)  # a silent team would never learn to listen
         self.sender_chooses = (self.gate_credit or self.credit) == "sender"
 
-    def send(self, features: Tensor, place: Tensor | None, noise: Tensor | None) -> Tensor:
+    def speaks(self, features: Tensor, noise: Tensor | None) -> Tensor:
         probability = self.gate(features).sigmoid()
         speaks = probability > (0.5 if noise is None else noise)
-        if self.sender_chooses:
-            return self.speak(features) * speaks
-        return self.speak(features) * (speaks + (probability - probability.detach()))
+        return speaks + (probability - probability.detach())
 
     def log_prob(self, features: Tensor, noise: Tensor) -> Tensor:
         logits = self.gate(features)
@@ -114,6 +116,7 @@ class DIAL(Channel):
     """
 
     any_size = True
+    precision = 1
 
     def __init__(self, size: int = 1, noise: float = 2.0) -> None:
         super().__init__(size)

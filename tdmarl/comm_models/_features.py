@@ -188,6 +188,18 @@ def position_of(env: EnvBase, group: str) -> tuple[str, int] | None:
     return None if start is None else (keys.OBSERVATION, start)
 
 
+def vector_in(agents: TensorDictBase, key: tuple[str, ...], size: int, reader: str) -> Tensor:
+    """An entry with at least `size` numbers for each agent, as it was before any transform."""
+    for entry in agents.get((keys.RAW, *key), None), agents.get(key, None):
+        if isinstance(entry, Tensor) and entry.ndim == agents.ndim + 1 and entry.shape[-1] >= size:
+            return entry
+    names = [".".join(k) if isinstance(k, tuple) else k for k in agents.keys(True, True)]
+    raise UsageError(
+        f"{reader} needs a vector for each agent in {'.'.join(key)!r}, with a position in its "
+        f"first {size} numbers; name another of {names}"
+    )
+
+
 def assumptions(env: EnvBase, groups: Iterable[str], *, positions: bool) -> list[str]:
     """How `env` is read, in words. `groups` are those that have the default encoder."""
     lines, reading = list(attribute_of(env, "assumed", ())), reading_of(env)
@@ -204,7 +216,7 @@ def assumptions(env: EnvBase, groups: Iterable[str], *, positions: bool) -> list
             keys.POSITION: "the env gives the positions",
             keys.OBSERVATION: f"a position starts at entry {start} of the observation",
         }
-        lines.append(f"for the graph channel, {where[entry]} (reading.position)")
+        lines.append(f"for the distances between agents, {where[entry]} (reading.position)")
     return lines
 
 

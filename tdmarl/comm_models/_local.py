@@ -33,8 +33,9 @@ class LocalAgent:
 
     `send` and `relay` return a message for each group that hears this one. Deliver it to all of
     that group, the sender included, as `received[sender's group][sender's slot]`: at the next call,
-    or on a delayed link at the next step's `send`. Leave out the messages of agents that have gone.
-    Actions and messages are those of the joint pass at execution.
+    or on a delayed link at the `send` of the step at which it arrives. Leave out the messages that
+    are lost, and those of agents that have gone. Actions and messages are those of the joint pass
+    at execution.
 
     Attributes:
         rounds: of exchange in a step, for the whole team.
@@ -112,8 +113,7 @@ class LocalAgent:
     def _speak(self, state: State, round: int) -> Sent:
         said = {}
         for link in (link for link in self._outgoing if link.round == round):
-            end = link.speakers(state.agents, draw=True, explore=False)
-            messages, sent = link.send(state.hidden, end)
+            messages, sent = link.send(state.hidden, link.plain_speakers(state.agents))
             state.agents.set((keys.MESSAGE, link.to_name), messages[:, : link.channel.size])
             if sent[self._pick]:
                 said[link.receiver] = messages[self._pick]

@@ -81,6 +81,10 @@ class Timeline:
     def is_one_new_step(self) -> bool:
         return self._writes
 
+    @property
+    def keeps_states(self) -> bool:
+        return self._writes or self._traces
+
     def first(self, value: Any) -> Any:
         """Of a tensor or a TensorDict."""
         return value if self._dim is None else value[(slice(None),) * self._dim + (0,)]
@@ -103,7 +107,7 @@ class Timeline:
         return self.first(state)
 
     def finish(self, group: str, name: tuple[str, ...], states: Sequence[Tensor]) -> None:
-        if self._writes or self._traces:
+        if self.keeps_states:
             self._data.get(group).set((keys.NEXT_MEMORY, *name), self.join(states).detach().float())
 
     def recur(self, memory: Memory, group: str, name: tuple[str, ...], features: Tensor) -> Tensor:

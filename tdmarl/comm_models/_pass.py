@@ -8,12 +8,15 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from tdmarl import keys
+from tdmarl.comm_models import _delayed as delayed
+from tdmarl.comm_models import _hearing as hearing
 from tdmarl.comm_models._attention import Attention
 from tdmarl.comm_models._channel import Inbox
-from tdmarl.comm_models._delayed import OWN_STATE, step_together
-from tdmarl.comm_models._link import End, Link, as_packets, bundles, inbox_of, mail_name, merged
+from tdmarl.comm_models._link import End, Link, as_packets, bundles, inbox_of, merged
 from tdmarl.comm_models._memory import Timeline
 from tdmarl.comm_models._modes import is_executing
+from tdmarl.comm_models._radio import Air
+from tdmarl.comm_models._traffic import Traffic
 from tdmarl.comm_models._views import Views
 from tdmarl.masks import blank
 
@@ -58,6 +61,9 @@ class Pass:
         self._choices: dict[Any, list[Tensor]] = {}
         self._said: dict[Link, tuple[Tensor, Tensor]] = {}
         self._features: dict[str, Tensor] = {}
+        self._ends: dict[Link, End] = {}
+        self._gates: dict[Link, list[Tensor]] = {}
+        self._traffic = Traffic()
         waiting = list(self._wanted)
         for actor in waiting:
             for link in actor.links:
@@ -70,6 +76,7 @@ class Pass:
                     waiting.append(sender)
         self._views = Views(waiting, data, writes=writes)
         self._data = self._views.rows
+        self._time = Timeline(self._data, writes=writes, traces=traces)
 
     def agents(self, group: str) -> TensorDictBase:
         """A group's entries as its actor sees them."""
@@ -96,9 +103,13 @@ class Pass:
         }
 
     def act(self, explore: bool) -> None:
-        """Write the actions into the rows."""
+        """Write the actions into the rows, and what the next steps and the metrics need."""
         for group, outputs in self.outputs().items():
             self._actors[group].choose(outputs, self._data.get(group), explore)
+        if self._time.is_one_new_step:
+            self._traffic.write(self._data)
+            if any(link.longest_delay and self._learns(link) for link in self._links):
+                delayed.keep_inputs(self, self._time)
         self._views.write_back(self._actors)
 
     def messages(self) -> list[tuple[Link, Tensor]]:
@@ -108,6 +119,10 @@ class Pass:
     def choices(self) -> list[tuple[Link, Tensor]]:
         """Likewise `[*B, M]`, the log-probabilities of the channels' own random choices."""
         return [(link, self.joined(steps)[..., 0]) for link, steps in self._choices.items()]
+
+    def gates(self) -> list[tuple[Link, Tensor]]:
+        """Likewise `[*B, M]`: who spoke on the gated links that have a cost."""
+        return [(link, self.joined(steps)[..., 0]) for link, steps in self._gates.items()]
 
     def joined(self, steps: Sequence[Tensor]) -> Tensor:
         is_whole = steps[0].ndim == self._data.ndim + 2
@@ -133,8 +148,10 @@ class Pass:
             for group, actor in self._actors.items()
             if group in busy or actor.memory is not None
         }
-        if self._hidden:
-            self._remember(self._hidden)
+        if late := [link for link in self._links if link.longest_delay]:
+            echoes, like = delayed.echoes(self, self._time), next(iter(self._hidden.values()))
+            self._queues = {x: delayed.Queue(x, self._time, like, echoes.get(x, ())) for x in late}
+        self._remember(self._hidden)
 
     def speak(self, round: int) -> dict[Link, Tensor]:
         """The packets of a round."""
@@ -155,18 +172,23 @@ class Pass:
             senders.set((keys.OVERHEARD, link.to_name), foreign.detach().float())
             self._said[link] = said = merged(*self._said[link], foreign)
             if link.round < 0:
-                senders.set(
-                    (keys.NEXT_MEMORY, *mail_name(link)), as_packets(*said).detach().float()
-                )
+                delayed.replace_newest(link, senders, said, self._speakers(link).delay)
 
     def listen(self, round: int) -> None:
         heard: dict[str, list[Tensor]] = {}
         for links in bundles([link for link in self._links if link.round == round >= 0]):
-            group, parts = links[0].receiver, [self._said[link] for link in links]
-            end = links[0].listeners(self._data.get(group))
-            heard.setdefault(group, []).append(self._hear(links, self._hidden[group], end, parts))
+            group, parts = links[0].receiver, [self._arriving(link) for link in links]
+            end, air = self._listeners(links), self._air(links)
+            own = self._hear(links, self._hidden[group], end, parts, air)
+            heard.setdefault(group, []).append(own)
         for group, each in heard.items():
             self._hidden[group] = self._actors[group].mix(round, self._hidden[group], each)
+
+    def _arriving(self, link: Link) -> tuple[Tensor, Tensor]:
+        if not link.longest_delay:
+            return self._said[link]
+        delay = self._speakers(link).delay
+        return delayed.arriving(self._queues[link], self._time, self._said[link], delay)
 
     def _stored(self, link: Link) -> Tensor | None:
         """A detached sender's features as they were, whatever it has learned since."""
@@ -186,14 +208,27 @@ class Pass:
         return self._explore and link.training and is_open
 
     def _speakers(self, link: Link) -> End:
-        explore = link.channel.noise_size > 0 and self._learns(link)
-        return link.speakers(self._data.get(link.sender), draw=self._writes, explore=explore)
+        if link not in self._ends:
+            explore = link.channel.noise_size > 0 and self._learns(link)
+            senders = self._data.get(link.sender)
+            self._ends[link] = link.speakers(senders, draw=self._writes, explore=explore)
+        return self._ends[link]
+
+    def _listeners(self, links: list[Link]) -> End:
+        return links[0].listeners(self._data.get(links[0].receiver))
+
+    def _air(self, links: list[Link]) -> Air:
+        return hearing.air_of(links, self._data, self._time, draw=self._writes)
 
     def _send(self, link: Link, features: Tensor, end: End) -> tuple[Tensor, Tensor]:
         messages, sent = link.send(features, end)
-        self._record_sending(link, features, messages)
+        self._record_sending(link, features, messages, sent)
         if link.channel.sender_chooses and not self._writes and end.noise is not None:
             self._choices.setdefault(link, []).append(link.log_prob(features, end)[..., None])
+        if link.cost and link.channel.is_gated and not self._writes:
+            self._gates.setdefault(link, []).append(link.gate(features, end))
+        if end.static is not None:
+            messages = messages + blank(end.static, link.on_air(messages, sent))
         return (self._credited(link, messages) if link.by_sender else messages), sent
 
     def _credited(self, name: Any, messages: Tensor) -> Tensor:
@@ -204,37 +239,50 @@ class Pass:
         return messages + self.probes[name][-1]
 
     def _hear(
-        self, links: list[Link], features: Tensor, end: End, parts: list[tuple[Tensor, Tensor]]
+        self, links: list[Link], features: Tensor, end: End, parts: list[delayed.Said], air: Air
     ) -> Tensor:
-        inbox = inbox_of(links, parts)
-        self._record_hearing(links[0], features, end, inbox)
-        return links[0].hear(features, end, inbox)
+        link, inbox = links[0], inbox_of(links, parts)
+        heard = hearing.hear(link, features, end, inbox, air)
+        if self._records(features):
+            self._traffic.add(link.receiver, in_range=heard.in_range, arrived=heard.arrived)
+            self._record_hearing(link, features, end, inbox, air)
+        return heard.features
 
     def _remember(self, hidden: dict[str, Tensor]) -> None:
-        """Replace `hidden` by what memory and last step's messages make of it."""
-        time = Timeline(self._data, writes=self._writes, traces=self._traces)
-        late = [link for link in self._links if link.round < 0]
+        """Replace `hidden` by what memory and the messages of earlier steps make of it."""
+        time, late = self._time, [link for link in self._links if link.round < 0]
         entwined = [g for g in hidden if any(g in (k.sender, k.receiver) for k in late)]
         for group in hidden:
             if (memory := self._actors[group].memory) is not None and group not in entwined:
-                hidden[group] = time.recur(memory, group, OWN_STATE, hidden[group])
+                hidden[group] = time.recur(memory, group, delayed.OWN_STATE, hidden[group])
         if late:
-            hidden |= step_together(self, time, late, {g: hidden[g] for g in entwined})
+            hidden |= delayed.step_together(self, time, late, {g: hidden[g] for g in entwined})
 
     def _records(self, features: Tensor) -> bool:
         return self._writes and features.shape[:-2] == self._data.shape
 
-    def _record_sending(self, link: Link, features: Tensor, messages: Tensor) -> None:
+    def _record_sending(self, link: Link, features: Tensor, messages: Tensor, sent: Tensor) -> None:
         if not self._records(features):
             return
         senders = self._data.get(link.sender)
+        if link.sender != link.receiver or sent.shape[-1] > 1:  # else it has nobody to talk to
+            self._traffic.add(link.sender, bits=link.on_air(messages, sent) * link.packet_bits)
         if not link.differentiable or link.may_be_rivals:
             senders.set(link.key("features"), features.detach().float())
         if self._actors[link.receiver].record:
             senders.set((keys.MESSAGE, link.to_name), messages[..., : link.channel.size].detach())
 
-    def _record_hearing(self, link: Link, features: Tensor, end: End, inbox: Inbox) -> None:
-        wanted = self._actors[link.receiver].record and self._records(features)
-        if wanted and isinstance(link.channel, Attention):
-            weights = blank(link.channel.weights(features, end.place, inbox), end.mask)
-            self._data.get(link.receiver).set((keys.ATTENTION, link.from_name), weights.detach())
+    def _record_hearing(
+        self, link: Link, features: Tensor, end: End, inbox: Inbox, air: Air
+    ) -> None:
+        attends = isinstance(link.channel, Attention)
+        if not self._actors[link.receiver].record or (link.reaches_all and not attends):
+            return
+        listeners = self._data.get(link.receiver)
+        _, arrived = hearing.arrivals(link, features, inbox, air)
+        if not link.reaches_all:
+            listeners.set((keys.ARRIVED, link.from_name), blank(arrived, end.mask))
+        if isinstance(link.channel, Attention):
+            allowed = hearing.allowed(link, inbox, arrived)
+            weights = blank(link.channel.weights(features, end.place, inbox, allowed), end.mask)
+            listeners.set((keys.ATTENTION, link.from_name), weights.detach())

@@ -57,5 +57,5 @@ class Views:
 
 _WRITTEN = (
     *(keys.RAW_ACTION, keys.LOG_PROB, keys.MEMORY, keys.NEXT_MEMORY),
-    *(keys.COMM, keys.OVERHEARD, keys.MESSAGE, keys.ATTENTION),
+    *(keys.COMM, keys.OVERHEARD, keys.MESSAGE, keys.ATTENTION, keys.ARRIVED),
 )

@@ -16,6 +16,7 @@ from tdmarl.config._grid import Grid as Grid
 from tdmarl.config._grid import config_with as config_with
 from tdmarl.config._grid import settings_of as settings_of
 from tdmarl.config._group_config import GroupConfig as GroupConfig
+from tdmarl.config._group_config import changed_link as changed_link
 from tdmarl.config._group_config import is_run as is_run
 from tdmarl.config._guests import guest_lens as guest_lens
 from tdmarl.config._guests import source_transforms as source_transforms
@@ -32,8 +33,10 @@ from tdmarl.config._parser import text_of as text_of
 from tdmarl.config._parser import to_config as to_config
 from tdmarl.config._part_defaults import DEFAULTS_BY_VERSION as DEFAULTS_BY_VERSION
 from tdmarl.config._part_defaults import PartDefaults as PartDefaults
+from tdmarl.config._policy import bits_each as bits_each
 from tdmarl.config._policy import build_policy as build_policy
 from tdmarl.config._policy import heard_by as heard_by
+from tdmarl.config._policy import link_of as link_of
 from tdmarl.config._references import Reference as Reference
 from tdmarl.config._references import references as references
 from tdmarl.config._references import renamed as renamed

@@ -23,6 +23,7 @@ from tdmarl.config._group_config import (
     PATHS,
     PLUGINS,
     GroupConfig,
+    changed_link,
     is_run,
     named_plugins,
 )
@@ -190,7 +191,8 @@ class Config(Workers, GroupConfig):
         for name in ("algo", "encoder"):
             if own.get(name, common[name]) != common[name]:
                 common[f"{name}_kwargs"] = {}
-        options = GroupConfig(**common | own)
+        link = changed_link(self.link, own.get("link", {}))
+        options = GroupConfig(**common | own | {"link": link})
         return dataclasses.replace(options, **options.open_options()) if settle else options
 
     def settled(self) -> "Config":

@@ -9,7 +9,18 @@ from typing import Any, Literal
 
 from tdmarl._utils import JSON, Count, check_types, checked_type, is_plugin, plugin_name
 from tdmarl.algorithms import BUILT_IN
-from tdmarl.comm_models import CREDITS, DIAL, Attention, Channel, CommNet, Concat, Graph, IC3Net
+from tdmarl.comm_models import (
+    CREDITS,
+    DIAL,
+    Attention,
+    Channel,
+    CommNet,
+    Concat,
+    Graph,
+    IC3Net,
+    LinkConfig,
+    completed,
+)
 from tdmarl.config._algorithm_options import (
     AMOUNTS,
     DECLARED,
@@ -18,7 +29,7 @@ from tdmarl.config._algorithm_options import (
     checked_option,
     own_defaults,
 )
-from tdmarl.errors import UsageError, check_range, chosen
+from tdmarl.errors import UsageError, check_choice, check_range, chosen
 
 CHANNELS: dict[str, type[Channel]] = {
     kind.__name__.lower(): kind for kind in (Concat, CommNet, IC3Net, Attention, Graph, DIAL)
@@ -45,10 +56,9 @@ class GroupConfig(AlgorithmOptions):
             attention, graph or dial; or your own, as FILE.py:NAME or MODULE:NAME.
         comm_kwargs: The channel's own options, as JSON, such as {"radius": 0.5} for graph.
         message_size: The numbers in a message. By default the channel's own.
-        message_loss: The probability that an agent's message reaches nobody.
+        message_loss: Short for link.loss.
         rounds: Rounds of messages in a step.
-        comm_delay: Messages arrive a step later, and feed the memory. By default only for dial
-            with memory.
+        comm_delay: Short for a link.delay of 1, or if false, of 0.
         hears: The groups that this one hears. All by default.
         detach: The groups that it hears without training them.
         hears_as_one: Groups that it hears as if they were one, such as the parts of a split team.
@@ -76,6 +86,7 @@ class GroupConfig(AlgorithmOptions):
     message_loss: float = 0.0
     rounds: Count = 1
     comm_delay: bool | None = None
+    link: LinkConfig = field(default_factory=LinkConfig)
     hears: list[str] | None = None
     detach: list[str] = field(default_factory=list)
     hears_as_one: list[str] = field(default_factory=list)
@@ -94,13 +105,14 @@ class GroupConfig(AlgorithmOptions):
             if checked_type(name, own[name], str).endswith(".py"):
                 raise UsageError(f"{name} {own[name]!r} names only a file; write FILE.py:NAME")
         own.update(own_defaults(self.algo, own.pop("_left_out", ())))
+        own["link"] = changed_link(LinkConfig(), self.link)
         check_types(self, but=DECLARED)
         own.update({name: checked_option(self.algo, name, own[name]) for name in DECLARED})
         if isinstance(self.comm_credit, Mapping):
             pairs = self.comm_credit.items()
             own["comm_credit"] = {g: chosen("comm_credit", x, CREDITS) for g, x in pairs}
         check_range("message_size", self.message_size, 1)
-        check_range("message_loss", self.message_loss, 0, 1)
+        completed(self.link, self.comm_delay, self.message_loss)
         check_range("rounds", self.rounds, 1)
         given = {name: own[name] for name in AMOUNTS if own[name] is not None}
         if len(set(given.values())) > 1 or ("updates_per_batch" in given and len(given) > 1):
@@ -130,6 +142,15 @@ class GroupConfig(AlgorithmOptions):
 
 
 GROUP_OPTIONS = [each.name for each in dataclasses.fields(GroupConfig)]
+
+
+def changed_link(link: LinkConfig, changes: Any) -> Any:
+    """`link` with the settings that a mapping names. Any other value takes its place."""
+    if not isinstance(changes, Mapping):
+        return changes
+    for name in changes:
+        check_choice("option of the link:", name, list(vars(link)))
+    return dataclasses.replace(link, **changes)
 
 
 def is_run(policy: str | None) -> bool:

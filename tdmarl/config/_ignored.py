@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Collection
+from typing import Any
 
 from tdmarl.algorithms import OffPolicyAlgorithm
+from tdmarl.comm_models import Channel
 from tdmarl.config._algorithm_options import DECLARED, algorithm_class
 from tdmarl.config._config import Config
-from tdmarl.config._group_config import GROUP_OPTIONS, GroupConfig
+from tdmarl.config._group_config import CHANNELS, GROUP_OPTIONS, GroupConfig
 from tdmarl.config._sections import ReplayConfig, SelfPlayConfig
 
 _OF_A_CHANNEL = (
@@ -15,6 +17,7 @@ _OF_A_CHANNEL = (
     "message_loss",
     "rounds",
     "comm_delay",
+    "link",
     "hears",
     "detach",
     "hears_as_one",
@@ -36,6 +39,12 @@ def warn_of_ignored(config: Config, groups: Collection[str]) -> None:
         for group in own:
             if config.per_group[group][name] != defaults[name] and reasons[group]:
                 _warn(f"{name} of group {group!r}", reasons[group])
+    talking = [own for own in options.values() if own.comm != "none" and not own.policy]
+    if any(own.link.burst and not (own.link.loss or own.message_loss) for own in talking):
+        _warn("link.burst", "without link.loss")
+    kinds: list[Any] = [CHANNELS.get(own.comm) for own in talking if own.link.cost]
+    if kinds and all(kind and kind.speaks is Channel.speaks for kind in kinds):
+        _warn("link.cost", "on a channel without a gate")
     if config.precision == "tf32" and not config.device.startswith("cuda"):
         _warn("precision tf32", "without a GPU")
     for name, default in vars(SelfPlayConfig()).items():

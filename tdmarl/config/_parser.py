@@ -19,8 +19,9 @@ import yaml
 from jsonargparse import ArgumentParser, set_dumper, set_loader
 from jsonargparse.typing import register_type
 
-from tdmarl._utils import JSON, Count, JSONList, Loose, Reading, expected, is_plugin
+from tdmarl._utils import JSON, Count, JSONList, Loose, Reading, checked_type, expected, is_plugin
 from tdmarl.collectors import Budget
+from tdmarl.comm_models import LinkConfig
 from tdmarl.config import _yaml
 from tdmarl.config._algorithm_options import DECLARED, first_declared, flat_default, flat_type
 from tdmarl.config._config import Config
@@ -71,6 +72,7 @@ set_dumper("tdmarl", _yaml.dump)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
 SECTIONS: dict[str, Any] = {
     "reading": Reading,
+    "link": LinkConfig,
     "batch": Budget,
     "replay": ReplayConfig,
     "self_play": SelfPlayConfig,
@@ -254,6 +256,8 @@ def _refuse_empty(options: Mapping[str, Any], prefix: str = "", algo: str | None
         if value is None and type(None) not in typing.get_args(TYPES[prefix + name]):
             raise UsageError(f"{prefix}{name} has no value; give it one, or leave it out")
         if name in SECTIONS:
+            for key in checked_type(name, value, JSON):
+                check_choice("option", f"{name}.{key}", TYPES)
             _refuse_empty(value, f"{name}.")
 
 

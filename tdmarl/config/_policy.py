@@ -1,6 +1,7 @@
 """From a config to its policy: actors, their links, and whoever else plays."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from torch import nn
 from torchrl.envs import EnvBase
 
 from tdmarl._utils import construct, decoded, described, load_plugin
-from tdmarl.comm_models import Actor, SuperAgent
+from tdmarl.comm_models import Actor, LinkConfig, SuperAgent, completed
 from tdmarl.config._algorithm_options import DECLARED, algorithm_class
 from tdmarl.config._config import Config
 from tdmarl.config._group_config import CHANNELS, GroupConfig, is_run
@@ -33,6 +34,8 @@ def build_policy(env: EnvBase, config: Config) -> SuperAgent:
         credited = () if isinstance(given.comm_credit, str) else given.comm_credit
         for name in (*(given.hears or ()), *given.detach, *given.hears_as_one, *credited):
             check_choice("group", name, options)
+        link = link_of(group, {g: x.slots for g, x in actors.items()}, options)
+        given = dataclasses.replace(given, link=link)
         _link(env, actor, actors, given, () if group in fixed else fixed)
         actor.requires_grad_(not given.frozen and group not in fixed)
     substitutes = [
@@ -135,9 +138,31 @@ def heard_by(group: str, slots: Mapping[str, int], options: GroupConfig) -> list
     heard = [g for g in (sorted(slots) if options.hears is None else options.hears) if g in slots]
     as_one = [g for g in options.hears_as_one if g in heard]
     each = [[g] for g in heard if g not in as_one] + [as_one] * bool(as_one)
-    if options.comm == "concat" and slots[group] == 1:
+    if (options.comm == "concat" or options.link.bits) and slots[group] == 1:
         each = [senders for senders in each if senders != [group]]
     return [] if options.comm == "none" else each
+
+
+def link_of(group: str, slots: Mapping[str, int], options: Mapping[str, GroupConfig]) -> LinkConfig:
+    """A group's link, with the bits of one packet. A saved policy has those already.
+
+    A sender has a packet for each group that hears it, and these share its bits equally.
+    """
+    link = options[group].link
+    if link.bits is None or options[group].policy:
+        return link
+    heard = {g: [x for own in heard_by(g, slots, options[g]) for x in own] for g in slots}
+    packets = max((sum(x in own for own in heard.values()) for x in heard[group]), default=1)
+    return dataclasses.replace(link, bits=bits_each(link.bits, packets))
+
+
+def bits_each(bits: int, packets: int) -> int:
+    if bits < packets:
+        raise UsageError(
+            f"link.bits is {bits}, and an agent sends a packet to each of {packets} groups; raise "
+            "it, or use hears to let fewer groups listen"
+        )
+    return bits // packets
 
 
 def _link(
@@ -150,8 +175,7 @@ def _link(
             differentiable=[g for g in senders if g not in (*options.detach, *fixed)],
             credit=options.comm_credit,
             rounds=options.rounds,
-            delay=options.comm_delay,
-            message_loss=options.message_loss,
+            link=completed(options.link, options.comm_delay, options.message_loss),
         )
 
 

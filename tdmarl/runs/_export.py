@@ -21,6 +21,7 @@ from tdmarl._utils import (
     tree_map,
 )
 from tdmarl.comm_models import Actor, SuperAgent, executing
+from tdmarl.config import changed_link
 from tdmarl.errors import UsageError
 from tdmarl.masks import groups_in
 from tdmarl.runs._loading import load_run
@@ -100,7 +101,8 @@ def export_run(
     env, policy = load_run(path, num_envs=_ENVS, trust_code=trust_code)
     policy = SuperAgent(policy.actors.values())  # without those who stood in for some slots
     for link in (link for actor in policy.actors.values() for link in actor.links):
-        link.loss = 0.0  # a real link loses messages by itself
+        real = {"loss": 0.0, "noise": 0.0, "delay": link.shortest_delay}  # it has its own faults
+        link.tune(changed_link(link.settings, real))
     mode = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
     with contextlib.closing(env), torch.no_grad(), executing(), set_exploration_type(mode):
         module = _Program(policy.requires_grad_(False), _first_inputs(env, policy))
@@ -132,7 +134,7 @@ def _first_inputs(env: EnvBase, policy: SuperAgent) -> TensorDictBase:
     for group, actor in policy.actors.items():
         lens: Any = actor.lens
         read = [(keys.OBSERVATION,), (keys.CAN_SPEAK,), (keys.CAN_HEAR,)]
-        read += [key for link in _links(policy, actor) for key in link.channel.entries]
+        read += [key for link in _links(policy, actor) for key in link.entries]
         wanted += [(group, *key) for key in read if key[0] in of_the_env or lens.is_empty]
         wanted += [(group, keys.ACTION_MASK)] * (gives_masks or actor.has_met_masks)
         wanted += lens.inputs(row, actor.entries)

@@ -20,6 +20,7 @@ from tdmarl.config import (
     guest_lens,
     heard_by,
     is_run,
+    link_of,
     source_transforms,
 )
 from tdmarl.errors import UsageError, check_choice
@@ -58,6 +59,9 @@ class _Source:
         self.options, self._group = self.config.for_group(self.name, settle=False), group
         slots = {g: len(self.state["groups"].get(g, self._groups.get(g, ()))) for g in actors}
         each = heard_by(self.name, slots, self.options)
+        self.link = link_of(
+            self.name, slots, {g: self.config.for_group(g, settle=False) for g in slots}
+        )
         self._links = [(g, n) for own in each for n in range(self.options.rounds) for g in own]
 
     def _held(self, group: str) -> str | None:
@@ -171,7 +175,7 @@ def with_saved_options(config: Config, env: EnvBase, only: Collection[str] | Non
             # Any option of a user's algorithm may shape its actor.
             names = DECLARED.keys() - AMOUNTS if is_plugin(source.options.algo) else ()
             more = {n: getattr(source.options, n) for n in (*_OF_THE_MODEL, *sorted(names))}
-            more["epochs"] = None
+            more["epochs"], more["link"] = None, dict(vars(source.link))
             heard = [group for group in hearing["hears"] if fits(source, name, group)]
             more["hears"] = heard if options.hears is None else options.hears
             more["saved_as"] = source.saved_as(env)

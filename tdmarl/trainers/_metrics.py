@@ -13,7 +13,9 @@ from torchrl.trainers import Trainer, TrainerHookBase
 from tqdm import tqdm
 
 from tdmarl import _ranks as ranks
+from tdmarl._utils import Pending
 from tdmarl.collectors import EpisodeTracker
+from tdmarl.comm_models import traffic_metrics, traffic_sums
 from tdmarl.data import count_over_ranks
 from tdmarl.trainers._stepper import Stepper, is_ending
 
@@ -92,6 +94,8 @@ class Metrics(TrainerHookBase):
     def _track(self, batch: TensorDictBase) -> None:
         """Before the updates, so that these sums come with the read of theirs."""
         self._episodes = self._tracker.means(batch)
+        sums = sorted(traffic_sums(batch).items())
+        self._traffic = {group: Pending(ranks.summed(own)) for group, own in sums}
 
     def _count(self, batch: TensorDictBase) -> dict[str, float]:
         """Adds the batch to the totals. Returns means over the episodes that ended, or NaN."""
@@ -101,7 +105,8 @@ class Metrics(TrainerHookBase):
         added |= {f"{group}/agent_steps": number for group, number in by_group.items()}
         for key, number in added.items():
             self._totals[key] = self._totals.get(key, 0) + number
-        return {_name(key): mean for key, mean in means.items()}
+        traffic = traffic_metrics({group: x.get().tolist() for group, x in self._traffic.items()})
+        return {_name(key): mean for key, mean in means.items()} | traffic
 
     def state_dict(self) -> dict[str, Any]:
         tracker = self._tracker.state_dict()

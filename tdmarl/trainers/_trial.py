@@ -14,7 +14,7 @@ from tdmarl._optimization import checked_terms
 from tdmarl._utils import check_fits, innermost, own_randomness
 from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm
 from tdmarl.collectors import Collector
-from tdmarl.comm_models import Graph, SuperAgent, assumptions, kept_norms
+from tdmarl.comm_models import Graph, Link, SuperAgent, assumptions, kept_norms
 from tdmarl.config import Config, build_env, build_policy, entry_factory, env_count, isolated
 from tdmarl.data import count
 from tdmarl.envs import SerialAdapter, checked_device, is_vectorised
@@ -118,6 +118,7 @@ def run_trial(config: Config) -> Trial:
 def _assumed(env: EnvBase, policy: SuperAgent, config: Config) -> list[str]:
     plain = [group for group in policy.actors if config.for_group(group).encoder is None]
     positions = any(isinstance(part, Graph) and part.follows_env for part in policy.modules())
+    positions |= any(isinstance(x, Link) and x.range is not None for x in policy.modules())
     return assumptions(env, plain, positions=positions)
 
 

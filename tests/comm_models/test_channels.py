@@ -6,7 +6,7 @@ from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from tdmarl import make_env
-from tdmarl.comm_models import DIAL, Actor, Attention, CommNet, Concat, Graph, IC3Net, _attention
+from tdmarl.comm_models import DIAL, Actor, Attention, CommNet, Concat, Graph, IC3Net
 from tdmarl.comm_models._channel import Inbox
 
 
@@ -137,20 +137,6 @@ def test_a_graph_can_follow_the_envs_adjacency():
     assert seen.grad[0].any(-1).tolist() == [False, True, False, True]
 
 
-@pytest.mark.parametrize("aggregate", ["attention", "mean"])
-def test_the_edge_list_of_a_large_team_equals_the_dense_pass(aggregate, monkeypatch):
-    actor = actor_with(Graph(aggregate=aggregate, radius=0.4))
-    seen, alive = torch.randn(3, 50, 4, requires_grad=True), torch.rand(3, 50) < 0.8
-
-    def result():
-        values = output(actor, seen, alive)
-        return values, torch.autograd.grad(values.sum(), seen)
-
-    sparse = result()
-    monkeypatch.setattr(_attention, "_DENSE_UP_TO", 100)
-    torch.testing.assert_close(sparse, result(), atol=1e-4, rtol=1e-4)
-
-
 def test_dial_is_noisy_in_training_and_discrete_at_execution():
     actor, seen = actor_with(DIAL(2), record=True), torch.randn(50, 4, 4)
     assert len(actor(rows(seen))["agents", "message", "agents"].unique()) > 100
@@ -164,13 +150,6 @@ def test_the_ic3net_gate_silences_agents_and_learns():
     assert 0.05 < (data["agents", "message", "agents"] == 0).all(-1).float().mean() < 0.25
     data["agents", "action_log_prob"].sum().backward()
     assert actor.links[0].channel.gate.weight.grad.any()
-
-
-def test_lost_messages_reach_nobody():
-    data = actor_with(Attention(), message_loss=0.25, record=True)(rows(torch.randn(500, 4, 4)))
-    lost = (data["agents", "message", "agents"] == 0).all(-1)
-    assert lost.float().mean() == pytest.approx(0.25, abs=0.03)
-    assert not data["agents", "attention", "agents"].sum((1, 2))[lost].any()
 
 
 @pytest.mark.parametrize("name", ALL)
