@@ -103,7 +103,7 @@ NEXT_MEMORY: Final = "next_memory"  # and those that it ends with
 COMM: Final = "comm"  # nested: what training needs to repeat this step's messages
 MESSAGE: Final = "message"  # on request, by the receivers' group
 ATTENTION: Final = "attention"  # on request, by the senders' group
-ARRIVED: Final = "arrived"  # likewise, on a link with a range or losses: whose messages came
+ARRIVED: Final = "arrived"  # likewise: whose messages have reached each agent
 
 # Written by a `Lineup`, and by a pool of opponents.
 FIXED: Final = "fixed"  # the slot is played by a policy that doesn't learn

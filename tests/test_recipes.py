@@ -68,6 +68,7 @@ CASES = [
     case("qmix", 10_000, (8, 8)),
     case("random_search", SHORT, (200, 500)),  # random play gets 22
     case("reinforce", 80_000, TALKS),
+    case("robots_over_udp", 256, IN_NAVIGATION, {"difference:": (0, 1e-5), "packets:": (9, 1200)}),
     case("two_groups_talking", 32_768, (-7, -2.2)),  # random play gets -15
     case("workers_in_processes", 40_960, TALKS, {"lag:": (0, 8)}),
     # These need longer to learn.
@@ -156,4 +157,5 @@ def test_dqn_sweep_learns_at_each_ratio(run, tmp_path):
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_a_recipe_is_short_and_has_a_test(recipe):
     assert len(recipe.read_text().splitlines()) <= (40 if recipe.name in EXTENDING else 85)
-    assert re.search(rf'(case|run)\("{recipe.stem}"', Path(__file__).read_text())
+    name = "robots_over_udp" if recipe.stem == "onnx_robot" else recipe.stem  # which starts it
+    assert re.search(rf'(case|run)\("{name}"', Path(__file__).read_text())

@@ -16,9 +16,12 @@ def checked_output(path: str | Path, suffixes: Collection[str]) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` once it is whole."""
-    draft = path.absolute().with_name(f".tdmarl-{os.getpid()}{path.suffix.lower()}")
+def replacing(path: Path, tag: str = "") -> Iterator[Path]:
+    """A file to write, which takes the place of `path` once it is whole.
+
+    Drafts that exist side by side need a `tag` each.
+    """
+    draft = path.absolute().with_name(f".tdmarl-{os.getpid()}-{tag}{path.suffix.lower()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.touch()

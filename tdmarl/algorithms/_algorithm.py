@@ -19,6 +19,7 @@ from tdmarl.algorithms._option import Option, option
 from tdmarl.comm_models import Actor, Critic, SuperAgent
 from tdmarl.data import AgentCounts, Minibatch, MinibatchSampler
 from tdmarl.errors import UsageError, check_choice
+from tdmarl.losses import message_cost
 
 # The share of the initial learning rate, by the share of the run that is over.
 _SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -273,7 +274,14 @@ class Algorithm:
         return self.loss_module(minibatch)
 
     def terms_of(self, minibatch: TensorDictBase) -> TensorDictBase:
-        return self.loss(minibatch)
+        return self._with_cost(self.loss(minibatch), minibatch)
+
+    def _with_cost(self, terms: TensorDictBase, minibatch: TensorDictBase) -> TensorDictBase:
+        """The `cost` of a link applies to every algorithm."""
+        standardized = getattr(self.loss_module, "normalize_advantage", "none") != "none"
+        if (cost := message_cost(self.actor, minibatch, standardized=standardized)) is not None:
+            terms["loss_message_cost"] = cost
+        return terms
 
     @staged
     def step(self, minibatch: TensorDictBase, agents: AgentCounts | None = None) -> Program[Step]:

@@ -32,7 +32,7 @@ class _Ready(Algorithm):
         super().set_progress(progress)
 
     def terms_of(self, minibatch: TensorDictBase) -> TensorDictBase:
-        return type(self).loss(self, minibatch)
+        return self._with_cost(type(self).loss(self, minibatch), minibatch)
 
 
 class Learner(_Ready, MAPPO):

@@ -9,6 +9,7 @@ from tdmarl.analysis._evaluate import OUTCOMES as OUTCOMES
 from tdmarl.analysis._evaluate import evaluate
 from tdmarl.analysis._evaluate import evaluate_both_ways as evaluate_both_ways
 from tdmarl.analysis._evaluate import prefixed as prefixed
+from tdmarl.analysis._link_curves import LINK_AXES as LINK_AXES
 from tdmarl.analysis._matches import lineups_against as lineups_against
 from tdmarl.analysis._matches import play_against as play_against
 from tdmarl.analysis._plots import PICTURES as PICTURES

@@ -13,13 +13,16 @@ from torchrl.envs import EnvBase, ExplorationType
 
 from tdmarl import keys
 from tdmarl._utils import attribute_of, group_map_of, own_randomness
+from tdmarl.analysis._messages import MessageWatch
 from tdmarl.collectors import Collector, EpisodeTracker
-from tdmarl.comm_models import SuperAgent, executing
+from tdmarl.comm_models import Actor, SuperAgent, executing
 from tdmarl.errors import UsageError, check_range
 from tdmarl.masks import groups_in
 from tdmarl.transforms import frozen_statistics
 
 OUTCOMES = "learner_return", "wins", "draws", "losses"
+
+Watch = Callable[[TensorDictBase], None]  # it sees each step
 
 
 def evaluate(
@@ -31,6 +34,7 @@ def evaluate(
     seed: int | None = None,
     max_steps: int = 100_000,
     steps: int | None = None,
+    action_change: bool = False,
 ) -> dict[str, Any]:
     """Reset `env` and play `episodes` whole episodes.
 
@@ -44,6 +48,8 @@ def evaluate(
         seed: seeds the env and the sampling, and leaves the global generators as they are.
         max_steps: an episode longer than this is an error.
         steps: end an episode after this many env steps, for an env that has no end.
+        action_change: also measure how much the messages change their listeners' actions. That
+            takes two more passes of the policy at each step.
 
     Returns:
         `episodes`; the means `length` and `return` (summed over all agents); `return_std`; the
@@ -54,13 +60,27 @@ def evaluate(
         episodes, from `NAME_low` to `NAME_high`.
         With a `Lineup`, so have `learner_return` and the shares of `wins`, `draws` and `losses`.
         `distinct_episodes` counts those that differ in an action or in their return.
+        Groups on a link have `GROUP/bits_sent` and `GROUP/delivered`. `GROUP/action_change` is the
+        share of greedy choices that differ without the step's messages; for continuous actions,
+        it is the mean absolute difference.
 
     Examples:
         >>> from tdmarl import make_env
         >>> evaluate(make_env("vmas/simple", num_envs=2, max_steps=5), None, episodes=3)["length"]
         5.0
     """
-    table = play(env, policy, episodes, sample=sample, seed=seed, max_steps=max_steps, steps=steps)
+    actors = policy.actors.values() if isinstance(policy, SuperAgent) else [policy]
+    watch = MessageWatch([x for x in actors if action_change and isinstance(x, Actor)])
+    table = play(
+        env,
+        policy,
+        episodes,
+        sample=sample,
+        seed=seed,
+        max_steps=max_steps,
+        steps=steps,
+        watch=watch,
+    )
     result = {
         "episodes": episodes,
         "distinct_episodes": len(table["game"].unique()),
@@ -75,7 +95,7 @@ def evaluate(
     for name in attribute_of(env, "info_metrics", ()):
         given = table[keys.INFO, name][~table[keys.INFO, name].isnan()]
         result |= with_interval(f"{keys.INFO}/{name}", given) if len(given) else {}
-    return result
+    return result | watch.metrics()
 
 
 def play(
@@ -87,6 +107,7 @@ def play(
     seed: int | None,
     steps: int | None,
     max_steps: int = 100_000,
+    watch: Watch | None = None,
 ) -> TensorDictBase:
     """The episodes of `evaluate`, as `EpisodeTracker` gives them. Repeats have the same `game`."""
     check_range("episodes", episodes, 1)
@@ -101,9 +122,9 @@ def play(
         if seed is not None:
             stack.enter_context(own_randomness(seed))
             env.set_seed(seed)
-        return (
-            _play(start(), episodes, max_steps) if steps is None else _cut(start, episodes, steps)
-        )
+        if steps is None:
+            return _play(start(), episodes, max_steps, watch)
+        return _cut(start, episodes, steps, watch)
 
 
 def evaluate_both_ways(
@@ -113,7 +134,7 @@ def evaluate_both_ways(
     result = evaluate(env, policy, episodes, **how)
     if how.get("sample") or not policy.is_stochastic:
         return result
-    sampled = evaluate(env, policy, episodes, **how | {"sample": True})
+    sampled = evaluate(env, policy, episodes, **how | {"sample": True, "action_change": False})
     return result | {prefixed("sampled", n): x for n, x in sampled.items() if "episodes" not in n}
 
 
@@ -133,11 +154,14 @@ def with_interval(name: str, values: Tensor) -> dict[str, float]:
 class _Tracker:
     """For batches of one step. An episode's `game` is a hash of its actions and its return."""
 
-    def __init__(self, env: EnvBase) -> None:
+    def __init__(self, env: EnvBase, watch: Watch | None) -> None:
+        self._watch = watch
         self._track = EpisodeTracker(group_map_of(env)).follow(env)
         self._games = [0] * env.batch_size.numel()
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        if self._watch is not None:
+            self._watch(batch)
         actions = batch.select(*((group, keys.ACTION) for group in groups_in(batch)), strict=False)
         parts = [x.reshape(len(batch), -1).double() for x in actions.values(True, True)]
         rows = torch.cat(parts, -1).nan_to_num().round(decimals=4).tolist()
@@ -149,9 +173,11 @@ class _Tracker:
         return episodes.set("game", torch.tensor(games, dtype=torch.long))
 
 
-def _play(collector: Collector, episodes: int, max_steps: int) -> TensorDictBase:
+def _play(
+    collector: Collector, episodes: int, max_steps: int, watch: Watch | None
+) -> TensorDictBase:
     envs = collector.env.batch_size.numel()
-    track = _Tracker(collector.env)
+    track = _Tracker(collector.env, watch)
     owed = [len(range(i, episodes, envs)) for i in range(envs)]
     started = [0] * envs
     played = []
@@ -172,12 +198,14 @@ def _play(collector: Collector, episodes: int, max_steps: int) -> TensorDictBase
     return torch.stack(played)
 
 
-def _cut(start: Callable[[], Collector], episodes: int, steps: int) -> TensorDictBase:
+def _cut(
+    start: Callable[[], Collector], episodes: int, steps: int, watch: Watch | None
+) -> TensorDictBase:
     """In rounds, each of which takes one episode from each env, as only all can be reset early."""
     played: list[TensorDictBase] = []
     while len(played) < episodes:
         collector = start()
-        track = _Tracker(collector.env)
+        track = _Tracker(collector.env, watch)
         owing = set(range(min(collector.num_envs, episodes - len(played))))
         for step, batch in enumerate(collector, 1):
             if step == steps:

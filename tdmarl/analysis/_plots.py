@@ -12,7 +12,8 @@ from torchrl.envs import EnvBase, ExplorationType
 from tdmarl import keys
 from tdmarl._utils import checked_output, own_randomness, replacing
 from tdmarl.analysis._crossplay import Crossplay
-from tdmarl.analysis._curves import curves, usual_return
+from tdmarl.analysis._curves import Curve, curves, usual_return
+from tdmarl.analysis._link_curves import LINK_AXES, link_curves
 from tdmarl.analysis._settings import runs_in
 from tdmarl.collectors import Budget, Collector
 from tdmarl.comm_models import Attention, SuperAgent
@@ -36,24 +37,39 @@ def _figure(out: str | Path) -> Iterator[Any]:
             figure.savefig(draft)
 
 
-def plot_curves(runs: Sequence[str | Path], out: str | Path, *, x: str, y: str | None) -> None:
+def plot_curves(
+    runs: Sequence[str | Path],
+    out: str | Path,
+    *,
+    x: str,
+    y: str | None,
+    values: Sequence[float] | None = None,
+    episodes: int = 100,
+) -> list[Curve]:
+    """`x` is a count of training, or a setting of the link, as for `link_curves`."""
     from matplotlib.ticker import EngFormatter
 
     y = y or usual_return([run.read_config() for run in runs_in(runs)])
 
     with _figure(out) as figure:
         axes, lines, labels = figure.subplots(), [], []
-        for curve in curves(runs, x, y):
+        drawn = link_curves(runs, x, y, values, episodes) if x in LINK_AXES else curves(runs, x, y)
+        for curve in drawn:
             lines += axes.plot(curve.x, curve.y, marker="o" if len(curve.x) < 15 else None)
             colour = lines[-1].get_color()
             axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.2, linewidth=0)
             labels.append(f"{curve.label} ({curve.runs} run{'s' * (curve.runs > 1)})")
         axes.legend(lines, labels, frameon=False)
         axes.set(xlabel=x.replace("_", " "), ylabel=y)
-        axes.set_title("Interquartile mean over runs, with its 95% interval", fontsize="medium")
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        title = "Interquartile mean over runs, with its 95% interval"
+        if x not in LINK_AXES:
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        elif all(curve.runs == 1 for curve in drawn):
+            title = "Mean over episodes, with its 95% interval"
+        axes.set_title(title, fontsize="medium")
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
+    return drawn
 
 
 def plot_crossplay(result: Crossplay, out: str | Path) -> None:

@@ -1,5 +1,6 @@
 """Play whole episodes with a run's policy, and measure or film them."""
 
+import argparse
 import contextlib
 import json
 import sys
@@ -19,12 +20,15 @@ from tdmarl.analysis import (
     prefixed,
     write_video,
 )
-from tdmarl.config import Parser
+from tdmarl.comm_models import MESSAGES, LinkConfig
+from tdmarl.config import TYPES, Parser
 from tdmarl.envs import MAX_SEED
-from tdmarl.errors import UsageError, check_range
+from tdmarl.errors import UsageError, check_range, chosen
 from tdmarl.runs import RunFolder, load_run
 
 _FORMS = {"success": ".1%"}
+_LINK = [name for name in vars(LinkConfig()) if name != "cost"]  # which only training reads
+_OF_MESSAGES = {"bits_sent": ".4g", "delivered": ".1%", "action_change": ".3f"}
 
 
 def run(arguments: list[str]) -> int:
@@ -53,12 +57,27 @@ def run(arguments: list[str]) -> int:
     parser.add_argument(
         "--against", nargs="+", metavar="X", help="Also play each of these, from every seat."
     )
+    for name in _LINK:
+        parser.add_argument(
+            f"--link.{name}",
+            type=TYPES[f"link.{name}"],
+            default=argparse.SUPPRESS,
+            help=f"Another {name} for all links. See tdmarl train --help link.",
+        )
+    parser.add_argument(
+        "--messages",
+        default="on",
+        help="on; mute, to remove all messages; or shuffle, to take them from another env.",
+    )
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_argument("--video", metavar="FILE", help="Write an episode to a .gif or .mp4.")
     options = parser.parse_args(arguments)
     check_range("episodes", options.episodes, 1)
     check_range("seed", options.seed, 0, MAX_SEED)
     video = options.video and checked_video(options.video)
+    options.messages = chosen("messages", options.messages, MESSAGES)
+    if video and options.messages == "shuffle":
+        raise UsageError("a video is of one env, and shuffling takes two; leave one of them out")
 
     folder = RunFolder.holding(options.run)
     if (runs := folder.seeds()) != [folder]:
@@ -84,6 +103,8 @@ def run(arguments: list[str]) -> int:
         print(f"success {_interval(result, 'success', _FORMS['success'])}")
     for name in (f"info/{name}" for name in getattr(env, "info_metrics", ())):
         print(f"{name} {_interval(result, name) if name in result else 'is in no episode'}")
+    for line in _of_messages(result):
+        print(line)
     if "wins" in result:
         print(f"against the fixed players: {_outcomes(result)}")
     if result["distinct_episodes"] == 1 < result["episodes"]:
@@ -109,9 +130,20 @@ def _outcomes(result: dict[str, Any]) -> str:
     return f"{', '.join(shares)}; own return {_interval(result, 'learner_return')}"
 
 
+def _of_messages(result: dict[str, Any]) -> list[str]:
+    """A line for each group on a link."""
+    figures: dict[str, list[str]] = {}
+    for key, value in result.items():
+        group, _, name = key.rpartition("/")
+        if name in _OF_MESSAGES:
+            figures.setdefault(group, []).append(f"{name} {value:{_OF_MESSAGES[name]}}")
+    return [f"messages of {group}: {', '.join(own)}" for group, own in figures.items()]
+
+
 def _how(options: Any) -> dict[str, Any]:
-    names = "seed", "device", "env_kwargs"
-    return {name: options[name] for name in names} | {"players": options.policy}
+    names = "seed", "device", "env_kwargs", "messages"
+    link = options.as_dict().get("link", {})
+    return {name: options[name] for name in names} | {"players": options.policy, "link": link}
 
 
 def _played(path: str | Path, options: Any) -> tuple[Any, dict[str, Any]]:
@@ -119,11 +151,11 @@ def _played(path: str | Path, options: Any) -> tuple[Any, dict[str, Any]]:
     steps = config.eval.steps if options.steps is None else options.steps
     how: dict[str, Any] = {"sample": options.sample, "seed": options.seed, "steps": steps}
     with contextlib.redirect_stdout(sys.stderr):  # whatever the env prints isn't the result
-        envs = min(options.episodes, config.num_envs or 1)
+        envs = max(min(options.episodes, config.num_envs or 1), 1 + (options.messages == "shuffle"))
         env, policy = load_run(path, num_envs=envs, **_how(options))
         with contextlib.closing(env):
             seats = lineups_against(env, config, policy, options.against or ())
-            result = evaluate_both_ways(env, policy, options.episodes, **how)
+            result = evaluate_both_ways(env, policy, options.episodes, action_change=True, **how)
             against = play_against(env, seats, options.episodes, **how)
             return env, result | ({"against": against} if against else {})
 
@@ -153,7 +185,7 @@ def _many(runs: list[RunFolder], options: Any) -> int:
             line = f"  {Path(row['run']).name}: {_interval(row, metric)}"
             if "sampled_return" in row:
                 line += f"; with sampled actions {_interval(row, prefixed('sampled', metric))}"
-            print(line)
+            print(line, *_of_messages(row), sep="\n    ")
             for name, outcomes in row.get("against", {}).items():
                 print(f"    against {name}: {_outcomes(outcomes)}")
     return 0

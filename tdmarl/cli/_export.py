@@ -1,4 +1,7 @@
-"""Write a run's policy as a program that needs only torch."""
+"""Write a run's policy for torch alone or for ONNX Runtime, as a team or for each robot."""
+
+import contextlib
+import sys
 
 from tdmarl.config import Parser
 from tdmarl.runs import export_run
@@ -7,12 +10,23 @@ from tdmarl.runs import export_run
 def run(arguments: list[str]) -> int:
     parser = Parser(prog="tdmarl export", description=__doc__)
     parser.add_argument("run", metavar="DIR", help="The run folder, or DIR/best.")
-    parser.add_argument("--out", required=True, help="A .pt2 file.")
+    parser.add_argument(
+        "--out", required=True, help="A .pt2 or .onnx file; or with per_agent, a folder."
+    )
+    parser.add_argument(
+        "--per_agent",
+        type=bool,
+        default=False,
+        help="Write what one robot runs: a program for each group, and manifest.json.",
+    )
+    parser.add_argument("--format", help="pt2 or onnx. By default the file's, or else pt2.")
     parser.add_argument(
         "--sample", type=bool, default=False, help="Draw actions, instead of taking the likeliest."
     )
     options = parser.parse_args(arguments)
-    inputs = export_run(options.run, options.out, sample=options.sample)
+    how = {name: options[name] for name in ("per_agent", "format", "sample")}
+    with contextlib.redirect_stdout(sys.stderr):  # whatever the env prints isn't the result
+        inputs = export_run(options.run, options.out, **how)
     print(f"Wrote {options.out}, whose inputs are:")
     for name, entry in inputs.items():
         print(f"  {name}: {entry}")

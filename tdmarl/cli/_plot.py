@@ -1,11 +1,14 @@
-"""Draw learning curves across runs, or who attends to whom."""
+"""Draw learning curves across runs, their returns against a link setting, or attention."""
+
+import contextlib
+import sys
 
 from tdmarl._utils import Count
-from tdmarl.analysis import plot_attention, plot_curves
+from tdmarl.analysis import LINK_AXES, plot_attention, plot_curves
 from tdmarl.config import Parser
 from tdmarl.errors import UsageError, chosen
 
-_AXES = "env_steps", "agent_steps", "seconds"
+_AXES = "env_steps", "agent_steps", "seconds", *LINK_AXES
 
 
 def run(arguments: list[str]) -> int:
@@ -14,16 +17,35 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--out", required=True, help="A .png, .svg or .pdf file.")
     parser.add_argument("--x", default="env_steps", help=f"One of {', '.join(_AXES)}.")
     parser.add_argument(
-        "--y", help="A metric, such as eval_return. By default the learner's return in training."
+        "--y",
+        help="A metric, such as eval_return; or against a link setting, a result of eval. By "
+        "default the learner's return.",
+    )
+    parser.add_argument(
+        "--values",
+        type=list[float] | None,
+        help="The values of the link setting at which to evaluate each run, such as [0,0.2,0.5]. "
+        "By default a run is evaluated at the value that it was trained with.",
     )
     parser.add_argument(
         "--attention", type=bool, default=False, help="Draw one run's attention instead."
     )
-    parser.add_argument("--episodes", type=Count, default=32, help="How many to average it over.")
+    parser.add_argument(
+        "--episodes", type=Count, default=100, help="How many to play for attention or for a point."
+    )
     options = parser.parse_args(arguments)
 
+    x = chosen("x", options.x, _AXES)
+    if options["values"] is not None and x not in LINK_AXES:
+        raise UsageError("values are those of a link setting; name it, as in --x link.loss")
     if not options.attention:
-        plot_curves(options.runs, options.out, x=chosen("x", options.x, _AXES), y=options.y)
+        how = {name: options[name] for name in ("y", "values", "episodes")}
+        with contextlib.redirect_stdout(sys.stderr):  # whatever the env prints isn't the result
+            curves = plot_curves(options.runs, options.out, x=x, **how)
+        for curve in curves if x in LINK_AXES else ():
+            print(f"{curve.label}:")
+            for at, mean, low, high in zip(curve.x, curve.y, curve.low, curve.high, strict=True):
+                print(f"  {x} {at:g}: {mean:.3f}" + f" [{low:.3f}, {high:.3f}]" * bool(low <= high))
     elif len(options.runs) == 1:
         plot_attention(options.runs[0], options.out, options.episodes)
     else:

@@ -1,5 +1,6 @@
 """Actors, channels and critics that run once per row for a whole team."""
 
+from tdmarl.comm_models import _robot_names as robot_names  # noqa: F401
 from tdmarl.comm_models._actions import best_option as best_option
 from tdmarl.comm_models._actor import Actor
 from tdmarl.comm_models._actor import completed as completed
@@ -26,6 +27,8 @@ from tdmarl.comm_models._replaying import outputs as outputs
 from tdmarl.comm_models._replaying import with_memory as with_memory
 from tdmarl.comm_models._replaying import with_senders as with_senders
 from tdmarl.comm_models._rivals import watch_rivals as watch_rivals
+from tdmarl.comm_models._robot import Robot as Robot
+from tdmarl.comm_models._robot import by_name as by_name
 from tdmarl.comm_models._super_agent import SuperAgent
 from tdmarl.comm_models._traffic import traffic_metrics as traffic_metrics
 from tdmarl.comm_models._traffic import traffic_sums as traffic_sums

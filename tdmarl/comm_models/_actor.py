@@ -79,8 +79,8 @@ class Actor(TensorDictModuleBase):
         channel: for messages within the group. See `listen_to`, also for `rounds`, `link`, `delay`
             and `message_loss`.
         record: write the messages that it hears to `(sender, "message", group)`, and attention
-            weights to `(group, "attention", sender)`. On a link with a range or losses,
-            `(group, "arrived", sender)` says whose messages came. The env's step sees them all.
+            weights to `(group, "attention", sender)`. `(group, "arrived", sender)` says whose
+            messages reached each agent. The env's step sees them all.
         message_action: an entry of a Dict action that isn't chosen, and is no part of the action's
             probability: it is the agent's message on `channel`, squashed into the entry's bounds.
 

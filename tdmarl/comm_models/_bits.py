@@ -57,10 +57,11 @@ class Quantizer(nn.Module):
         return -(-self.bits // 8)
 
     def _places(self, device: torch.device) -> Tensor:
-        """`[bits, numbers]`: what each bit adds to each number's level. The highest bit is first."""
-        eye = torch.eye(len(self.widths), device=device)
-        rows = [eye[i] * 2**n for i, width in enumerate(self.widths) for n in range(width)[::-1]]
-        return torch.stack([eye[0] * 0] * self.is_gated + rows)
+        """`[bits, numbers]`: what each bit adds to each number's level. High bits come first."""
+        bits = [(i, 2.0**n) for i, width in enumerate(self.widths) for n in reversed(range(width))]
+        numbers = range(len(self.widths))
+        rows = [[x * (i == j) for j in numbers] for i, x in [(0, 0.0)] * self.is_gated + bits]
+        return torch.tensor(rows, device=device)
 
     def packed(self, packets: Tensor) -> Tensor:
         """`[..., bytes]` of uint8, for packets that have been rounded."""

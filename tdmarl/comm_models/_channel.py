@@ -131,7 +131,7 @@ class Channel(nn.Module):
     def combine(
         self, features: Tensor, place: Tensor | None, inbox: Inbox, allowed: Tensor
     ) -> Tensor:
-        """`receive`, where each receiver may only use the messages that are `allowed`, `[*B, N, M]`.
+        """`receive`, where a receiver may use only the messages that are `allowed`, `[*B, N, M]`.
 
         Unless `any_size` is false, the senders may be a list of neighbours in any order.
         """

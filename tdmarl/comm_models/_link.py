@@ -124,7 +124,7 @@ class Link(Radio):
         return self.range is not None and (keys.OBSERVATION,) in self.entries
 
     def position(self, agents: TensorDictBase, group: str) -> Tensor:
-        """`[*B, slots, axes]` in the env's units. Within an observation, a position has two axes."""
+        """`[*B, slots, axes]` in the env's units. In an observation, a position has two axes."""
         name, start = self._positions[group] or ("", 0)
         if name == keys.POSITION:
             return vector_in(agents, (name,), 1, "link.range").detach().float()
@@ -217,7 +217,7 @@ class Link(Radio):
 def drawn(
     agents: TensorDictBase, key: tuple[str, ...], count: int, *, anew: bool, normal: bool = False
 ) -> Tensor:
-    """`[*B, slots, count]` random numbers. New ones are stored, so that training can repeat them."""
+    """`[*B, slots, count]` random numbers. New ones are stored, for training to repeat."""
     numbers = None if anew else agents.get(key, None)
     if numbers is None:
         device = next(iter(agents.values(True, True))).device

@@ -19,6 +19,21 @@ Received = Mapping[str, Mapping[int, Tensor]]  # by the sender's group and slot
 Sent = dict[str, Tensor]  # by the receivers' group
 
 
+def check_decentralized(actor: Actor) -> None:
+    if actor.is_central:
+        raise UsageError(
+            f"group {actor.group!r} has a central policy, in which an agent's action depends on "
+            "the others' observations and actions, and not only on their messages; run it as a "
+            "whole, or train another algo with a channel"
+        )
+
+
+def copies_needed(actor: Actor) -> int:
+    """To run one agent: all slots if a layer or a transform may differ by slot, and else 1."""
+    by_slot = actor.agent_index or actor.net.slots or actor.head.differs_by_slot
+    return actor.slots if by_slot or actor.runs_eagerly else 1
+
+
 class State(NamedTuple):
     memory: Tensor | None
     agents: TensorDictBase
@@ -54,18 +69,15 @@ class LocalAgent:
     """
 
     def __init__(self, actor: Actor, slot: int, links: Sequence[Link]) -> None:
-        if actor.is_central:
-            raise UsageError(f"group {actor.group!r} has a central policy; run it as a whole")
+        check_decentralized(actor)
         if any(link.joins for link in actor.links):
             raise UsageError(f"group {actor.group!r} hears several as one; run the team as a whole")
         self._actor, self._slot = actor, slot
         self._outgoing = [link for link in links if link.sender == actor.group]
         self.rounds = max((link.round for link in links), default=-1) + 1
         # Layers that differ by slot get a copy of this agent in each, and its own is picked.
-        by_slot = actor.agent_index or actor.net.slots or actor.head.differs_by_slot
-        by_slot = by_slot or actor.runs_eagerly
-        self._copies: int = actor.slots if by_slot else 1
-        self._pick = slot if by_slot else 0
+        self._copies = copies_needed(actor)
+        self._pick = slot if self._copies > 1 else 0
 
     @torch.no_grad()
     def send(

@@ -11,7 +11,6 @@ from tdmarl import keys
 from tdmarl.comm_models import _delayed as delayed
 from tdmarl.comm_models import _hearing as hearing
 from tdmarl.comm_models._attention import Attention
-from tdmarl.comm_models._channel import Inbox
 from tdmarl.comm_models._link import End, Link, as_packets, bundles, inbox_of, merged
 from tdmarl.comm_models._memory import Timeline
 from tdmarl.comm_models._modes import is_executing
@@ -245,7 +244,8 @@ class Pass:
         heard = hearing.hear(link, features, end, inbox, air)
         if self._records(features):
             self._traffic.add(link.receiver, in_range=heard.in_range, arrived=heard.arrived)
-            self._record_hearing(link, features, end, inbox, air)
+            if self._actors[link.receiver].record:
+                self._record_hearing(links, parts, features, end, air)
         return heard.features
 
     def _remember(self, hidden: dict[str, Tensor]) -> None:
@@ -273,15 +273,16 @@ class Pass:
             senders.set((keys.MESSAGE, link.to_name), messages[..., : link.channel.size].detach())
 
     def _record_hearing(
-        self, link: Link, features: Tensor, end: End, inbox: Inbox, air: Air
+        self, links: list[Link], parts: list[delayed.Said], features: Tensor, end: End, air: Air
     ) -> None:
-        attends = isinstance(link.channel, Attention)
-        if not self._actors[link.receiver].record or (link.reaches_all and not attends):
-            return
-        listeners = self._data.get(link.receiver)
-        _, arrived = hearing.arrivals(link, features, inbox, air)
-        if not link.reaches_all:
-            listeners.set((keys.ARRIVED, link.from_name), blank(arrived, end.mask))
+        link, inbox = links[0], inbox_of(links, parts)
+        listeners, (_, arrived) = (
+            self._data.get(link.receiver),
+            hearing.arrivals(link, features, inbox, air),
+        )
+        by_link = blank(arrived, end.mask).split([sent.shape[-1] for _, sent in parts], -1)
+        for each, own in zip(links, by_link, strict=True):
+            listeners.set((keys.ARRIVED, each.from_name), own)
         if isinstance(link.channel, Attention):
             allowed = hearing.allowed(link, inbox, arrived)
             weights = blank(link.channel.weights(features, end.place, inbox, allowed), end.mask)

@@ -32,7 +32,10 @@ from tdmarl.data._ring import Ring
 from tdmarl.errors import UsageError, check_choice, check_range
 from tdmarl.masks import acting, blank, flag, groups_in
 
-_UNUSED = keys.COMM, keys.NEXT_MEMORY, keys.LOG_PROB, keys.RAW_ACTION, keys.MESSAGE, keys.ATTENTION
+_UNUSED = (
+    *(keys.COMM, keys.NEXT_MEMORY, keys.LOG_PROB, keys.RAW_ACTION),
+    *(keys.MESSAGE, keys.ATTENTION, keys.ARRIVED),
+)
 _LEAST_PRIORITY = 1e-4
 
 

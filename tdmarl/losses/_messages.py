@@ -1,4 +1,4 @@
-"""Training messages on the reward of their sender."""
+"""Training messages on the reward of their sender, and on their cost."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from tdmarl import keys
 from tdmarl.comm_models import Actor, Pass
 from tdmarl.losses import _ppo
-from tdmarl.masks import acting, blank, flag, groups_in, living
+from tdmarl.masks import acting, blank, flag, groups_in, living, masked_mean
 
 
 def message_gain(
@@ -46,6 +46,41 @@ def message_gain(
             terms.append((up.where(advantage[..., None] > 0, down) * messages).sum(-1))
     total = sum(terms, torch.zeros_like(advantage))
     return advantage * (total - total.detach())
+
+
+def message_cost(listener: Actor, rows: TensorDictBase, *, standardized: bool) -> Tensor | None:
+    """The price of the gated messages that a group hears, for each of its agents' steps.
+
+    Its gradient lowers the probability of speaking. It is `None` if no gated link has a `cost`.
+
+    Args:
+        listener: the actor whose links carry them.
+        rows: stored rows.
+        standardized: the loss divides the advantages in `rows` by their standard deviation. The
+            price is then divided likewise, so that it stays in the units of the reward.
+
+    Examples:
+        >>> from tdmarl import make_env
+        >>> from tdmarl.comm_models import IC3Net, LinkConfig
+        >>> env = make_env("tdmarl/goal_swap")
+        >>> actor = Actor(env, "agents", channel=IC3Net(), link=LinkConfig(cost=0.5)).eval()
+        >>> message_cost(actor, env.rollout(1, actor), standardized=False).item()
+        0.5
+    """
+    links = [x for x in getattr(listener, "links", ()) if x.cost and x.channel.is_gated]
+    if not links:
+        return None
+    (team := Pass([listener], rows, writes=False)).hidden()
+    first, *rest = (link.cost * gates.sum(-1) for link, gates in team.gates() if link in links)
+    agents = rows.get(listener.group)
+    acts = ~flag(rows, keys.IDLE)[..., None].expand(agents.shape)
+    acts = acts if (mask := acting(agents)) is None else acts & mask
+    price = masked_mean((sum(rest, first) / acts.sum(-1).clamp(min=1))[..., None] * acts, acts)
+    if not standardized or keys.ADVANTAGE not in agents:
+        return price
+    advantage = agents.get(keys.ADVANTAGE).reshape(agents.shape)
+    variance = masked_mean((advantage - masked_mean(advantage, acts)).square(), acts)
+    return price / variance.sqrt().clamp(min=1e-6)
 
 
 def _ratios(listeners: Sequence[Actor], outputs: dict[str, Tensor], rows: TensorDictBase) -> Tensor:

@@ -14,6 +14,7 @@ from tdmarl.comm_models import SuperAgent
 from tdmarl.config import Config, build_eval_env, build_policy
 from tdmarl.envs import checked_device
 from tdmarl.runs._folder import RunFolder
+from tdmarl.runs._links import retune
 from tdmarl.runs._migrations import with_env_trial
 from tdmarl.runs._sources import restore_transforms_of_players, with_players
 from tdmarl.runs._trust import TO_LOAD, check_trust, trusting
@@ -29,6 +30,8 @@ def load_run(
     device: str = "cpu",
     env_kwargs: Mapping[str, Any] | None = None,
     players: Mapping[str, Any] | None = None,
+    link: Mapping[str, object] | None = None,
+    messages: str = "on",
     trust_code: bool = False,
 ) -> tuple[EnvBase, SuperAgent]:
     """A new copy of a run's env, as it is for evaluation, and the policy of its latest checkpoint.
@@ -43,6 +46,8 @@ def load_run(
         device: where to put both, wherever the run was trained.
         env_kwargs: env options to change.
         players: by group or agent, who plays it instead: `"random"`, a run, or a script.
+        link: settings of `LinkConfig` to change on all links, such as `{"loss": 0.5}`.
+        messages: `"mute"` removes them all, and `"shuffle"` takes them from another env.
         trust_code: run the code that someone else's run names, now and from now on.
 
     Examples:
@@ -71,6 +76,8 @@ def load_run(
             fix_curricula(env, config.frames)
             _give_transforms(policy, env, config)
             policy = with_players(env, config, policy, players) if players else policy
+            retune(policy, link or {}, messages)
+            serve_raw(env, policy)  # as a new range needs the positions
     return env, policy.eval()
 
 
