@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 
 for recipe in sorted((Path(__file__).resolve().parents[1] / "recipes").glob("*.py")):
-    if recipe.stem in (sys.argv[1:] or [recipe.stem]):
+    is_a_part = recipe.stem == "onnx_robot"  # robots_over_udp starts it
+    if recipe.stem in (sys.argv[1:] or [recipe.stem]) and not is_a_part:
         with tempfile.TemporaryDirectory() as folder:
             output = subprocess.check_output([sys.executable, recipe], cwd=folder, text=True)
         results = [x[12:] for x in output.splitlines() if x.startswith("evaluation: ")]

@@ -48,6 +48,7 @@ RUNS = {
         "algo": "own_parts:Predicting",
         "encoder": "own_parts:Encoder",
         "comm": "own_parts:Pooling",
+        "link": {"loss": 0.2},
         "hooks": ["own_parts:Schedule"],
         "transforms": ["tdmarl.transforms:FrameStack", "tdmarl.transforms:NormalizeObservation"],
         "info_metrics": ["prize"],
@@ -61,7 +62,8 @@ RUNS = {
         "normalize_observation": True,
         "normalize_reward": True,
     },
-    "qmix": {"env": "tdmarl/traffic_junction", "algo": "qmix", "comm": "commnet", **REPLAY},
+    "qmix": {"env": "tdmarl/traffic_junction", "algo": "qmix", "comm": "commnet", **REPLAY}
+    | {"link": {"range": 3, "bits": 4, "loss": 0.2, "burst": 2, "delay": [1, 2], "noise": 0.1}},
 }
 
 
@@ -79,7 +81,7 @@ def run_all(folder, device):
 
 @pytest.mark.slow
 def test_runs_train_resume_evaluate_and_export_there_as_on_the_cpu(tmp_path, monkeypatch):
-    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[:2]))}
     subprocess.run([sys.executable, __file__, tmp_path], env=variables, check=True)
     monkeypatch.setattr(reads, "_FREE", ())  # a task draws new starts at each step there
     run_all(tmp_path, "cpu")

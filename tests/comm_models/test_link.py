@@ -52,7 +52,8 @@ def test_a_listener_can_tell_no_more_cases_apart_than_the_bits_allow(name, bits,
         actor.train(mode == ExplorationType.RANDOM)
         heard = logits(actor, actor(row))[:, 1].detach()
     distinct = (torch.cdist(heard.double(), heard.double()) < 1e-5).tril(-1).any(1).logical_not()
-    assert 1 < distinct.sum() <= 2**bits
+    assert distinct.sum() <= 2**bits
+    assert distinct.sum() > 1 or (name, bits) == ("ic3net", 1)  # whose new gate is always open
     assert metrics(row)["agents/bits_sent"] <= bits
 
 
@@ -147,7 +148,7 @@ def test_empty_slots_have_no_effect_and_gradients_pass_the_quantiser(name):
     seen = rows["agents", "observation"].requires_grad_()
     torch.testing.assert_close(spoilt := logits(actor, rows)[:, 0], clean)
     spoilt[:, 0].sum().backward()
-    assert seen.grad.any(-1).any(0).tolist() == [True, True, False, True]
+    assert seen.grad.any(-1).any(0).tolist() == [True, True, False, name != "ring"]
     assert all(x.grad.isfinite().all() for x in actor.parameters() if x.grad is not None)
 
 

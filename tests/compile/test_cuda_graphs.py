@@ -27,7 +27,8 @@ class Schedule(TrainerHookBase):
 
 RUNS = {
     "vmas": {"env": "vmas/navigation", "env_kwargs": {"n_agents": 1, "max_steps": 3}, "epochs": 1},
-    "task": {"env": "tdmarl/traffic_junction", "epochs": 1, "memory": "gru"},
+    "task": {"env": "tdmarl/traffic_junction", "epochs": 1, "memory": "gru"}
+    | {"comm": "commnet", "link": {"range": 3, "bits": 4, "loss": 0.2, "burst": 2, "noise": 0.1}},
     "replay": {"env": "tdmarl/goal_swap", "algo": "qmix", "replay_ratio": 1}
     | {"replay": ReplayConfig(warmup=0, alpha=0.6)},
 }

@@ -25,14 +25,18 @@ ON = {"epochs": 1}
 OFF = {"replay": ReplayConfig(warmup=32, alpha=0.6), "replay_ratio": 1, "exploration_share": 0}
 SIMPLE = {"env": "vmas/simple", "env_kwargs": {"max_steps": 11}}
 CARS, SWAP = {"env": "tdmarl/traffic_junction"}, {"env": "tdmarl/goal_swap"}
+RADIO = {"link": {"range": 3, "bits": 8, "loss": 0.2, "burst": 2, "delay": [0, 1], "noise": 0.1}}
 RUNS = {
     "continuous": SIMPLE | ON | {"normalize_observation": True},
     "agent steps": CARS | ON | {"batch": Budget(size=40, unit="agent_steps"), "comm": "graph"},
-    "memory": CARS | ON | {"memory": "gru", "comm": "attention", "sequence_length": 2},
+    "memory": CARS | ON | {"memory": "gru", "comm": "attention", "sequence_length": 2} | RADIO,
     "credit": {"env": "tdmarl/lifeboat", "credit_after_exit": True} | ON,
     "episodes": {"env": "tdmarl/switch_riddle", "batch": Budget(unit="episodes"), "comm": "dial"}
     | ON,
-    "qmix": CARS | OFF | {"algo": "qmix", "comm": "commnet", "n_steps": 2, "activation": "elu"},
+    "qmix": CARS
+    | OFF
+    | {"algo": "qmix", "comm": "commnet", "n_steps": 2, "activation": "elu"}
+    | {"link": {"loss": 0.3, "burst": 2}},
     "masac": SWAP | OFF | {"algo": "masac"},
     "maddpg": SIMPLE | OFF | {"algo": "maddpg", "policy_delay": 2},
 }

@@ -17,7 +17,8 @@ NAVIGATION = {"env": "vmas/navigation", "env_kwargs": {"n_agents": 2, "max_steps
 BATCH, REPLAY = Budget(size=32), ReplayConfig(size=80, warmup=32, alpha=0.6)
 RUNS = {
     "mappo": NAVIGATION
-    | {"memory": "gru", "comm": "attention", "epochs": 2, "normalize_reward": True},
+    | {"memory": "gru", "comm": "attention", "epochs": 2, "normalize_reward": True}
+    | {"link": {"range": 1, "bits": 8, "loss": 0.2, "burst": 2, "delay": [1, 2]}},
     "kept batches": {"env": "tdmarl/traffic_junction", "train_every": 2, "epochs": 1},
     "qmix": {"env": "tdmarl/goal_swap", "algo": "qmix", "replay": REPLAY, "replay_ratio": 1.3},
     "masac": NAVIGATION

@@ -89,8 +89,8 @@ def test_a_sender_learns_from_replay(algo, tmp_path):
 
 def test_a_gate_stays_open_only_while_a_message_is_worth_its_cost(tmp_path):
     def bits(cost):
-        link = {"bits": 4, "cost": cost}
-        run = fit(tmp_path / str(cost), Relay, **QUICK, frames=4096, comm="ic3net", link=link)
+        options = QUICK | {"link": {"bits": 4, "cost": cost}, "lr": 0.1, "epochs": 4}
+        run = fit(tmp_path / str(cost), Relay, **options, frames=4096, comm="ic3net")
         return evaluate(*load_run(run), 256)
 
     cheap, dear = bits(0.01), bits(3)

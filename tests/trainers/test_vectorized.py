@@ -70,7 +70,8 @@ def meetings(monkeypatch):
     "options",
     [
         {"minibatch": 10, "lr_schedule": "cosine", "normalize_reward": True},
-        {"memory": "gru", "comm": "attention", "sequence_length": 4, "target_kl": 1e-4},
+        {"memory": "gru", "comm": "attention", "sequence_length": 4, "target_kl": 1e-4}
+        | {"link": {"range": 1, "loss": 0.2, "noise": 0.1}},
         {"algo": "masac", "normalize_observation": True, **REPLAY},
     ],
 )
@@ -88,7 +89,8 @@ def test_on_vmas_a_run_is_the_one_that_it_would_be_alone(options, tmp_path, meet
 @pytest.mark.parametrize(
     "options",
     [
-        {"env": "tdmarl/traffic_junction", "comm": "ic3net", "memory": "lstm"},
+        {"env": "tdmarl/traffic_junction", "comm": "ic3net", "memory": "lstm"}
+        | {"link": {"bits": 4, "loss": 0.2, "burst": 2, "delay": 1, "cost": 0.01}},
         {"env": "tdmarl/lifeboat", "algo": "qmix", "memory": "gru", **REPLAY},
         {
             "env": Repeat,
