@@ -14,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import scipy.spatial  # noqa: F401, as the code of libraries is no part of the figures
 import torch
 from tensordict import TensorDict
 
@@ -92,7 +93,7 @@ def step(name: str, agents: int) -> tuple[float, float]:
 
 def config_of(name: str) -> Config:
     options = {"progress": False, "compile": False} | RUNS[name]
-    batch = Config(**options).settled().batch.size
+    batch = Config(**options).batch.size or 4096
     is_replayed = "replay" in options
     more = {"frames": options["replay"].size} if is_replayed else {"frames": 3 * batch, "epochs": 1}
     return Config(**options | more)
@@ -100,7 +101,7 @@ def config_of(name: str) -> Config:
 
 def planned_and_used(name: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as out:
-        small = Config(env="tdmarl/two_step", frames=512, progress=False)
+        small = Config(**team(2, comm="graph", num_envs=2, frames=8, progress=False))
         train(small, f"{out}/small")  # which loads the libraries
         used = peak_during(lambda: train(config_of(name), f"{out}/run"))
     return plan(config_of(name)).memory_bytes / 2**20, used

@@ -73,7 +73,7 @@ from tdmarl._utils.private_torch import (
     version_of,
     without_dispatch_modes,
 )
-from tdmarl._utils.ram import check_fits, free_memory, readable
+from tdmarl._utils.ram import check_fits, free_memory, peak_bytes, readable
 from tdmarl._utils.reading import Reading, reading_of
 from tdmarl._utils.reads import Pending, note, noted, reads_are_free, to_device
 from tdmarl._utils.rows import flat, leaves, nested, put, written
@@ -187,6 +187,7 @@ __all__ = [
     "own_randomness",
     "pack",
     "pack_value",
+    "peak_bytes",
     "plugin_name",
     "put",
     "quiet_vmap",

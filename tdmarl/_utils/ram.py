@@ -1,8 +1,14 @@
-"""Refusing what can't fit in memory."""
+"""Measuring memory, and refusing what can't fit in it."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
 
+from tdmarl._utils.private_torch import TorchDispatchMode, tree_flatten
 from tdmarl.errors import UsageError
 
 
@@ -25,3 +31,47 @@ def check_fits(size: float, device: torch.device | None, what: str, way_out: str
             f"{what} needs about {readable(size)} of memory, and {readable(free)} is free; "
             + way_out
         )
+
+
+def peak_bytes(run: Callable[[], object], weights: Iterable[Tensor]) -> int:
+    """The most memory that the tensors which `run` makes take at any one time.
+
+    Those with the shape of one of `weights`, or of several joined, are left out. So the result is
+    in proportion to the rows of data, however few there are.
+    """
+    with _Allocations(set(map(_shape, weights))) as allocations:
+        run()
+    return allocations.peak
+
+
+class _Allocations(TorchDispatchMode):
+    def __init__(self, ignored: set[tuple[int, ...]]) -> None:
+        super().__init__()
+        self.peak, self._now, self._ignored = 0, 0, ignored
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        inputs = _dense((args, kwargs))
+        known = {id(x.untyped_storage()) for x in inputs}
+        made = [x for x in _dense(result) if id(x.untyped_storage()) not in known]
+        if func is torch.ops.aten.cat.default and self._ignored.issuperset(map(_shape, inputs)):
+            self._ignored.update(map(_shape, made))
+        for tensor in made:
+            if _shape(tensor) not in self._ignored:
+                storage = tensor.untyped_storage()
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self._now += size
+        self.peak = max(self.peak, self._now)
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    """The same for its transpose."""
+    return tuple(sorted(tensor.shape))
+
+
+def _dense(tree: object) -> list[Tensor]:
+    return [x for x in tree_flatten(tree)[0] if isinstance(x, Tensor) and x.layout == torch.strided]

@@ -18,6 +18,7 @@ from tdmarl.comm_models._actions import ActionParts
 from tdmarl.comm_models._attention import Graph
 from tdmarl.comm_models._channel import CREDITS, Channel, ModuleChannel
 from tdmarl.comm_models._channels import DIAL
+from tdmarl.comm_models._edges import DENSE_UP_TO
 from tdmarl.comm_models._features import (
     Encoder,
     EncoderFeatures,
@@ -26,7 +27,7 @@ from tdmarl.comm_models._features import (
     position_of,
 )
 from tdmarl.comm_models._heads import ContinuousHead, initial_outputs, make_head
-from tdmarl.comm_models._link import Link
+from tdmarl.comm_models._link import Link, bundles
 from tdmarl.comm_models._memory import Memory
 from tdmarl.comm_models._mlp import ACTIVATIONS, MLP
 from tdmarl.comm_models._modes import learn_norms, with_running_statistics, without_dropout
@@ -306,6 +307,16 @@ class Actor(TensorDictModuleBase):
     def recurrent(self) -> bool:
         """Whether it must train on sequences."""
         return self.memory is not None or any(link.longest_delay for link in self.links)
+
+    @property
+    def lists_edges(self) -> bool:
+        """Whether it hears only its neighbours among so many that an eager pass lists those."""
+        return any(
+            first.channel.takes_lists
+            and (first.range is not None or first.channel.position_size > 0)
+            and sum(self.senders[link.sender].slots for link in (first, *rest)) > DENSE_UP_TO
+            for first, *rest in bundles(self.links)
+        )
 
     @property
     def tied_to(self) -> set[str]:

@@ -15,7 +15,8 @@ from tdmarl.trainers._compiling import compiled_path, reason_not_to_compile
 from tdmarl.trainers._group_plans import GroupPlan, plan_batches, plan_epochs, plan_replay
 from tdmarl.trainers._trial import Trial, has_known_update, run_trial
 
-_COPIES_OF_A_BATCH = 3  # the collector's, the one cut into rows, and advantages and their inputs
+_COPIES_OF_A_BATCH = 2  # its single steps and their stack; later that and the one cut into rows
+_WITH_GAPS = 1.5  # an allocator can't reuse all that is freed: runs took 1 to 2 times their peak
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,8 @@ def planned(config: Config) -> tuple[Config, Plan]:
     envs, is_auto, why = trial.envs, config.compile == "auto", "compile is false"
     if is_auto:
         why = reason_not_to_compile(config, envs, groups) or ""
+        if not why and trial.lists_edges:
+            why = "a compiled step would look at all pairs of a large team's agents"
         config = dataclasses.replace(config, compile=not why)
     path = f"eager, as {why}"
     if config.compile:
@@ -126,8 +129,12 @@ def _memory(config: Config, trial: Trial, groups: dict[str, GroupPlan]) -> int:
             check_fits(kept * trial.row_bytes, None, "the replay", "lower replay.size")
         else:
             rows += kept
-    update = max(trial.activations[g] * own.rows_per_update for g, own in groups.items())
-    memory = int(trial.weight_bytes + rows * trial.row_bytes + update)
+    working = trial.acting_bytes * trial.envs
+    for tied in trial.stepper.tied:  # whose groups are in one update
+        each = [(trial.working_bytes[group], groups[group]) for group in tied.groups]
+        update = sum(size.update * own.rows_per_update for size, own in each)
+        working = max(working, update, *(size.batch * x.env_steps_per_batch for size, x in each))
+    memory = int(trial.weight_bytes + rows * trial.row_bytes + _WITH_GAPS * working)
     check_fits(memory, device, "the run", way_out)
     return memory
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -11,7 +12,7 @@ from torchrl.trainers import TrainerHookBase
 
 from tdmarl import keys
 from tdmarl._optimization import checked_terms
-from tdmarl._utils import check_fits, innermost, own_randomness
+from tdmarl._utils import check_fits, innermost, own_randomness, peak_bytes
 from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm
 from tdmarl.collectors import Collector
 from tdmarl.comm_models import Graph, Link, SuperAgent, assumptions, kept_norms
@@ -27,9 +28,16 @@ from tdmarl.trainers._opponents import SelfPlay
 from tdmarl.trainers._stepper import Stepper, checked_metrics
 from tdmarl.transforms import rollout_obstacle
 
-_ENVS, _STRIDE = 16, 10
+_ENVS, _STRIDE, _ROWS = 16, 10, 3
 _FIXED_STEPS, _CHANGING_STEPS, _EPISODE_STEPS = 50, 200, 1000
 _BYTES_PER_WEIGHT = 16  # in fp32: itself, its gradient, and Adam's two moments
+
+
+class WorkingBytes(NamedTuple):
+    """The peak for each row, while a batch's targets are computed, and during an update."""
+
+    batch: float = 0
+    update: float = 0
 
 
 @dataclass
@@ -43,7 +51,9 @@ class Trial:
         acting: the mean agents that act in a row.
         episode_length: at least `steps` of one env, if no episode ended.
         stepper: built for the small env.
-        activations: the bytes that the backward pass keeps for each row, by group.
+        acting_bytes: what a step of the policy takes at its peak, for each env.
+        working_bytes: by group, the same for each row of a batch and of an update.
+        lists_edges: an eager pass finds the neighbours of a large team without all its pairs.
         rollout_obstacle: why the host would look at each step of a compiled run.
     """
 
@@ -58,7 +68,9 @@ class Trial:
     stepper: Stepper
     row_bytes: float
     weight_bytes: int
-    activations: dict[str, float]
+    acting_bytes: float
+    working_bytes: dict[str, WorkingBytes]
+    lists_edges: bool
     rollout_obstacle: str | None
     assumed: list[str]
 
@@ -96,7 +108,9 @@ def run_trial(config: Config) -> Trial:
                 wanted = _EPISODE_STEPS
             if number * _STRIDE >= min(wanted, config.frames / real_envs):
                 break
-        _check_repeatable(policy, batch)
+        _check_repeatable(policy, batch[:2])
+        with torch.no_grad():
+            acting_bytes = peak_bytes(lambda: policy(batch[:1, -1].copy()), policy.parameters())
         return Trial(
             config=config,
             envs=real_envs,
@@ -107,11 +121,13 @@ def run_trial(config: Config) -> Trial:
             fixed=fixed,
             episode_length=steps / (episodes or envs),
             stepper=stepper,
+            lists_edges=any(actor.lists_edges for actor in policy.actors.values()),
             rollout_obstacle=rollout_obstacle(env),
             assumed=_assumed(env, policy, config),
             row_bytes=batch.bytes() / batch.numel(),
             weight_bytes=_BYTES_PER_WEIGHT * sum(p.numel() for p in stepper.losses.parameters()),
-            activations={g: _activations(each, batch) for g, each in stepper.algorithms.items()},
+            acting_bytes=acting_bytes,
+            working_bytes={g: _working_bytes(x, batch) for g, x in stepper.algorithms.items()},
         )
 
 
@@ -146,41 +162,30 @@ def has_known_update(algorithm: Algorithm) -> bool:
     return type(algorithm).update in (OnPolicyAlgorithm.update, OffPolicyAlgorithm.update)
 
 
-def _activations(algorithm: Algorithm, batch: TensorDictBase) -> float:
-    """The bytes per row that autograd keeps: two sizes are compared, so that weights drop out.
-
-    This runs a user's loss or update too, so that its faults show before any training.
-    """
+def _working_bytes(algorithm: Algorithm, batch: TensorDictBase) -> WorkingBytes:
+    """This runs a user's loss or update too, so that its faults show before any training."""
     if not has_known_update(algorithm):
         if algorithm is algorithm.tied.first and not isinstance(
             algorithm, OnPolicyAlgorithm | OffPolicyAlgorithm
         ):
             checked_metrics(algorithm, algorithm.update(batch.clone()))
-        return 0
+        return WorkingBytes()
 
-    def measure(rows: TensorDictBase) -> int:
-        sizes = {}
-
-        def note(tensor: torch.Tensor) -> torch.Tensor:
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-            checked_terms(algorithm, rows.clone())
-        return sum(sizes.values())
-
-    rows = batch[:1].copy()
+    weights = [p for each in algorithm.tied for p in each.networks.parameters()]
+    rows, length, of_a_batch = batch[:1].copy(), algorithm.tied.sequence_length, 0.0
     if isinstance(algorithm, OnPolicyAlgorithm):
-        algorithm.prepare(rows)
-        rows = rows.reshape(-1) if algorithm.tied.sequence_length is None else _as_windows(rows)
+        of_a_batch = peak_bytes(lambda: algorithm.prepare(rows), weights) / rows.numel()
+        rows = rows[:, :length] if length else rows.reshape(-1)[-_ROWS:]
     else:
-        rows = _as_windows(rows).set(
-            keys.WEIGHT, flag(rows, keys.IDLE).new_ones(rows.numel(), 1, 1).float()
-        )
-    return max(0, measure(rows[:4]) - measure(rows[:2])) / 2
+        rows = rows[:, :length] if length else rows.reshape(-1, 1)[-_ROWS:]
+        rows.names = None, "time"
+        rows.set(keys.WEIGHT, flag(rows, keys.IDLE).new_ones(*rows.shape, 1).float())
 
+    @torch.enable_grad()
+    def update() -> None:
+        terms = checked_terms(algorithm, rows.clone())
+        losses = [x for name, x in terms.items() if name.startswith("loss_") and x.requires_grad]
+        if losses and (trained := [p for p in weights if p.requires_grad]):
+            torch.autograd.grad(losses, trained, allow_unused=True)
 
-def _as_windows(rows: TensorDictBase) -> TensorDictBase:
-    windows = rows.reshape(-1, 1).copy()
-    windows.names = None, "time"
-    return windows
+    return WorkingBytes(of_a_batch, peak_bytes(update, weights) / rows.numel())
