@@ -40,8 +40,9 @@ nav:
       - tutorials/own_env.md
       - tutorials/own_channel_and_loss.md
       - tutorials/paper.md
+      - tutorials/robots.md
   - Environments: [envs.md, data.md, transforms.md, tasks.md]
-  - Training: [training.md, off_policy.md, communication.md, opponents.md, batches.md, extending.md]
-  - Experiments: [runs.md, experiments.md, recipes.md, other_libraries.md]
+  - Training: [training.md, off_policy.md, communication.md, links.md, opponents.md, batches.md, extending.md]
+  - Experiments: [runs.md, robots.md, experiments.md, recipes.md, other_libraries.md]
   - Performance: [speed.md, scenarios.md, scaling.md, results.md]
   - Reference: [api.md, limits.md, changelog.md, contributing.md]

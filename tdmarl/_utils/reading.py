@@ -18,7 +18,8 @@ class Reading:
         channels: Where an image's channels are. By default the two equal sides of a square image
             are its height and width; otherwise channels are last, unless the first dimension is
             the smallest.
-        position: Where in its raw observation an agent's position starts, for the graph channel.
+        position: Where in its raw observation an agent's position starts, for the graph channel
+            and for link.range.
             VMAS, MPE and the built-in tasks need none.
         action_mask: Whether the env gives action masks. By default they are obeyed whenever they
             come; false ignores them.

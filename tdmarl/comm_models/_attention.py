@@ -81,7 +81,7 @@ class Attention(Channel):
         value, key = inbox.messages[..., : 2 * self.size].chunk(2, -1)
         return self.ask(features), key, value
 
-    def combine(
+    def receive_from(
         self, features: Tensor, place: Tensor | None, inbox: Inbox, allowed: Tensor
     ) -> Tensor:
         return attend(
@@ -208,7 +208,7 @@ class Graph(Attention):
         message = self.speak(features)
         return torch.cat([message, place], -1) if self.dimensions else message
 
-    def reach(self, place: Tensor | None, inbox: Inbox) -> Reach | None:
+    def neighbourhood(self, place: Tensor | None, inbox: Inbox) -> Reach | None:
         if place is None or not self.dimensions:
             return None
         return Reach(place, inbox.messages[..., -self.dimensions :], self.radius, self.neighbours)
@@ -233,12 +233,12 @@ class Graph(Attention):
             allowed = allowed & (square <= nearest.amax(-1, keepdim=True))
         return allowed
 
-    def combine(
+    def receive_from(
         self, features: Tensor, place: Tensor | None, inbox: Inbox, allowed: Tensor
     ) -> Tensor:
         if self.aggregate == "mean":
             return shares(self._chosen(place, inbox, allowed)) @ inbox.messages[..., : self.size]
-        return super().combine(features, place, inbox, allowed)
+        return super().receive_from(features, place, inbox, allowed)
 
     def _weights(self, features: Tensor, inbox: Inbox, allowed: Tensor) -> Tensor:
         is_mean = self.aggregate == "mean"

@@ -46,7 +46,7 @@ class Channel(nn.Module):
     `send` and `receive`. To compile, those must have fixed shapes and read no tensor's value.
 
     Over a link with a range or with losses, each listener gets other messages. `receive` then runs
-    once for each listener. A channel that replaces `combine` instead serves all of them at once.
+    once for each listener. A channel that replaces `receive_from` instead serves them all at once.
 
     Args:
         size: the numbers in a message.
@@ -60,9 +60,9 @@ class Channel(nn.Module):
         credit: its link's, `"listener"` or `"sender"`.
         sender_chooses: `send` makes a random choice that learns from the sender's reward, by
             `log_prob`.
-        self_edge: `combine` is allowed an agent's own message.
+        self_edge: `receive_from` is allowed an agent's own message.
         position_size: how many numbers at the end of a packet are the sender's position.
-        precision: the bits that one number of a packet takes on a link without a limit.
+        number_bits: the bits that one number of a packet takes on a link without a limit.
 
     Examples:
         >>> from tdmarl import make_env
@@ -82,7 +82,7 @@ class Channel(nn.Module):
     sender_chooses = False
     self_edge = False
     position_size = 0
-    precision = 32
+    number_bits = 32
 
     def __init__(self, size: int = 16) -> None:
         super().__init__()
@@ -111,7 +111,7 @@ class Channel(nn.Module):
 
     def share_bits(self, bits: int) -> list[int]:
         """The bits for each number of a packet, at most `bits` in all and 16 for one number."""
-        return spread(bits, self.packet_size, min(self.precision, 16))
+        return spread(bits, self.packet_size, min(self.number_bits, 16))
 
     def log_prob(self, features: Tensor, noise: Tensor) -> Tensor:
         """With `sender_chooses`, `[*B, M]`: of the choice that `send` makes with this noise."""
@@ -119,8 +119,8 @@ class Channel(nn.Module):
 
     def receive(self, features: Tensor, place: Tensor | None, inbox: Inbox) -> Tensor:
         """`[*B, N, width]`, for the receivers whose `features` these are."""
-        if type(self).combine is not Channel.combine:
-            return self.combine(features, place, inbox, self.audible(features, inbox))
+        if type(self).receive_from is not Channel.receive_from:
+            return self.receive_from(features, place, inbox, self.audible(features, inbox))
         total = inbox.messages.sum(-2, keepdim=True)
         count = inbox.sent.sum(-1, keepdim=True)
         if inbox.own is not None:
@@ -128,7 +128,7 @@ class Channel(nn.Module):
             count = count - inbox.sent.index_select(-1, inbox.own).long()
         return (total / count.clamp(min=1).unsqueeze(-1)).expand(*features.shape[:-1], -1)
 
-    def combine(
+    def receive_from(
         self, features: Tensor, place: Tensor | None, inbox: Inbox, allowed: Tensor
     ) -> Tensor:
         """`receive`, where a receiver may use only the messages that are `allowed`, `[*B, N, M]`.
@@ -138,7 +138,7 @@ class Channel(nn.Module):
         return shares(allowed) @ inbox.messages
 
     def audible(self, features: Tensor, inbox: Inbox) -> Tensor:
-        """`[*B, N, M]`: what `combine` is allowed on a perfect link."""
+        """`[*B, N, M]`: what `receive_from` is allowed on a perfect link."""
         allowed = inbox.sent.unsqueeze(-2).expand(*features.shape[:-1], -1)
         if inbox.own is None or self.self_edge:
             return allowed
@@ -146,8 +146,8 @@ class Channel(nn.Module):
             inbox.own[:, None] != torch.arange(allowed.shape[-1], device=allowed.device)
         )
 
-    def reach(self, place: Tensor | None, inbox: Inbox) -> Reach | None:
-        """The neighbours that `combine` chooses from, if it ignores all other senders."""
+    def neighbourhood(self, place: Tensor | None, inbox: Inbox) -> Reach | None:
+        """The neighbours that `receive_from` chooses from, if it ignores all other senders."""
         return None
 
     @property
@@ -155,15 +155,17 @@ class Channel(nn.Module):
         return type(self).speaks is not Channel.speaks
 
     @property
-    def combines(self) -> bool:
-        """Whether `combine` says all that `receive` does, as no subclass has replaced only that."""
+    def takes_masks(self) -> bool:
+        """Whether `receive_from` holds too, as no subclass has replaced `receive` alone."""
         kinds = map(vars, type(self).__mro__)
-        return "combine" in next(own for own in kinds if "combine" in own or "receive" in own)
+        return "receive_from" in next(
+            own for own in kinds if "receive_from" in own or "receive" in own
+        )
 
     @property
     def takes_lists(self) -> bool:
         """Whether it needs neither the senders' slots nor their number."""
-        return self.combines and self.any_size is not False
+        return self.takes_masks and self.any_size is not False
 
 
 def shares(allowed: Tensor) -> Tensor:

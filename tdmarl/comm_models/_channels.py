@@ -50,7 +50,7 @@ class Concat(Channel):
         super().build(senders, sender_width, receiver_width, same_group)
         self.senders, self.width = senders, (senders - same_group) * self.size
 
-    def combine(
+    def receive_from(
         self, features: Tensor, place: Tensor | None, inbox: Inbox, allowed: Tensor
     ) -> Tensor:
         if inbox.sent.shape[-1] != self.senders:
@@ -116,7 +116,7 @@ class DIAL(Channel):
     """
 
     any_size = True
-    precision = 1
+    number_bits = 1
 
     def __init__(self, size: int = 1, noise: float = 2.0) -> None:
         super().__init__(size)

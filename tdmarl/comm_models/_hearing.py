@@ -62,10 +62,10 @@ def hear(link: Link, features: Tensor, end: End, inbox: Inbox, air: Air) -> Hear
     """An agent's own message never travels, so it is never lost, muted or swapped."""
     channel, kept = link.channel, inbox
     inbox = _swapped(link, inbox) if link.messages == "shuffle" else inbox
-    combines = channel.combines and not (channel.self_edge and inbox is not kept)
+    takes_masks = channel.takes_masks and not (channel.self_edge and inbox is not kept)
     is_large = not channel.needs_fixed_shapes() and inbox.sent.shape[-1] > _edges.DENSE_UP_TO
-    if is_large and combines and channel.takes_lists:
-        reach = channel.reach(end.place, inbox)
+    if is_large and takes_masks and channel.takes_lists:
+        reach = channel.neighbourhood(end.place, inbox)
         if air.here is not None and air.there is not None:
             reach = _edges.Reach(air.here, air.there, link.range)
         if reach is not None:
@@ -76,8 +76,8 @@ def hear(link: Link, features: Tensor, end: End, inbox: Inbox, air: Air) -> Hear
             count = count - inbox.sent.index_select(-1, inbox.own).long()
         return Heard(link.hear(features, end, inbox), *[blank(count, end.mask)] * 2)
     in_range, arrived = arrivals(link, features, inbox, air)
-    if combines:
-        heard = channel.combine(features, end.place, inbox, allowed(link, inbox, arrived))
+    if takes_masks:
+        heard = channel.receive_from(features, end.place, inbox, allowed(link, inbox, arrived))
     else:
         heard = _one_by_one(link, features, end, inbox, kept, arrived)
     counts = (blank(x.sum(-1), end.mask) for x in (in_range, arrived))
@@ -91,7 +91,7 @@ def arrivals(link: Link, features: Tensor, inbox: Inbox, air: Air) -> tuple[Tens
 
 
 def allowed(link: Link, inbox: Inbox, arrived: Tensor) -> Tensor:
-    """What `Channel.combine` may use."""
+    """What `Channel.receive_from` may use."""
     if inbox.own is None or not link.channel.self_edge:
         return arrived
     return arrived | (_is_own(inbox) & inbox.sent.unsqueeze(-2))
@@ -150,7 +150,9 @@ def _along_edges(
         return in_range & other, arrived & other, is_heard
 
     listens = inbox.sent.new_ones(shape) if end.mask is None else end.mask
-    target, source = _edges.edges(reach, listens, inbox.sent, lambda *edge: fate(*edge)[2])
+    # If nothing can arrive, a search for the nearest that do would go through the whole team.
+    sought = 0 if link.messages == "mute" or link.loss == 1 else 2
+    target, source = _edges.edges(reach, listens, inbox.sent, lambda *edge: fate(*edge)[sought])
     *counted, is_heard = fate(target, source)
     packets, own = inbox.messages.flatten(0, -2), features.flatten(0, -2)
     places = None if end.place is None else end.place.flatten(0, len(shape) - 1)
@@ -159,7 +161,9 @@ def _along_edges(
     for who, whom, mask in _edges.lists(target[is_heard], source[is_heard]):
         mail = packets.index_select(0, whom.flatten()).unflatten(0, whom.shape)
         place = None if places is None else places[who, None]
-        part = link.channel.combine(own[who, None], place, Inbox(mail, mask, None), mask[:, None])
+        part = link.channel.receive_from(
+            own[who, None], place, Inbox(mail, mask, None), mask[:, None]
+        )
         heard = heard.index_copy(0, who, part[:, 0].to(heard.dtype))
     counts = (torch.bincount(target[x], minlength=len(own)).view(shape) for x in counted)
     return Heard(link.merged(heard.view(*shape, -1), features, end), *counts)

@@ -83,7 +83,11 @@ class Link(Radio):
                 "index at which they start in an observation, as reading.position"
             )
         super().tune(settings)
-        self.quantizer = None if self.bits is None else self._quantizer(self.bits)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "bits":
+            self.quantizer = None if value is None else self._quantizer(value)
 
     def _quantizer(self, bits: int) -> Quantizer:
         channel = self.channel
@@ -100,7 +104,7 @@ class Link(Radio):
     @property
     def packet_bits(self) -> int:
         if self.quantizer is None:
-            return self.channel.packet_size * self.channel.precision
+            return self.channel.packet_size * self.channel.number_bits
         return self.quantizer.bits
 
     @property

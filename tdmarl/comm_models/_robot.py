@@ -169,12 +169,12 @@ class Robot(nn.Module):
             return first.hear(hidden, end, inbox_of(bundle, parts))
         messages, sent = (torch.cat(each) for each in zip(*parts, strict=True))
         allowed = sent.expand(self._copies, -1)
-        heard = first.channel.combine(hidden, end.place, Inbox(messages, sent, None), allowed)
+        heard = first.channel.receive_from(hidden, end.place, Inbox(messages, sent, None), allowed)
         return first.merged(heard, hidden, end)
 
 
 def _hears_itself(link: Link) -> bool:
-    return link.sender == link.receiver and (link.channel.self_edge or not link.channel.combines)
+    return link.sender == link.receiver and (link.channel.self_edge or not link.channel.takes_masks)
 
 
 def _packed(link: Link, message: Tensor) -> Tensor:

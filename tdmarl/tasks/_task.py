@@ -43,7 +43,7 @@ class View(NamedTuple):
         success: `[B]`: the episode is a success if it ends now. Needs `reports_success`.
         turn: `[B, N]`: the only agents that act, speak and hear. Needs `takes_turns`.
         info: `[B]` or `[B, N]` numbers, one entry for each of `info_names`. NaN stands for none.
-        position: `[B, N, position_size]`, for the graph channel. Needs `position_size`.
+        position: `[B, N, position_size]`, for a graph or a link's range. Needs `position_size`.
 
     Examples:
         >>> View(torch.zeros(4, 2, 5), info={"won": torch.ones(4)}).observation.shape

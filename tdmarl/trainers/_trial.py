@@ -110,7 +110,7 @@ def run_trial(config: Config) -> Trial:
                 break
         _check_repeatable(policy, batch[:2])
         with torch.no_grad():
-            acting_bytes = peak_bytes(lambda: policy(batch[:1, -1].copy()), policy.parameters())
+            acting_bytes = peak_bytes(lambda: policy(batch[:, -1].copy()), policy.parameters())
         return Trial(
             config=config,
             envs=real_envs,
@@ -126,7 +126,7 @@ def run_trial(config: Config) -> Trial:
             assumed=_assumed(env, policy, config),
             row_bytes=batch.bytes() / batch.numel(),
             weight_bytes=_BYTES_PER_WEIGHT * sum(p.numel() for p in stepper.losses.parameters()),
-            acting_bytes=acting_bytes,
+            acting_bytes=acting_bytes / envs,
             working_bytes={g: _working_bytes(x, batch) for g, x in stepper.algorithms.items()},
         )
 
