@@ -8,9 +8,10 @@ the figures of docs/links.md there.
 """
 
 import argparse
-import itertools
+import concurrent.futures
 import statistics
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -21,31 +22,48 @@ SEEDS, EPISODES = (1, 2, 3), 4096
 SWAP = {"env": "tdmarl/goal_swap", "comm": "concat", "progress": False}
 RADIO = {"range": 1.0, "loss": 0.2, "bits": 16}
 LINKS = {
+    "range and loss": {"range": 1.0, "loss": 0.2},
+    "bits": {"bits": 16},
     "range, loss and bits": RADIO,
-    "and bursts and noise": RADIO | {"burst": 3, "noise": 0.1},
-    "and a delay of 1": RADIO | {"delay": 1},
+    "those, bursts and noise": RADIO | {"burst": 3, "noise": 0.1},
+    "those and a delay of 1": RADIO | {"delay": 1},
 }
-ITERATIONS, WARM_UP = 14, 3
-
-
-def seconds(link: dict) -> float:
-    """The median of an iteration."""
-    options = {"env": "vmas/navigation", "comm": "attention", "compile": True, "progress": False}
-    stamps, count = [], Metrics._count
-    Metrics._count = lambda *args: stamps.append(time.process_time()) or count(*args)
-    with tempfile.TemporaryDirectory() as out:
-        train(Config(**options, link=link, frames=4096 * ITERATIONS), out)
-    Metrics._count = count
-    return statistics.median(b - a for a, b in itertools.pairwise(stamps[WARM_UP:]))
+ITERATIONS, WARM_UP = 30, 4
 
 
 def overhead(names: list[str]) -> None:
-    """Runs with and without the link take turns."""
-    for name in names or LINKS:
-        pairs = [(seconds({}), seconds(LINKS[name])) for _ in range(3)]
-        plain, linked = map(statistics.median, zip(*pairs, strict=True))
-        more = ", ".join(f"{b / a - 1:+.0%}" for a, b in pairs)
-        print(f"| {name} | {1e3 * plain:.0f} | {1e3 * linked:.0f} | {more} |", flush=True)
+    """Each run has a thread, and they take turns iteration by iteration."""
+    links = {"none": {}} | {name: LINKS[name] for name in names or LINKS}
+    turns = [threading.Semaphore(number == 0) for number in range(len(links))]
+    times, own, count = [[] for _ in links], threading.local(), Metrics._count
+
+    def wait() -> None:
+        turns[own.number].acquire()
+        own.start = time.process_time()
+
+    def hand_over(*arguments):
+        times[own.number].append(time.process_time() - own.start)
+        turns[(own.number + 1) % len(turns)].release()
+        if len(times[own.number]) < ITERATIONS:
+            wait()
+        return count(*arguments)
+
+    def run(number: int, link: dict) -> None:
+        own.number, options = number, {"comm": "attention", "compile": True, "progress": False}
+        wait()
+        with tempfile.TemporaryDirectory() as out:
+            train(
+                Config(env="vmas/navigation", **options, link=link, frames=4096 * ITERATIONS), out
+            )
+
+    Metrics._count = hand_over
+    with concurrent.futures.ThreadPoolExecutor(len(links)) as pool:
+        list(pool.map(run, range(len(links)), links.values()))
+    for name, seconds in zip(links, times, strict=True):
+        ratios = [x / plain - 1 for x, plain in zip(seconds, times[0], strict=True)][WARM_UP:]
+        low, middle, high = statistics.quantiles(ratios)
+        median = 1e3 * statistics.median(seconds[WARM_UP:])
+        print(f"| {name} | {median:.0f} | {middle:+.0%} [{low:+.0%}, {high:+.0%}] |")
 
 
 def trained(folder: Path, **options) -> Path:

@@ -38,19 +38,24 @@ class Quantizer(nn.Module):
 
     def forward(self, packets: Tensor) -> Tensor:
         """The gradient is that of a tanh that levels off at the largest value."""
-        packets, top = packets.float(), self.levels - 1
-        smooth = top * (packets / top.clamp(min=1)).tanh()
-        return self._values(self._indices(packets.detach())) + (smooth - smooth.detach())
+        packets = packets.float()
+        if max(self.widths) == 1:  # the same in fewer operations
+            top = self.levels - 1
+            rounded, smooth = top.where(packets >= 0, -top), top * packets.tanh()
+        else:
+            rounded, top = self._values(self._indices(packets.detach())), self.levels - 1
+            smooth = top * (packets / top.clamp(min=1)).tanh()
+        return rounded + (smooth - smooth.detach()) if packets.requires_grad else rounded
 
     def _indices(self, packets: Tensor) -> Tensor:
         squeezed = packets / (1 + packets.abs())
         return ((squeezed + 1) / 2 * self.levels).floor().minimum(self.levels - 1)
 
     def _values(self, indices: Tensor) -> Tensor:
-        centres = (2 * indices + 1) / self.levels - 1
+        centres = 2 * indices + 1 - self.levels  # in units of 1 / levels
         if not any(self.widths):  # the gate has the only bit, so to speak is the whole message
             return torch.ones_like(centres)
-        return centres / (1 - centres.abs())
+        return centres / (self.levels - centres.abs())
 
     @property
     def bytes(self) -> int:
