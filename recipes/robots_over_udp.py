@@ -45,7 +45,7 @@ def play(run, folder):
             stepped, row = env.step_and_maybe_reset(row.set((group, "action"), actions[None]))
             total += stepped["next", group, "reward"].mean().item()
             done = stepped["next", "done"].item()
-    print(f"packets: {packets} in each round, over the episode")
+    print(f"packets: {packets} in each round, summed over the episode")
     print(f"largest difference: {largest:.9f} between a robot's action and the team's")
     print(f"evaluation: {total:.2f} per agent in one episode, with actions within {largest:.0e}")
 

@@ -35,7 +35,7 @@ class LinkConfig:
         >>> env, link = make_env("tdmarl/goal_swap"), LinkConfig(bits=3, loss=0.2, delay=2)
         >>> actor = Actor(env, "agents", channel=CommNet(3), link=link, record=True)
         >>> actor(env.reset())["agents", "message", "agents"].abs().unique()
-        tensor([1.], grad_fn=<Unique2Backward0>)
+        tensor([1.])
     """
 
     range: float | None = None

@@ -31,10 +31,10 @@ class Traffic:
 
 def traffic_sums(rows: TensorDictBase) -> dict[str, Tensor]:
     """For each group on a link: its agents' steps, and their counts, summed over `rows`."""
-    sums, real = {}, ~flag(rows, keys.IDLE)[..., None]
+    sums = {}
     for group in groups_in(rows):
         if (counts := (agents := rows.get(group)).get(_KEY, None)) is not None:
-            there = real & ~flag(agents, keys.SILENT)
+            there = ~flag(rows, keys.IDLE)[..., None] & ~flag(agents, keys.SILENT)
             there = there if (alive := present(agents)) is None else there & alive
             totals = blank(counts, there).flatten(0, -2).sum(0, dtype=torch.float64)
             sums[group] = torch.cat([there.sum()[None], totals])

@@ -18,7 +18,9 @@ def retune(policy: SuperAgent, changes: Mapping[str, object], messages: str = "o
     A link never sends more bits than it was trained with, since its listeners couldn't read them.
     """
     messages = chosen("messages", messages, MESSAGES)
-    if (changes or messages != "on") and not any(links_of(policy)):
+    if not changes and messages == "on":
+        return
+    if not any(links_of(policy)):
         raise UsageError(
             "this policy sends no messages, so it has no link to change; train one with a channel "
             "in comm"

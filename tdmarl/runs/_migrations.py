@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import functools
 import importlib.metadata
+import itertools
 import os
 import re
 import sys
@@ -264,8 +265,20 @@ def complete_checkpoint(
         if collector.get("under_way"):
             episodes, row = collector["under_way"]
             collector["under_way"] = _complete_episodes(episodes, row, env)
+    _drop_draws_of_losses(hooks["optimization_stepper"], algorithms)
     if "self_play" in hooks:
         hooks["self_play"] = _complete_self_play(hooks["self_play"], new_state("self_play"))
+
+
+def _drop_draws_of_losses(stepper: State, algorithms: Mapping[str, Algorithm]) -> None:
+    """In batches that wait for their update, the last number of a channel's noise was for loss."""
+    links = [x for each in algorithms.values() for x in getattr(each.actor, "links", ()) if x.loss]
+    kept = unpack(stepper["kept"], None)
+    for batch, link in itertools.product(itertools.chain(*kept), links):
+        noise = batch.pop(key := (link.sender, *link.key("noise")), None)
+        if noise is not None and link.channel.noise_size:
+            batch.set(key, noise[..., : link.channel.noise_size])
+    stepper["kept"] = pack(kept)
 
 
 def _complete_episodes(episodes: list[Any], row: State, env: EnvBase) -> tuple[list[Any], State]:
