@@ -1,10 +1,10 @@
 """What a link costs, and what teams achieve over limited links.
 
-Usage: python benchmarks/links.py {overhead,bits,loss,cost} [--out FOLDER] [NAME ...]
+Usage: python benchmarks/links.py {overhead,tuned,bits,loss} [--out FOLDER] [NAME ...]
 
 `overhead` compares the CPU time of compiled iterations. The others train goal_swap on three seeds
-in FOLDER, where finished runs are kept, and print each run's return. `bits` and `loss` also draw
-the figures of docs/links.md there.
+in FOLDER, where finished runs are kept, print each run's return, and draw the figures of
+docs/links.md there.
 """
 
 import argparse
@@ -84,20 +84,18 @@ def plot(folders: list[Path], out: Path, *flags: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["overhead", "bits", "loss", "cost"])
+    parser.add_argument("what", choices=["overhead", "tuned", "bits", "loss"])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--out", type=Path, default=Path("runs/links"))
     args = parser.parse_args()
     if args.what == "overhead":
         overhead(args.names)
+    elif args.what == "tuned":
+        trained(args.out / "two_numbers_of_4_bits", message_size=2, link={"bits": 8})
     elif args.what == "bits":
         runs = [trained(args.out / f"bits_{n}", link={"bits": n}) for n in (8, 6, 4, 2, 1)]
         plot(runs, args.out / "bits.png", "--x", "link.bits")
-    elif args.what == "loss":
+    else:
         runs = [trained(args.out / "bits_8", link={"bits": 8})]
         runs.append(trained(args.out / "loss_0.3", link={"bits": 8, "loss": 0.3}))
         plot(runs, args.out / "loss.png", "--x", "link.loss", "--values", "[0,0.1,0.3,0.5,0.7,0.9]")
-    else:
-        for cost in 0, 0.1:
-            options = {"comm": "ic3net", "memory": "gru", "agent_index": True}
-            trained(args.out / f"cost_{cost}", **options, link={"cost": cost})

@@ -141,8 +141,8 @@ def step_together(
             outputs[group].append(x)
         for link in links:
             features = outputs[link.sender][t] if stored[link][t] is None else stored[link][t]
-            said = team._send(link, features, speakers[link][t])
-            team._said[link] = merged(*said, overheard[link][t])
+            messages, sent = team._send(link, features, speakers[link][t])
+            team._said[link] = merged(messages, sent, overheard[link][t])
             queues[link].push(team._said[link], speakers[link][t].delay)
         history.append(dict(states))
     for group in states:

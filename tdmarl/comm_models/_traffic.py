@@ -43,7 +43,7 @@ def traffic_sums(rows: TensorDictBase) -> dict[str, Tensor]:
 
 def traffic_metrics(sums: Mapping[str, Sequence[float]]) -> dict[str, float]:
     """`GROUP/bits_sent` and `GROUP/delivered`. Each is left out where nothing was counted."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for group, (steps, bits, in_range, arrived) in sums.items():
         metrics |= {f"{group}/bits_sent": bits / steps} if steps else {}
         metrics |= {f"{group}/delivered": arrived / in_range} if in_range else {}

@@ -14,7 +14,7 @@ from torch.export import Dim, ExportedProgram
 from torchrl.envs import EnvBase
 
 from tdmarl import keys
-from tdmarl._utils import replacing
+from tdmarl._utils import JSON, replacing
 from tdmarl.comm_models import Link, Robot, SuperAgent, by_name
 from tdmarl.comm_models import robot_names as names
 from tdmarl.masks import flag, groups_in
@@ -51,7 +51,7 @@ def export_robots(
             lambda rows: _replay(robots, runners, rows),
             is_random=any(is_random(programs[g], robot.example()) for g, robot in robots.items()),
         )
-        groups = {
+        groups: dict[str, JSON] = {
             group: {"file": files[group]}
             | described_group(env, robot, runners[group](robot.example()), trained)
             for group, robot in robots.items()

@@ -110,7 +110,7 @@ def _exported(module: _Program) -> torch.export.ExportedProgram:
 
 
 def _describe(value: Any, *, has_slots: bool) -> str:
-    sizes = ["envs", *value.shape[1:]]
+    sizes: list[Any] = ["envs", *value.shape[1:]]
     if has_slots and not (isinstance(sizes[1], int) or sizes[1].node.expr.is_number):
         sizes[1] = "slots"
     return f"{dtype_name(value)} [{', '.join(map(str, sizes))}]"

@@ -130,10 +130,9 @@ def _memory(config: Config, trial: Trial, groups: dict[str, GroupPlan]) -> int:
         else:
             rows += kept
     working = trial.acting_bytes * trial.envs
-    for tied in trial.stepper.tied:  # whose groups are in one update
-        each = [(trial.working_bytes[group], groups[group]) for group in tied.groups]
-        update = sum(size.update * own.rows_per_update for size, own in each)
-        working = max(working, update, *(size.batch * x.env_steps_per_batch for size, x in each))
+    for group, own in groups.items():
+        batch, update = trial.working_bytes[group]
+        working = max(working, batch * own.env_steps_per_batch, update * own.rows_per_update)
     memory = int(trial.weight_bytes + rows * trial.row_bytes + _WITH_GAPS * working)
     check_fits(memory, device, "the run", way_out)
     return memory
