@@ -22,8 +22,6 @@ SEEDS, EPISODES = (1, 2, 3), 4096
 SWAP = {"env": "tdmarl/goal_swap", "comm": "concat", "progress": False}
 RADIO = {"range": 1.0, "loss": 0.2, "bits": 16}
 LINKS = {
-    "range and loss": {"range": 1.0, "loss": 0.2},
-    "bits": {"bits": 16},
     "range, loss and bits": RADIO,
     "those, bursts and noise": RADIO | {"burst": 3, "noise": 0.1},
     "those and a delay of 1": RADIO | {"delay": 1},

@@ -68,7 +68,8 @@ CASES = [
     case("qmix", 10_000, (8, 8)),
     case("random_search", SHORT, (200, 500)),  # random play gets 22
     case("reinforce", 80_000, TALKS),
-    case("robots_over_udp", 256, IN_NAVIGATION, {"difference:": (0, 1e-5), "packets:": (9, 1200)}),
+    # An untrained robot may touch another for a whole episode, which costs 1 at each step.
+    case("robots_over_udp", 256, (-100, 4), {"difference:": (0, 1e-5), "packets:": (9, 1200)}),
     case("two_groups_talking", 32_768, (-7, -2.2)),  # random play gets -15
     case("workers_in_processes", 40_960, TALKS, {"lag:": (0, 8)}),
     # These need longer to learn.

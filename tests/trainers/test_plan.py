@@ -2,10 +2,12 @@ import json
 import tempfile
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from toy_envs import populations, team
 
+from tdmarl._utils import peak_bytes
 from tdmarl.cli import main
 from tdmarl.collectors import Budget
 from tdmarl.trainers import Config, plan, train
@@ -131,6 +133,29 @@ def test_a_run_that_cannot_fit_is_refused_before_it_starts(tmp_path, options):
     with pytest.raises(ValueError, match=r"needs about .* GiB of memory"):
         train(Config(env="vmas/balance", **options), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_the_peak_counts_tensors_while_they_live_and_no_weights():
+    weight = torch.ones(5, 7)
+
+    def run():
+        first = torch.ones(100)  # 400 bytes
+        for _ in range(3):
+            (2 * first).view(10, 10).add_(1)
+        return torch.cat([weight, weight]), 2 * weight.T
+
+    assert peak_bytes(run, [weight]) == 800
+
+
+def test_a_large_team_with_a_range_stays_eager_and_needs_more_memory():
+    def planned(agents):
+        options = {"comm": "commnet", "link": {"range": 0.1}, "algo": "ippo", "hidden": [4]}
+        team = {"env_kwargs": {"n_agents": agents}, "num_envs": 1, "frames": 10**7}
+        return plan(Config(env="tdmarl/goal_swap", **options, **team, message_size=1))
+
+    small, large = planned(130), planned(260)
+    assert "eager" in large.path
+    assert 1.7 < large.memory_bytes / small.memory_bytes < 3
 
 
 def test_a_remainder_is_refused_before_the_run_starts():
