@@ -19,6 +19,21 @@ Received = Mapping[str, Mapping[int, Tensor]]  # by the sender's group and slot
 Sent = dict[str, Tensor]  # by the receivers' group
 
 
+def check_decentralized(actor: Actor) -> None:
+    if actor.is_central:
+        raise UsageError(
+            f"group {actor.group!r} has a central policy, in which an agent's action depends on "
+            "the others' observations and actions, and not only on their messages; run it as a "
+            "whole, or train another algo with a channel"
+        )
+
+
+def copies_needed(actor: Actor) -> int:
+    """To run one agent: all slots if a layer or a transform may differ by slot, and else 1."""
+    by_slot = actor.agent_index or actor.net.slots or actor.head.differs_by_slot
+    return actor.slots if by_slot or actor.runs_eagerly else 1
+
+
 class State(NamedTuple):
     memory: Tensor | None
     agents: TensorDictBase
@@ -33,8 +48,9 @@ class LocalAgent:
 
     `send` and `relay` return a message for each group that hears this one. Deliver it to all of
     that group, the sender included, as `received[sender's group][sender's slot]`: at the next call,
-    or on a delayed link at the next step's `send`. Leave out the messages of agents that have gone.
-    Actions and messages are those of the joint pass at execution.
+    or on a delayed link at the `send` of the step at which it arrives. Leave out the messages that
+    are lost, and those of agents that have gone. Actions and messages are those of the joint pass
+    at execution.
 
     Attributes:
         rounds: of exchange in a step, for the whole team.
@@ -53,18 +69,15 @@ class LocalAgent:
     """
 
     def __init__(self, actor: Actor, slot: int, links: Sequence[Link]) -> None:
-        if actor.is_central:
-            raise UsageError(f"group {actor.group!r} has a central policy; run it as a whole")
+        check_decentralized(actor)
         if any(link.joins for link in actor.links):
             raise UsageError(f"group {actor.group!r} hears several as one; run the team as a whole")
         self._actor, self._slot = actor, slot
         self._outgoing = [link for link in links if link.sender == actor.group]
         self.rounds = max((link.round for link in links), default=-1) + 1
         # Layers that differ by slot get a copy of this agent in each, and its own is picked.
-        by_slot = actor.agent_index or actor.net.slots or actor.head.differs_by_slot
-        by_slot = by_slot or actor.runs_eagerly
-        self._copies: int = actor.slots if by_slot else 1
-        self._pick = slot if by_slot else 0
+        self._copies = copies_needed(actor)
+        self._pick = slot if self._copies > 1 else 0
 
     @torch.no_grad()
     def send(
@@ -112,8 +125,7 @@ class LocalAgent:
     def _speak(self, state: State, round: int) -> Sent:
         said = {}
         for link in (link for link in self._outgoing if link.round == round):
-            end = link.speakers(state.agents, draw=True, explore=False)
-            messages, sent = link.send(state.hidden, end)
+            messages, sent = link.send(state.hidden, link.plain_speakers(state.agents))
             state.agents.set((keys.MESSAGE, link.to_name), messages[:, : link.channel.size])
             if sent[self._pick]:
                 said[link.receiver] = messages[self._pick]
