@@ -56,9 +56,7 @@ class Work(NamedTuple):
         """What `Code.repeat` gives. With `runs`, the inputs are those of that many runs."""
         step, code = self.step, self.graph.code
         dim = step.time_dim + (runs is not None)
-        # Around a foreign call, torch's threads also compete with those of the other library.
-        limit = _SMALL * (2 if code.has_foreign_calls else 1)
-        is_small = inputs[0].is_cpu and self.graph.largest * (runs or 1) < limit
+        is_small = inputs[0].is_cpu and self.graph.largest * (runs or 1) < _SMALL
         threads = one_thread() if is_small else contextlib.nullcontext()
         with torch.no_grad(), step.speed.products(inputs[0].device), threads:
             is_compiled = step.speed.compile is True and not self.is_rare
