@@ -1,4 +1,4 @@
-# The settings of JaxMARL's own recurrent MAPPO script. smax.yaml learns as much in less time.
+# The settings of JaxMARL's own recurrent MAPPO script. smax.yaml is much cheaper.
 env: jaxmarl/smax/2s3z
 frames: 1e7
 num_envs: 128
