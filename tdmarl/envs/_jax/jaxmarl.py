@@ -50,11 +50,13 @@ def names() -> list[str]:
 def factory(name: str) -> Callable[..., Any]:
     check_name("jaxmarl", name, names(), _why_not(name))
     if name.startswith("smax/"):
-        return functools.partial(_make, "HeuristicEnemySMAX", scenario=name.removeprefix("smax/"))
-    return functools.partial(_make, name, **_DEFAULTS.get(name, {}))
+        return functools.partial(
+            _raw_env, "HeuristicEnemySMAX", scenario=name.removeprefix("smax/")
+        )
+    return functools.partial(_raw_env, name, **_DEFAULTS.get(name, {}))
 
 
-def _make(name: str, /, **options: Any) -> Any:
+def _raw_env(name: str, /, **options: Any) -> Any:
     """A map of SMAX and a layout of the first Overcooked may be given by their names."""
     tables = {"scenario": MAP_NAME_TO_SCENARIO} if "SMAX" in name else {}
     tables |= {"layout": shipped.overcooked_layouts} if name == "overcooked" else {}

@@ -57,11 +57,11 @@ def names() -> list[str]:
 def factory(name: str) -> Callable[..., Any]:
     is_single = name in jumanji.registered_environments()
     check_name("jumanji", name, names(), "has one agent" if is_single else None)
-    return functools.partial(_make, name)
+    return functools.partial(_raw_env, name)
 
 
 @own_randomness(0)  # MMST's viewer seeds NumPy's global generator
-def _make(name: str, /, **options: Any) -> Any:
+def _raw_env(name: str, /, **options: Any) -> Any:
     """A `generator` may be given as the arguments of the env's usual one."""
     if isinstance(given := options.get("generator"), Mapping):
         usual = vars(jumanji.make(name))

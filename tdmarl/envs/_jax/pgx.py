@@ -29,10 +29,10 @@ def names() -> list[str]:
 
 def factory(name: str) -> Callable[..., Any]:
     check_name("pgx", name, names(), _why_not(name))
-    return functools.partial(_make, name)
+    return functools.partial(_raw_env, name)
 
 
-def _make(name: str, /, **options: Any) -> Any:
+def _raw_env(name: str, /, **options: Any) -> Any:
     return type(pgx.make(name))(**options) if options else pgx.make(name)
 
 
