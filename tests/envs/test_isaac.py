@@ -4,6 +4,7 @@ import pytest
 import torch
 from direct_env import Carts
 from helpers import collect
+from torchrl.envs import check_env_specs
 
 from tdmarl import make_env
 from tdmarl.analysis import check
@@ -20,6 +21,7 @@ def test_rows_hold_the_last_observation_and_then_the_next_episodes_first(options
     env = make_env(Carts, num_envs=8, seed=0, info_metrics=["log.crashed"], **options)
     with contextlib.closing(env):
         rows = collect(env, None, 12)
+        check_env_specs(env)
     place, time = rows["cart", "observation"][:, :, 0].unbind(-1)
     moved = place + rows["cart", "action"][:, :, 0, 0].clamp(-1, 1)
     after, crashed = rows["next"], moved.abs() > 1.5

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import collect
+from torchrl.envs import check_env_specs
 
 from tdmarl import make_env
 from tdmarl.analysis import check
@@ -150,6 +151,7 @@ def test_a_compiled_collector_gives_the_eager_rows_and_fades_the_shaping():
 
     eager = batches(False)
     torch.testing.assert_close(batches(True).to_dict(), eager.to_dict())
+    check_env_specs(make_env(RELAY, 4, info_keys=["bonus"]).append_transform(ShapeReward("bonus")))
     after, acts = eager["next", "agents"], eager["agents", "mask"]
     extra = 5 * (1 - torch.arange(12) / 10).clamp(min=0)[:, None] * acts
     torch.testing.assert_close((after["reward"] - after["env_reward"])[..., 0], extra)

@@ -58,7 +58,7 @@ TRANSFORMS = ON_DATA | {
 
 
 def test_no_transform_is_left_out():
-    assert sorted(TRANSFORMS) == T.__all__
+    assert sorted([*TRANSFORMS, "ShapeReward"]) == T.__all__  # it needs an info: see test_jax.py
 
 
 @pytest.mark.parametrize("env", ENVS)
