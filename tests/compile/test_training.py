@@ -47,6 +47,7 @@ def config(**options):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_the_weights_are_those_of_an_eager_run(name, interpreted, eager_draws, tmp_path):
     train(config(**RUNS[name]), tmp_path / "eager")
     train(config(**RUNS[name], compile=True), tmp_path / "compiled")

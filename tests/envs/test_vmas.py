@@ -17,6 +17,7 @@ def test_all_41_scenarios_are_listed():
 
 @pytest.mark.parametrize("continuous", [True, False])
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.slow
 def test_every_scenario_meets_its_specs(name, continuous):
     env = make_env(f"vmas/{name}", seed=0, continuous_actions=continuous, max_steps=2)
     data = env.rollout(3, break_when_any_done=False)

@@ -102,6 +102,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_the_replay_of_an_export_agrees(case, tmp_path):
     export_run(fit(tmp_path / "run", **{"lr": 0.1} | CASES[case]), tmp_path, per_agent=True)
     assert checked(tmp_path) <= 1e-5

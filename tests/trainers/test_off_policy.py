@@ -23,6 +23,7 @@ def scripted(lives, **options):
 @pytest.mark.parametrize(
     ("ratio", "frames", "minibatch"), [(0.25, 4000, 7), (1, 1200, 7), (8, 500, 24), (256, 128, 100)]
 )
+@pytest.mark.slow
 def test_the_measured_ratio_is_the_one_asked_for(lives, ratio, frames, minibatch, tmp_path):
     last = train(scripted(lives, replay_ratio=ratio, frames=frames, minibatch=minibatch), tmp_path)
     warm = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[1])

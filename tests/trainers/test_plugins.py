@@ -56,6 +56,7 @@ def config(name, **options):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_they_resume_exactly_compile_and_export(name, interpreted, tmp_path, monkeypatch):
     train(config(name), tmp_path / "alone")
     train(config(name, compile=True), tmp_path / "compiled")
