@@ -25,6 +25,9 @@ class MADDPG(ExploringAlgorithm):
     smoothing: float = option(
         0.0, "The noise on the targets' next actions. 1 is half of an action's range.", 0
     )
+    saturation_cost: float = option(
+        1.0, "The weight of a penalty that keeps actions out of the flat ends of tanh.", 0
+    )
     critic_memory: Literal["none", "gru", "lstm"] = option(
         "none", "The critic's own recurrent state.", fixed=True
     )
@@ -48,5 +51,6 @@ class MADDPG(ExploringAlgorithm):
             others=list(self.policy.actors.values()),
             policy_delay=self.policy_delay,
             smoothing=self.smoothing,
+            saturation_cost=self.saturation_cost,
             **options,
         )

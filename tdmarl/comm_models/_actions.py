@@ -17,6 +17,8 @@ from tdmarl.comm_models._heads import DiscreteHead, NestedHead, RoundedHead
 from tdmarl.errors import UsageError
 from tdmarl.masks import blank
 
+_SATURATED = 2.0  # tanh of this is 0.96, and its slope there is 0.07
+
 
 class ActionParts:
     """The parts of a head's actions. Scores are `[*B, N, options]`, for all choices side by side.
@@ -101,6 +103,15 @@ class ActionParts:
                 each = part.half_range.where(part.half_range > 0, 1).log() - 1
                 each = blank(each.expand(*agents.shape, *part.event), legal)
             terms.append(each.reshape(*agents.shape, -1))
+        return torch.cat(terms, -1).sum(-1)
+
+    def saturation(self, outputs: Tensor) -> Tensor:
+        """`[*B, N]`: the squared distance by which `outputs` lie in the flat ends of tanh."""
+        pieces = outputs.float().split([part.event.numel() for _, part in self._floats], -1)
+        terms = []
+        for (_, part), piece in zip(self._floats, pieces, strict=True):
+            excess = (piece.reshape(*piece.shape[:-1], *part.event).abs() - _SATURATED).relu()
+            terms.append(excess.square().where(part.half_range > 0, 0).reshape(piece.shape))
         return torch.cat(terms, -1).sum(-1)
 
     def from_floats(self, outputs: Tensor, agents: TensorDictBase, std: Any, clip: float) -> Any:

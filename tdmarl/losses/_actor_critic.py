@@ -72,8 +72,8 @@ class _ActorCriticLoss(TDLoss):
 
     def _least(self, critics: Sequence[_Seen], rows: TensorDictBase, action: Tensor) -> Tensor:
         """The lowest of the critics' values. Gradients reach `action`, and nothing else."""
-        with torch.no_grad():
-            contexts = [critic.context(rows, observed) for critic, observed in critics]
+        with torch.no_grad():  # a local critic's context is `observed` itself, with its gradient
+            contexts = [critic.context(rows, observed).detach() for critic, observed in critics]
 
         def least(action: Tensor) -> Tensor:
             values = [critic(x, action) for (critic, _), x in zip(critics, contexts, strict=True)]
@@ -241,6 +241,9 @@ class DDPGLoss(_ActorCriticLoss):
             actions (target policy smoothing). A value of 1 is half of the action's range. For a
             TorchRL actor, it is in the action's own units. The noise is clipped at 2.5 standard
             deviations.
+        saturation_cost: the weight of a penalty on a `DeterministicActor`'s outputs beyond ±2,
+            before tanh. It is part of `loss_actor`. Without it, an early critic can push an action
+            to its bound, where no gradient can bring it back.
         group, gamma, n_steps, tau, loss_function, team_critic, team, td_lambda, standardize_reward:
             see `TDLoss`.
 
@@ -261,6 +264,7 @@ class DDPGLoss(_ActorCriticLoss):
         others: Sequence[nn.Module] = (),
         policy_delay: int = 1,
         smoothing: float = 0.0,
+        saturation_cost: float = 1.0,
         group: str | None = None,
         gamma: float = 0.99,
         n_steps: int = 3,
@@ -275,6 +279,7 @@ class DDPGLoss(_ActorCriticLoss):
             raise UsageError("DDPG needs a deterministic policy; give it a DeterministicActor")
         check_range("policy_delay", policy_delay, 1)
         check_range("smoothing", smoothing, 0)
+        check_range("saturation_cost", saturation_cost, 0)
         super().__init__(
             actor,
             group=group,
@@ -289,6 +294,7 @@ class DDPGLoss(_ActorCriticLoss):
         )
         self._adopt(critics, others)
         self.policy_delay, self.smoothing = policy_delay, smoothing
+        self.saturation_cost = saturation_cost
         copies = self.target_copies(with_senders(self._policies))
         self._target_actors = self._as_actors(copies[: len(self._actors)])
 
@@ -312,6 +318,8 @@ class DDPGLoss(_ActorCriticLoss):
             action = self._actors[0].action(now[group], rows.get(group))
             rows = self._with_actions(rows, action, self._actors[1:], now, explore=False)
             value = self._least(critics[:1], rows, action).squeeze(-1)
+            if isinstance(actor := self._actors[0], Actor):
+                value = value - self.saturation_cost * actor.parts.saturation(now[group])
             terms["loss_actor"] = -windows.mean(value, windows.mask)
         return terms, error
 

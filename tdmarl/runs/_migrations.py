@@ -59,6 +59,7 @@ _BEFORE_THE_OPTION = {
     "clip_separately": False,
     "cut_traces": False,
     "trace_tolerance": 0.0,
+    "saturation_cost": 0.0,
     "layer_norm": False,
     "td_lambda": 1.0,
     "replay.beta_end": None,
@@ -124,7 +125,7 @@ def as_begun(config: Config, stored: Config) -> Config:
     """A sweep's `config`, without what it has gained since its run began with `stored`.
 
     A run of an earlier format keeps its `defaults_version`, and its players have no `saved_as`.
-    It keeps its `trace_tolerance` too, and the former defaults of options that are now left open.
+    It also keeps the values of newer options, and the former defaults of those now left open.
     """
     if stored.defaults_version == config.defaults_version:
         return config
@@ -132,7 +133,7 @@ def as_begun(config: Config, stored: Config) -> Config:
         name: {key: x for key, x in own.items() if key in (stored.per_group.get(name) or own)}
         for name, own in config.per_group.items()
     }
-    kept = ["defaults_version", "trace_tolerance"]
+    kept = ["defaults_version", "trace_tolerance", "saturation_cost"]
     for name, former in {"entropy_coeff": 0.003, "credit_after_exit": False}.items():
         kept += [name] if (getattr(config, name), getattr(stored, name)) == (None, former) else []
     return dataclasses.replace(config, per_group=per_group, **{n: getattr(stored, n) for n in kept})
@@ -143,7 +144,8 @@ def as_begun(config: Config, stored: Config) -> Config:
 _OF_A_TD_LOSS = {"n_steps": 1, "tau": 0.01, "td_lambda": 1.0, "standardize_reward": False}
 _ARGUMENTS_BEFORE_3: dict[Any, Mapping[str, object]] = {
     MAPPOLoss: {"entropy_coeff": 0.01, "fixed_horizon": False},
-    **dict.fromkeys((TDLoss, SACLoss, DDPGLoss), _OF_A_TD_LOSS),
+    **dict.fromkeys((TDLoss, SACLoss), _OF_A_TD_LOSS),
+    DDPGLoss: _OF_A_TD_LOSS | {"saturation_cost": 0.0},
     QLoss: _OF_A_TD_LOSS | {"cut_traces": False},
     QActor: {"layer_norm": False},
     QMix: {"residual": False},

@@ -147,12 +147,38 @@ def test_td3_takes_the_lowest_target_and_delays_the_policy():
     assert trains_policy == [False, True, False, True]
 
 
+@pytest.mark.parametrize(("bound", "cost"), [(1, 0.5 * (7 - 2) ** 2), (math.inf, 0)])
+def test_a_saturated_action_is_pulled_back_unless_it_has_no_bound(bound, cost):
+    env = make_env(Scripted, action_spaces=dict.fromkeys(FLOATS, spaces.Box(-bound, bound, (2,))))
+    actor = constant(DeterministicActor(env, "a"), [-7.0, 1.9])
+    loss = DDPGLoss(actor, [constant(QCritic(env, "a"), [4.0])], saturation_cost=0.5)
+    term = loss(collect(env, None, 2)[0, 1:])["loss_actor"]
+    assert term.item() == pytest.approx(cost - 4)
+    term.backward()
+    assert actor.net.layers[-1].bias.grad.tolist() == [-5 * bool(cost), 0]
+
+
 def test_noise_is_clipped_and_stays_in_bounds():
     env = make_env(Scripted, action_spaces=FLOATS)
     actor, agents = DeterministicActor(env, "a"), env.reset()["a"].expand(500, 1, 2)
     centre = torch.zeros(500, 1, 2, 1)
     assert actor.action(centre, agents, 1.0, 0.3).abs().max() == pytest.approx(0.3)
     assert actor.action(centre, agents, 5.0).abs().max() == 1
+
+
+@pytest.mark.parametrize("memory", ["none", "gru"])
+@pytest.mark.parametrize("inputs", ["local", "team", "pool", "attention"])
+@pytest.mark.parametrize("kind", ["discrete sac", "sac", "ddpg"])
+def test_each_term_trains_only_its_own_network(kind, inputs, memory):
+    env = make_env("vmas/balance", num_envs=2, continuous_actions=kind != "discrete sac")
+    actor = (DeterministicActor if kind == "ddpg" else Actor)(env, "agents")
+    critic = QCritic(env, "agents", inputs=inputs, memory=memory)
+    terms = (DDPGLoss if kind == "ddpg" else SACLoss)(actor, [critic])(collect(env, actor, 4))
+    for term, own, other in (("loss_actor", actor, critic), ("loss_qvalue", critic, actor)):
+        actor.zero_grad(), critic.zero_grad()
+        terms[term].backward(retain_graph=True)
+        assert own.net.layers[-1].weight.grad.any()
+        assert all(p.grad is None for p in other.parameters())
 
 
 @pytest.mark.parametrize("inputs", ["team", "pool", "attention"])
