@@ -14,6 +14,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from tdmarl._compile.products import PLANS, call_site
+
 Call = Callable[[list[Tensor]], Sequence[Tensor]]
 
 _ALLOCATE, _VIEW = "empty_strided_cpu", "reinterpret_tensor"
@@ -44,7 +46,7 @@ def with_kept_buffers(module: ModuleType) -> Callable[[], Call] | None:
     lines += [*(f"    {ast.unparse(statement)}" for statement in rest), "return call"]
     # Once glibc has freed a block this large, it keeps smaller ones and doesn't unmap them.
     torch.empty(_LARGE_BLOCK, dtype=torch.uint8, device="cpu")
-    scope = dict(vars(module))
+    scope = vars(module) | {"call_site": call_site}
     exec("\n    ".join(["def allocate():", *lines]), scope)
     return scope["allocate"]
 
@@ -74,8 +76,11 @@ class _Hoister(ast.NodeTransformer):
         target, value = node.targets[0], node.value
         if not isinstance(target, ast.Name):
             return self.generic_visit(node)
-        allocates = isinstance(value, ast.Call) and ast.unparse(value.func) == _ALLOCATE
-        if isinstance(value, ast.Call) and allocates and target.id not in self._fresh:
+        callee = ast.unparse(value.func) if isinstance(value, ast.Call) else None
+        if isinstance(value, ast.Call) and callee in PLANS and target.id not in self._fresh:
+            value.func = self._made_once(f"call_site({callee!r})")
+            return self.generic_visit(node)
+        if isinstance(value, ast.Call) and callee == _ALLOCATE and target.id not in self._fresh:
             self.elements += math.prod(ast.literal_eval(value.args[0]))
         elif not self._is_kept(value):
             return self.generic_visit(node)
@@ -89,6 +94,9 @@ class _Hoister(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if not self._is_kept(node):
             return self.generic_visit(node)
-        name = f"view{len(self.before)}"
-        self.before += ast.parse(f"{name} = {ast.unparse(node)}").body
+        return self._made_once(ast.unparse(node))
+
+    def _made_once(self, expression: str) -> ast.Name:
+        name = f"kept{len(self.before)}"
+        self.before += ast.parse(f"{name} = {expression}").body
         return ast.Name(name, ast.Load())

@@ -3,7 +3,7 @@
 import contextlib
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -125,8 +125,12 @@ def generated_module(kernel: Any) -> ModuleType | None:
     return None
 
 
-def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, activation, [], "")
+def compile_kernel(types: Sequence[str], source: str) -> Callable[..., None]:
+    """The C++ function `kernel`, built and cached as Inductor's are. Pointers take tensors."""
+    from torch._inductor import codecache, config
+
+    with config.patch({"cpp.vec_isa_ok": True}):
+        return codecache.CppPythonBindingsCodeCache.load_pybinding(types, source)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
