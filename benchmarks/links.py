@@ -19,7 +19,8 @@ from tdmarl.cli import main
 from tdmarl.trainers import Config, Metrics, evaluate, load_run, train
 
 SEEDS, EPISODES = (1, 2, 3), 4096
-SWAP = {"env": "tdmarl/goal_swap", "comm": "concat", "entropy_coeff": 0.003, "progress": False}
+SWAP = {"env": "tdmarl/goal_swap", "comm": "concat", "progress": False}
+SWAP |= {"entropy_coeff": 0.003, "lmbda": 0.9}
 RADIO = {"range": 1.0, "loss": 0.2, "bits": 16}
 LINKS = {
     "range, loss and bits": RADIO,

@@ -25,7 +25,8 @@ WORKLOADS = {
     "VMAS navigation": ("vmas/navigation", 16384, 65536, 16384),
 }
 LEARNERS = {
-    "goal_swap, concat": "tdmarl/goal_swap --comm concat --entropy_coeff 0.003 --frames 150000",
+    "goal_swap, concat": "tdmarl/goal_swap --comm concat --frames 150000 "
+    "--entropy_coeff 0.003 --lmbda 0.9",
     "two_step, QMIX": "tdmarl/two_step --algo qmix --frames 30000",
 }
 

@@ -57,7 +57,7 @@ def memory() -> None:
 def returns() -> None:
     """The two sides have different seeds: on VMAS, a run would else be nearly the same in both."""
     options = {"env": "tdmarl/goal_swap", "comm": "commnet", "frames": 50_000, "progress": False}
-    options |= {"entropy_coeff": 0.003}
+    options |= {"entropy_coeff": 0.003, "lmbda": 0.9}
     sides = []
     for vectorize in (True, False):
         with tempfile.TemporaryDirectory() as out:

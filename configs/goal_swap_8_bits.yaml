@@ -5,3 +5,4 @@ comm: concat
 message_size: 2
 link: {bits: 8}
 entropy_coeff: 0.003
+lmbda: 0.9

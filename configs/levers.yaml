@@ -7,4 +7,5 @@ frames: 1.5e6
 epochs: 2
 critic_input: pool
 entropy_coeff: 0.003
+lmbda: 0.9
 compile: true

@@ -5,14 +5,16 @@ comm: graph
 comm_kwargs: {radius: 3, relative: true, aggregate: sum, size: 64}
 rounds: 2
 critic_input: channel
-frames: 2e6
+frames: 3e6
 num_envs: 128
 batch: {size: 5120}
 minibatch: 320
 epochs: 2
 activation: relu
 gamma: 0.97
-lmbda: 0.8
+lmbda: 0.7
+entropy_coeff: 0.1
+entropy_schedule: linear
 lr: 0.0015
 normalize_advantage: batch
 compile: false # an eager run leaves out the empty slots, which is faster here

@@ -13,6 +13,8 @@ epochs: 2
 activation: relu
 gamma: 0.97
 lmbda: 0.8
+entropy_coeff: 0.03
+entropy_schedule: linear
 lr: 0.0015
 normalize_advantage: batch
 compile: false # an eager run leaves out the empty slots, which is faster here

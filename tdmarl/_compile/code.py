@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, fx
 
 from tdmarl._compile.buffers import Call, with_kept_buffers
+from tdmarl._compile.cpu import FASTER, PRODUCTS
 from tdmarl._compile.foreign import FOREIGN
 from tdmarl._compile.sections import Kernel, calls, in_sections
 from tdmarl._compile.speed import product_precisions
 from tdmarl._compile.tracer import EXCHANGE, Untraceable
-from tdmarl._compile.vmapping import vmapped
+from tdmarl._compile.vmapping import functional, vmapped
 from tdmarl._utils import compile_graph, compiler_names, generated_module
 from tdmarl.errors import UsageError
 
@@ -28,7 +29,10 @@ _ON_A_CPU: dict[str, object] = {
 }
 if platform.machine() == "x86_64":  # test builds for each instruction set would take ten seconds
     _ON_A_CPU["cpp.vec_isa_ok"] = True
-_FUSED_PRODUCTS = {"cpp.enable_floating_point_contract_flag": "fast"}
+_WITHOUT_PHYSICS = {
+    "cpp.enable_floating_point_contract_flag": "fast",
+    "cpp.enable_tiling_heuristics": False,  # they leave a loss's loops over short rows scalar
+}
 
 
 class Build(NamedTuple):
@@ -64,10 +68,13 @@ class Code:
         if key not in self._kernels:
             start = len(inputs) - self.by_step
             examples = [(x[0] if i >= start else x).detach().clone() for i, x in enumerate(inputs)]
-            module = self._module if build.runs is None else vmapped(self._module, examples)
+            module = self._module
+            if build.runs is not None:
+                module = vmapped(module, examples, PRODUCTS if build.compiled else None)
             if build.compiled or self.has_exchanges:
                 compiler = functools.partial(_compiled, build)
-                self._kernels[key] = in_sections(module, examples, compiler)
+                pure = functional(module, examples, FASTER if build.compiled else None)
+                self._kernels[key] = in_sections(pure, examples, compiler)
             else:
                 self._kernels[key] = module.forward
         return self._kernels[key]
@@ -107,7 +114,7 @@ def compile_count() -> int:
 def _compiled(build: Build, module: fx.GraphModule, inputs: list[Tensor]) -> Kernel:
     if not build.compiled:
         return module.forward
-    on_a_cpu = _ON_A_CPU | ({} if build.exact else _FUSED_PRODUCTS)
+    on_a_cpu = _ON_A_CPU | ({} if build.exact else _WITHOUT_PHYSICS)
     return inductor(module, inputs, _OPTIONS | (on_a_cpu if all(x.is_cpu for x in inputs) else {}))
 
 

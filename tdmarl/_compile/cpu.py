@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from tdmarl._compile import products
 
 aten = torch.ops.aten
 
-_NARROW = 32
+_NARROW, _MANY = 32, 1024
 _TALL = 256  # rows, from which the fixed cost of calling one of `products` pays
 
 
@@ -28,7 +28,8 @@ def tanh(x: Tensor) -> Tensor:
 
 
 def _is_tall(a: Tensor) -> bool:
-    return a.is_cpu and a.dtype == torch.float32 and len(a) >= _TALL and products.suits_this_cpu()
+    fits = a.is_cpu and a.dtype == torch.float32 and products.suits_this_cpu()
+    return fits and len(a) >= _TALL
 
 
 def mm(a: Tensor, b: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
         return a * b
     if columns == 1:
         return (a.float() * b.T.float()).sum(1, keepdim=True).to(a.dtype)
-    if _is_tall(b) and inner > rows:
+    if _is_tall(b) and a.T.is_contiguous():
         return _weight_and_bias_gradients(a.T, b)[0]
     if rows == 1:
         return (a.T.float() * b.float()).sum(0, keepdim=True).to(a.dtype)
@@ -54,10 +55,28 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return mm(a, b) + bias
 
 
-FASTER: dict[object, Callable[..., Tensor]] = {
+def _flat(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Inductor vectorises only the last dimension, and inlines a function wherever it is read.
+
+    So a slow function gets one flat loop of its own. `as_strided` makes Inductor store the result.
+    """
+
+    def in_one_loop(x: Tensor, *more: Any) -> Tensor:
+        if x.numel() < _MANY or x.shape[-1] >= _NARROW:
+            return function(x, *more)
+        result = function(x.reshape(-1), *more)
+        return result.as_strided(result.shape, [1]).view(x.shape)
+
+    return in_one_loop
+
+
+Replacements = Mapping[object, Callable[..., Tensor]]  # by operator
+
+PRODUCTS: Replacements = {aten.mm.default: mm, aten.addmm.default: addmm}  # vmap can take these
+FASTER: Replacements = {
+    **PRODUCTS,
     aten.tanh.default: tanh,
-    aten.mm.default: mm,
-    aten.addmm.default: addmm,
+    **{x.default: _flat(x.default) for x in (aten.log, aten.softplus)},
 }
 
 _ACTIVATIONS: dict[Any, str] = {aten.tanh.default: "tanh", aten.relu.default: "relu"}
@@ -125,5 +144,7 @@ def _input_gradient(a: Tensor, b: Tensor, saved: Tensor, finish: str) -> Tensor:
 def _weight_and_bias_gradients(outputs: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
     if not _is_tall(outputs):
         return outputs.T @ inputs, outputs.sum(0, keepdim=True)
-    both, width = products.gradients(outputs.contiguous(), inputs.contiguous()), outputs.shape[1]
-    return both[:-width].view(width, -1), both[None, -width:]
+    shape = outputs.shape[1], inputs.shape[1]
+    both = products.gradients(outputs.contiguous(), inputs.contiguous())
+    weight, bias = both.split([shape[0] * shape[1], shape[0]])
+    return weight.view(shape), bias[None]

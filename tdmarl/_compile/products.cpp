@@ -122,7 +122,8 @@ extern "C" void kernel(
     const float* a, const float* b, uintptr_t bias, uintptr_t saved, float* out, int64_t runs,
     int64_t rows, int64_t left, int64_t right, int64_t threads, int64_t b_run, int64_t b_down,
     int64_t b_across, int64_t finish) {
-  const int64_t parts = (threads + runs - 1) / runs, size = left * (right + 1);
+  const int64_t parts = std::min((threads + runs - 1) / runs, rows / (2 * CHUNK) + 1);
+  const int64_t size = left * (right + 1);
   std::vector<float> sums(finish == ADD ? runs * parts * size : 0);
   auto from = [](uintptr_t x, int64_t at) { return x ? (const float*)x + at : nullptr; };
 #pragma omp parallel for num_threads(threads) schedule(static)

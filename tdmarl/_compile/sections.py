@@ -18,7 +18,6 @@ from tdmarl import _ranks as ranks
 from tdmarl._compile.cuda import Captures
 from tdmarl._compile.foreign import FOREIGN
 from tdmarl._compile.tracer import EXCHANGE, module_of
-from tdmarl._compile.vmapping import functional
 
 Kernel = Callable[..., Sequence[Tensor]]
 Compiler = Callable[[fx.GraphModule, list[Tensor]], Kernel]
@@ -38,8 +37,8 @@ def calls(module: fx.GraphModule, operator: Callable[..., object]) -> bool:
     return bool(module.graph.find_nodes(op="call_function", target=operator))
 
 
-def in_sections(module: fx.GraphModule, inputs: list[Tensor], compiler: Compiler) -> Kernel:
-    pure = functional(module, inputs, for_inductor=True)  # no tensor is written after a cut
+def in_sections(pure: fx.GraphModule, inputs: list[Tensor], compiler: Compiler) -> Kernel:
+    """`pure` must write nothing in place, since a section hands its tensors on to the next."""
     *nodes, output = pure.graph.nodes
     placeholders, body = nodes[: len(inputs)], nodes[len(inputs) :]
     breaks = [i for i, node in enumerate(body) if node.target in (EXCHANGE, FOREIGN)]

@@ -1,39 +1,40 @@
 """From a traced graph to one without writes, and to that of many runs, by `torch.func`."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tdmarl._compile.cpu import FASTER, fuse_layers
+from tdmarl._compile.cpu import Replacements, fuse_layers
 from tdmarl._compile.tracer import EXCHANGE, Untraceable
 from tdmarl._utils import TorchDispatchMode, quiet_vmap
 
 aten = torch.ops.aten
-Replacements = Mapping[object, Callable[..., Tensor]]  # by operator
 
 
 def functional(
-    module: fx.GraphModule, inputs: Sequence[Tensor], *, for_inductor: bool = False
+    module: fx.GraphModule, inputs: Sequence[Tensor], faster: Replacements | None = None
 ) -> fx.GraphModule:
-    """`module` without writes in place. For Inductor on a CPU, it gets the faster operators."""
+    """`module` without writes in place. On a CPU it gets the `faster` operators of `cpu.py`."""
     with torch.autocast(inputs[0].device.type, enabled=False):
         pure = _recorded(torch.func.functionalize(module), inputs)
-        if for_inductor and inputs[0].is_cpu:
+        if faster and inputs[0].is_cpu:
             fuse_layers(pure)
-            return _recorded(pure, inputs, FASTER)
+            return _recorded(pure, inputs, faster)
         return pure
 
 
-def vmapped(module: fx.GraphModule, stacked: Sequence[Tensor]) -> fx.GraphModule:
+def vmapped(
+    module: fx.GraphModule, stacked: Sequence[Tensor], faster: Replacements | None = None
+) -> fx.GraphModule:
     """`module` for inputs and outputs that have one more dimension, in front."""
     try:
         with quiet_vmap(), torch.autocast(stacked[0].device.type, enabled=False):
             # vmap can't write one run's values into a tensor that is the same for all.
-            pure = functional(module, [x[0].clone() for x in stacked])
+            pure = functional(module, [x[0].clone() for x in stacked], faster)
             batched = torch.func.vmap(_batchable(pure))
             return _recorded(lambda *x: [y.contiguous() for y in batched(*x)], stacked)
     except Exception as error:

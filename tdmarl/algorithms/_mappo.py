@@ -14,8 +14,10 @@ from tdmarl.comm_models import Actor, Critic
 from tdmarl.losses import MAPPOLoss
 
 _USUAL_ENTROPY = 0.003
-_LISTENER_ENTROPY = 0.03  # a team must go on trying actions until its messages mean something
+_LISTENER_ENTROPY = 0.1  # a team must go on trying actions until its messages mean something
 _SELF_PLAY_ENTROPY = 0.3  # the best reply to a pool changes, and a settled policy can't follow it
+_USUAL_LMBDA = 0.9
+_LISTENER_LMBDA = 0.7  # all that exploration adds noise to a long return
 
 
 class MAPPO(OnPolicyAlgorithm):
@@ -24,7 +26,13 @@ class MAPPO(OnPolicyAlgorithm):
     The arguments are those of `Algorithm`.
     """
 
-    lmbda: float = option(0.9, "GAE's trace decay.", 0, 1)
+    lmbda: float | None = option(
+        None,
+        "GAE's trace decay. By default it is 0.9, or 0.7 for a group that has discrete actions and "
+        "hears messages.",
+        0,
+        1,
+    )
     clip_epsilon: float = option(0.2, "PPO's limit on the probability ratio.", 0)
     clip_value: float | None = option(
         None, "The same limit on a value, in normalised units if values are normalised.", 0
@@ -32,7 +40,7 @@ class MAPPO(OnPolicyAlgorithm):
     entropy_coeff: float | None = option(
         None,
         "The weight of the entropy bonus. By default it is 0.003. With discrete actions, it is 0.3 "
-        "in self-play, and otherwise 0.03 for a group that hears messages.",
+        "in self-play, and otherwise 0.1 for a group that hears messages.",
         0,
     )
     entropy_schedule: Literal["constant", "linear"] | None = option(
@@ -68,12 +76,14 @@ class MAPPO(OnPolicyAlgorithm):
     lean = True
 
     def choose_defaults(self) -> None:
+        is_listener = self.actor.has_discrete_actions and bool(self.actor.links)
         weight, decays = _USUAL_ENTROPY, False
-        if self.actor.has_discrete_actions:
-            if self.plays_itself:
-                weight = _SELF_PLAY_ENTROPY
-            elif self.actor.links:
-                weight, decays = _LISTENER_ENTROPY, self.entropy_coeff is None
+        if self.actor.has_discrete_actions and self.plays_itself:
+            weight = _SELF_PLAY_ENTROPY
+        elif is_listener:
+            weight, decays = _LISTENER_ENTROPY, self.entropy_coeff is None
+        if self.lmbda is None:
+            self.lmbda = _LISTENER_LMBDA if is_listener else _USUAL_LMBDA
         self.entropy_coeff = weight if self.entropy_coeff is None else self.entropy_coeff
         self.entropy_schedule = self.entropy_schedule or ("linear" if decays else "constant")
 
@@ -100,6 +110,7 @@ class MAPPO(OnPolicyAlgorithm):
 
     def build_loss(self) -> nn.Module:
         assert self.entropy_coeff is not None
+        assert self.lmbda is not None
         return MAPPOLoss(
             self.actor,
             self.build_critic(),

@@ -134,7 +134,7 @@ def as_begun(config: Config, stored: Config) -> Config:
         for name, own in config.per_group.items()
     }
     kept = ["defaults_version", "trace_tolerance", "saturation_cost"]
-    for name, former in {"entropy_coeff": 0.003, "credit_after_exit": False}.items():
+    for name, former in {"entropy_coeff": 0.003, "lmbda": 0.9, "credit_after_exit": False}.items():
         kept += [name] if (getattr(config, name), getattr(stored, name)) == (None, former) else []
     return dataclasses.replace(config, per_group=per_group, **{n: getattr(stored, n) for n in kept})
 

@@ -14,9 +14,9 @@ POOL = {"self_play": SelfPlayConfig(pool=2)}
     ("options", "first", "late"),
     [
         ({}, 0.003, 0.003),
-        ({"comm": "commnet"}, 0.03, 0.0075),
+        ({"comm": "commnet"}, 0.1, 0.025),
         ({"comm": "commnet", "entropy_coeff": 0.02}, 0.02, 0.02),
-        ({"comm": "commnet", "entropy_schedule": "constant"}, 0.03, 0.03),
+        ({"comm": "commnet", "entropy_schedule": "constant"}, 0.1, 0.1),
         ({"entropy_coeff": 0.02, "entropy_schedule": "linear"}, 0.02, 0.005),
         (POOL, 0.3, 0.3),
         (POOL | {"env": "vmas/balance", "comm": "commnet"}, 0.003, 0.003),
@@ -31,6 +31,22 @@ def test_the_entropy_bonus_follows_the_group_unless_it_is_given(options, first, 
         mappo.set_progress(progress)
         terms = mappo.loss(batch.reshape(-1))
         torch.testing.assert_close(terms["loss_entropy"], -weight * terms["entropy"])
+
+
+@pytest.mark.parametrize(
+    ("options", "lmbda"),
+    [
+        ({}, 0.9),
+        ({"comm": "commnet"}, 0.7),
+        ({"comm": "commnet", "lmbda": 0.0}, 0.0),
+        ({"env": "vmas/balance", "comm": "commnet"}, 0.9),
+    ],
+)
+def test_the_trace_decay_follows_the_group_unless_it_is_given(options, lmbda):
+    config = Config(**{"env": "tdmarl/goal_swap", "num_envs": 2} | options).settled()
+    env = build_env(config, 0)
+    (mappo,) = build_algorithms(env, build_policy(env, config), config)
+    assert mappo.loss_module.lmbda == lmbda
 
 
 def test_advantages_of_the_batch_keep_their_size_in_any_minibatch():

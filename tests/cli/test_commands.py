@@ -123,7 +123,7 @@ def test_a_runs_config_repeats_the_run(tmp_path):
         (b"tau: 2", "tau must be between 0 and 1"),
         (b"eval: {every: 0}", "eval.every must be at least 1"),
         (b"replay: {size: }", "replay.size has no value"),
-        (b"per_group: {agent: {lmbda: }}", "lmbda has no value"),
+        (b"per_group: {agent: {clip_epsilon: }}", "clip_epsilon has no value"),
         ("# caf\xe9\nframes: 3".encode("latin-1"), "UTF-8"),
         (CLEAN.encode("utf-16"), "UTF-8"),
     ],

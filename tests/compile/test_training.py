@@ -7,7 +7,7 @@ import torch
 from helpers import collect, logged, weights
 
 from tdmarl import make_env
-from tdmarl._compile import Step, code, cpu, speed
+from tdmarl._compile import Step, code, speed
 from tdmarl._optimization import rounds
 from tdmarl._optimization.step import Optimization
 from tdmarl._utils import reads
@@ -180,12 +180,6 @@ def test_without_a_compiler_the_message_says_so(tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
-def test_the_fast_tanh_is_as_good_as_fp32():
-    x = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([torch.inf, torch.nan])])
-    torch.testing.assert_close(cpu.tanh(x), x.tanh(), atol=4e-7, rtol=0, equal_nan=True)
-    assert cpu.tanh(x[:-1]).abs().max() <= 1
-
-
 @pytest.mark.slow
 @pytest.mark.learning
 def test_a_run_with_workers_is_the_eager_one(interpreted, tmp_path):
@@ -217,16 +211,6 @@ def test_tf32_holds_on_a_gpu_only_and_only_for_the_runs_own_work(tmp_path):
         assert torch.get_float32_matmul_precision() == "highest"
     with pytest.warns(match="tf32.*without a GPU"):
         train(config(**SWAP, frames=32, precision="tf32"), tmp_path)
-
-
-@pytest.mark.parametrize(
-    "shape", [(1500, 14, 64), (64, 1500, 14), (9, 1500, 8), (1, 9, 4), (7, 5, 1)]
-)
-def test_the_faster_products_are_products(shape):
-    a, b = torch.randn(shape[:2]), torch.randn(shape[1:])
-    bias = torch.randn(shape[2])
-    torch.testing.assert_close(cpu.addmm(bias, a, b), a @ b + bias, atol=1e-3, rtol=1e-4)
-    torch.testing.assert_close(cpu._layer(bias, a, b), (a @ b + bias).tanh(), atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.slow

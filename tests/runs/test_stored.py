@@ -155,7 +155,7 @@ def test_an_older_run_with_added_code_asks_for_trust(tmp_path):
 
 def test_a_sweep_takes_a_released_run_with_the_former_defaults_for_its_own():
     former = {"entropy_coeff": 0.003, "credit_after_exit": False, "trace_tolerance": 0.0}
-    former["saturation_cost"] = 0.0
+    former |= {"saturation_cost": 0.0, "lmbda": 0.9}
     stored = Config(env="tdmarl/two_step", defaults_version=2, **former)
     assert as_begun(Config(env="tdmarl/two_step"), stored) == stored
     assert as_begun(Config(env="tdmarl/two_step", entropy_coeff=0.1), stored).entropy_coeff == 0.1
