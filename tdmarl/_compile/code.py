@@ -14,7 +14,7 @@ from tdmarl._compile.buffers import Call, with_kept_buffers
 from tdmarl._compile.cpu import FASTER, PRODUCTS
 from tdmarl._compile.foreign import FOREIGN
 from tdmarl._compile.sections import Kernel, calls, in_sections
-from tdmarl._compile.speed import product_precisions
+from tdmarl._compile.speed import no_garbage_collection, product_precisions
 from tdmarl._compile.tracer import EXCHANGE, Untraceable
 from tdmarl._compile.vmapping import functional, vmapped
 from tdmarl._utils import compile_graph, compiler_names, generated_module
@@ -121,7 +121,8 @@ def _compiled(build: Build, module: fx.GraphModule, inputs: list[Tensor]) -> Ker
 def inductor(module: fx.GraphModule, inputs: list[Tensor], settings: dict[str, object]) -> Kernel:
     """Inductor keeps what it compiles on disk, in `TORCHINDUCTOR_CACHE_DIR`."""
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        # Searching Inductor's many small objects for garbage would add a twentieth to its time.
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), no_garbage_collection():
             kernel = compile_graph(module, inputs, settings)
     except Exception as error:
         raise Untraceable(f"Inductor fails on it ({str(error).strip().splitlines()[0]})") from error

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from tdmarl._compile.speed import no_garbage_collection
 from tdmarl._utils import copy_all
 
 Launches = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -84,10 +84,7 @@ def _capture(
     work: Callable[[], list[Tensor]], device: torch.device
 ) -> tuple[list[Tensor], Callable[[], None]]:
     """The results' buffers, and a function that fills them. Nothing runs on the device yet."""
-    graph = torch.cuda.CUDAGraph()
-    with contextlib.ExitStack() as stack:
-        if gc.isenabled():  # freeing a finished run's graphs would void the capture
-            gc.disable()
-            stack.callback(gc.enable)
-        with _side_stream(device), torch.cuda.graph(graph, stream=_stream_of(device)):
-            return work(), graph.replay
+    graph, stream = torch.cuda.CUDAGraph(), _stream_of(device)
+    # To free a finished run's graphs would void the capture.
+    with no_garbage_collection(), _side_stream(device), torch.cuda.graph(graph, stream=stream):
+        return work(), graph.replay

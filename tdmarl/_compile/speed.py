@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,6 +46,15 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(usual)
+
+
+@contextlib.contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        yield
 
 
 @dataclass(frozen=True)

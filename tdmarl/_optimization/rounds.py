@@ -58,7 +58,10 @@ def _train_on(
         each.loss_module.count_updates(count)
     _, errors = yield from tied.repeat({}, by_step, count, burn_in)
     if replay.alpha:
-        trained = windows[..., tied.first.burn_in if tied.sequence_length else 0 :]
+        # Each entry costs a GPU a launch. The action keeps the shape of a group without masks.
+        own = ((g, key) for g in tied.groups for key in (keys.MASK, keys.ALIVE, keys.ACTION))
+        trained = windows.select(keys.WEIGHT, keys.REPLAY_INDEX, *own, strict=False)
+        trained = trained[..., tied.first.burn_in if tied.sequence_length else 0 :]
         trained = trained.update({(group, keys.TD_ERROR): x for group, x in errors.items()})
         places = to_device(np.flatnonzero(real), windows.device)
         replay.update_priority(take(trained.flatten(0, 1), places), tied.groups)
