@@ -14,11 +14,9 @@ from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 from tdmarl import _ranks as ranks
 from tdmarl import keys
 from tdmarl._utils import (
-    Pending,
     env_ids,
     on_host,
     pack,
-    reads_are_free,
     to_device,
     unpack,
 )
@@ -29,16 +27,15 @@ from tdmarl.data._gaps import Gaps
 from tdmarl.data._joining import with_entries_of
 from tdmarl.data._minibatches import take
 from tdmarl.data._mixing import Mix
-from tdmarl.data._priorities import SumTree
+from tdmarl.data._priorities import Priorities
 from tdmarl.data._ring import Ring
 from tdmarl.errors import UsageError, check_choice, check_range
-from tdmarl.masks import acting, blank, flag, groups_in
+from tdmarl.masks import flag, groups_in
 
 _UNUSED = (
     *(keys.COMM, keys.NEXT_MEMORY, keys.LOG_PROB, keys.RAW_ACTION),
     *(keys.MESSAGE, keys.ATTENTION, keys.ARRIVED),
 )
-_LEAST_PRIORITY = 1e-4
 
 
 class Replay:
@@ -87,9 +84,6 @@ class Replay:
         self._where, self._directory = device, directory
         self.buffer: ReplayBuffer | None = None
         self.row_bytes = 0
-        self._trees: dict[tuple[str, ...], SumTree] = {}
-        self._highest: dict[tuple[str, ...], float] = {}
-        self._errors: list[tuple[tuple[str, ...], Pending, Pending]] = []
         self._mix: Mix | None = None
 
     def __len__(self) -> int:
@@ -99,6 +93,7 @@ class Replay:
         self._envs, self._groups, self._gaps, self._device = envs, groups, Gaps(groups), device
         self.capacity = -(-self.capacity // envs) * envs
         self.buffer, self._ring = self._new_buffer(), Ring(self.capacity, 1 + 2 * len(groups))
+        self._priorities = Priorities(self._ring)
 
     def _new_buffer(self, folder: str = "") -> ReplayBuffer:
         if self._directory is None:
@@ -117,7 +112,7 @@ class Replay:
             raise UsageError(f"a batch of {list(batch.shape)} doesn't follow; give [envs, time]")
         if self.buffer is None:
             self._start(len(batch), groups_in(batch), flag(batch, keys.IDLE).device)
-        self._apply_priorities()
+        self._priorities.apply_waiting()
         self._gaps.note(batch)
         steps = max(1, self.capacity // len(batch))
         rows = stored_part(batch)[:, -steps:].transpose(0, 1).reshape(-1)
@@ -128,8 +123,7 @@ class Replay:
         places = self._ring.add(
             list(range(len(batch))) if ids is None else on_host(ids).tolist(), counts
         )
-        for groups, tree in self._trees.items():
-            tree.set(places, self._highest[groups] * counts[:, 0])
+        self._priorities.add(places)
 
     def _write(self, rows: TensorDictBase) -> None:
         """By slices: `buffer.extend` writes by an index, and then reads that from the device."""
@@ -191,9 +185,8 @@ class Replay:
 
     def _state(self, ring: tuple) -> dict[str, Any]:
         assert self.buffer is not None
-        self._apply_priorities()
-        weights = {groups: tree.weights[: len(self)] for groups, tree in self._trees.items()}
-        notes = *vars(self._gaps).values(), self._highest
+        weights = self._priorities.weights()
+        notes = *vars(self._gaps).values(), self._priorities.highest
         return {
             "layout": (self._envs, self._groups, self.capacity),
             "writer": self.buffer.writer.state_dict(),
@@ -232,10 +225,7 @@ class Replay:
             self._write(unpack(state_dict["rows"], None, copy=False))
         if self.buffer is not None and self.capacity == capacity:
             self.buffer.writer.load_state_dict(state_dict["writer"])
-        self._trees.clear()
-        for names, saved in weights.items():
-            self._tree(names).set(np.arange(len(saved)), saved)
-        self._highest = highest
+        self._priorities.load(weights, highest)
 
     def mix(self, demos: Demonstrations | None, share: float = 0.25) -> None:
         """From now on, draw the fraction `share` of each sample from `demos`. `None` stops that.
@@ -325,7 +315,7 @@ class Replay:
         trained[:, :burn] = trained[:, burn + length :] = False
         weight = trained.astype(np.float32)
         if self.alpha:
-            priorities = self._tree(names).weights[starts]
+            priorities = self._priorities.tree(names).weights[starts]
             rise = 0 if self.beta_end is None else (self.beta_end - self.beta) * self.progress
             weight *= (priorities.min() / priorities)[:, None] ** (self.beta + rise)
         counts = self._ring.counts[index[trained]].sum(0).tolist()
@@ -367,20 +357,15 @@ class Replay:
             shares = torch.rand(
                 int(size / per_window) + 8, dtype=torch.float64, device="cpu"
             ).numpy()
-            more = (
-                self._tree(groups).find(shares) if self.alpha else (shares * len(self)).astype(int)
-            )
+            if self.alpha:
+                more = self._priorities.tree(groups).find(shares)
+            else:
+                more = (shares * len(self)).astype(int)
             index, exists = self._ring.window(more, 0, length)
             counts = (self._ring.counts.take(index, 0) * exists[..., None]).sum(1)
             held, real = counts[:, columns].sum(-1), counts[:, 0] > 0
             starts, weights = np.append(starts, more[real]), np.append(weights, held[real])
         return starts[: np.searchsorted(weights.cumsum(), size) + 1]
-
-    def _tree(self, groups: tuple[str, ...]) -> SumTree:
-        if groups not in self._trees:
-            self._trees[groups], self._highest[groups] = SumTree(self.capacity), 1.0
-            self._trees[groups].set(np.arange(len(self)), self._ring.counts[: len(self), 0])
-        return self._trees[groups]
 
     def update_priority(self, windows: TensorDictBase, groups: Sequence[str] | None = None) -> None:
         """Update a sample's priorities, after the losses of `groups` and before the next `extend`.
@@ -389,29 +374,8 @@ class Replay:
         priorities change only at the next `extend`, so that no update has to wait for the device.
         """
         names = self._checked(groups)
-        if not self.alpha:
-            return
-        totals, counts = [], []
-        for agents in (windows.get(g) for g in names if keys.TD_ERROR in windows.get(g)):
-            mask, acts = (windows.get(keys.WEIGHT) > 0).expand(agents.shape), acting(agents)
-            mask = mask if acts is None else mask & acts
-            totals.append(blank(agents.get(keys.TD_ERROR).squeeze(-1), mask).sum((1, 2)))
-            counts.append(mask.sum((1, 2)))
-        if not totals:
-            raise UsageError("the sample has no td_error; call the loss on it first")
-        error = torch.stack(totals).sum(0) / torch.stack(counts).sum(0).clamp(min=1)
-        self._errors.append((names, Pending(windows.get(keys.REPLAY_INDEX)[:, 0]), Pending(error)))
-        if reads_are_free(error.device):
-            self._apply_priorities()
-
-    def _apply_priorities(self) -> None:
-        for groups, index, error in self._errors:
-            places = index.get().astype(int)
-            weights = (np.nan_to_num(error.get(), posinf=0) + _LEAST_PRIORITY) ** self.alpha
-            places, weights = places[places >= 0], weights[places >= 0]  # the rest are recorded
-            self._tree(groups).set(places, weights)
-            self._highest[groups] = max(self._highest[groups], float(weights.max(initial=0)))
-        self._errors.clear()
+        if self.alpha:
+            self._priorities.update(windows, names, self.alpha)
 
 
 def _needless(complete: Sequence[str]) -> list[NestedKey]:

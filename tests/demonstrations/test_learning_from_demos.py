@@ -159,10 +159,10 @@ def test_a_replay_draws_its_share_of_whole_windows_from_demonstrations(alpha, tm
     assert windows.shape[1] == 2 + 3  # a_0 waits for three steps in the demonstrations
     steps = recorded["a", "observation"][..., 0].where(recorded["a", "mask"], 0).sum(-1)
     assert torch.equal(steps, (steps[:, :1] + torch.arange(5)) % 5)
-    before = alpha and replay._tree(("a",)).weights.copy()
+    before = alpha and replay._priorities.tree(("a",)).weights.copy()
     recorded["a", "td_error"] = torch.full((10, 5, 2, 1), 50.0)
     replay.update_priority(recorded)
-    assert not alpha or np.array_equal(before, replay._tree(("a",)).weights)
+    assert not alpha or np.array_equal(before, replay._priorities.tree(("a",)).weights)
 
 
 def test_q_learning_finds_in_demonstrations_what_it_never_plays(tmp_path):
