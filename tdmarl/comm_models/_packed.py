@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tdmarl import keys
 from tdmarl._utils import is_tracing, reads_are_free
-from tdmarl.comm_models._channel import Inbox
+from tdmarl.comm_models._channel import Channel, Inbox
 from tdmarl.comm_models._edges import DENSE_UP_TO
 from tdmarl.comm_models._features import Features
 from tdmarl.comm_models._hearing import hear_from_lists
@@ -24,6 +24,7 @@ from tdmarl.masks import present
 
 _FEWEST_SLOTS = 12  # in a smaller group, making the list takes as long as it saves
 _FULLEST = 0.6  # the same holds if a larger share of the slots is taken
+_MOST_PAIRS = 3  # for each slot. With more, one matrix product serves a whole team faster.
 _OF_OTHER_POLICIES = keys.SILENT, keys.OVERHEARD
 
 
@@ -57,6 +58,10 @@ class Packing:
         slots = values.new_zeros(self._there.numel(), *values.shape[1:])
         return slots.index_copy(0, self._index, values).unflatten(0, self._there.shape)
 
+    @property
+    def has_few_pairs(self) -> bool:
+        return int(self._there.sum(-1).square().sum()) <= _MOST_PAIRS * self._there.numel()
+
     def pairs(self) -> tuple[Tensor, Tensor]:
         """The listener and the sender of all pairs of agents in one row, sorted by listener."""
         counts = self._there.sum(-1).flatten()
@@ -67,8 +72,8 @@ class Packing:
         return target, torch.arange(len(target), device=target.device) + offset
 
 
-def can_pack(actor: Any, agents: TensorDictBase) -> bool:
-    """Whether an actor's outputs depend neither on slots, nor on other steps, nor on draws."""
+def can_pack(actor: Any, agents: TensorDictBase, packing: Packing) -> bool:
+    """Whether that is faster, and the outputs depend on no slot, no other step and no draw."""
     return (
         _is_built_in(actor)
         and not (actor.agent_index or actor.net.slots or actor.memory or actor.record)
@@ -77,7 +82,12 @@ def can_pack(actor: Any, agents: TensorDictBase) -> bool:
         and not any(key in agents for key in _OF_OTHER_POLICIES)
         and all(map(_is_plain, actor.links))
         and (not actor.links or agents.shape[-1] <= DENSE_UP_TO)  # `pairs` is quadratic in these
+        and (all(map(_hears_few, actor.links)) or packing.has_few_pairs)
     )
+
+
+def _hears_few(link: Link) -> bool:
+    return link.range is not None or type(link.channel).neighbourhood is not Channel.neighbourhood
 
 
 def _is_built_in(part: object) -> bool:

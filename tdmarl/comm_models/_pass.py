@@ -104,7 +104,7 @@ class Pass:
         found = {}
         for group, actor in () if self._features or self._traces else self._actors.items():
             packing = Packing.of(agents := self._data.get(group))
-            if packing is None or not can_pack(actor, agents):
+            if packing is None or not can_pack(actor, agents, packing):
                 return {}
             found[group] = packing
         return found

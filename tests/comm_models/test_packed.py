@@ -71,3 +71,11 @@ def test_a_large_team_with_a_channel_never_lists_all_pairs(monkeypatch):
     rows = collect(env, None, 8)
     monkeypatch.delattr(_packed.Packing, "pairs")
     assert Actor(env, "car", channel=Graph(radius=2)).get_dist(rows).batch_shape == (1, 8, 202)
+
+
+def test_a_crowd_in_which_all_hear_all_keeps_its_slots(monkeypatch):
+    env = make_env("tdmarl/traffic_junction", 1, 0, max_cars=60)
+    rows = env.reset()
+    rows["car", "alive"][..., :30] = True
+    monkeypatch.setattr(_packed.Packing, "pairs", None)
+    assert Actor(env, "car", channel=CommNet()).get_dist(rows).logits.isfinite().all()
