@@ -7,3 +7,6 @@ sequence_length: 8
 activation: relu
 epochs: 4
 gamma: 0.95
+lmbda: 0.9 # with the defaults of this and the next two, the predators take 9.4 steps
+entropy_coeff: 0.03
+entropy_schedule: linear

@@ -21,6 +21,7 @@ COMMON = {
     "activation": "relu",
     "epochs": 4,
     "entropy_coeff": 0.01,
+    "lmbda": 0.9,
     "progress": False,
     "frames": FRAMES,
     "seed": SEED,
