@@ -5,7 +5,7 @@
 namespace {
 
 using Vec = at::vec::Vectorized<float>;
-constexpr int64_t LANES = Vec::size(), PANEL = 4 * LANES;
+constexpr int64_t LANES = Vec::size();
 constexpr int64_t CHUNK = 64;  // rows of a sum that stay in the first cache
 constexpr float ABOVE[] = {TANH_ABOVE}, BELOW[] = {TANH_BELOW};
 
@@ -89,11 +89,18 @@ void panel(Matrix a, Matrix b, const Result out, int64_t rows, int64_t inner, in
   }
 }
 
+// By the number of vectors in a row of the tile. AVX-512 has 32 registers, and AVX2 has 16.
+#if defined(CPU_CAPABILITY_AVX512)
+constexpr std::array PANELS{panel<8, 1>, panel<8, 2>, panel<6, 3>, panel<6, 4>};
+#else
+constexpr std::array PANELS{panel<8, 1>, panel<6, 2>};
+#endif
+constexpr int64_t PANEL = PANELS.size() * LANES;
+
 void multiply(Matrix a, Matrix b, Result out, int64_t rows, int64_t inner) {
   for (int64_t column = 0; column < out.width; column += PANEL) {
     int64_t vectors = (std::min(PANEL, out.width - column) + LANES - 1) / LANES;
-    constexpr std::array panels{panel<8, 1>, panel<8, 2>, panel<6, 3>, panel<6, 4>};
-    panels[vectors - 1](a, b, out, rows, inner, column);
+    PANELS[vectors - 1](a, b, out, rows, inner, column);
   }
 }
 

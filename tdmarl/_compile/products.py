@@ -31,8 +31,8 @@ _Planned = tuple[Callable[..., Tensor], Tensor]
 
 @functools.cache
 def suits_this_cpu() -> bool:
-    """The tiles need 32 vector registers."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+    """The tiles are sized for the vector registers of x86."""
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 @functools.cache
