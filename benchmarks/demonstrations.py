@@ -134,12 +134,16 @@ def talking(out: Path, seed: int, changes: Options) -> None:
         show(seed=seed, comm=comm, score=score(run, 10_000), held_out_loss=loss)
 
 
+def clone_of(out: Path, task: Options, script: Callable, seed: int) -> Path:
+    demos = record(out, task, script, 300, seed)
+    return train(out, "clone", seed, task | {"algo": "bc", "demos": demos, "frames": 30_000})
+
+
 def fine_tune(
     out: Path, seed: int, changes: Options, task: Options, script: Callable, episodes: int
 ) -> None:
     """MAPPO from scratch and from a clone of a middling script, evaluated at every iteration."""
-    demos = record(out, task, script, 300, seed)
-    clone = train(out, "clone", seed, task | {"algo": "bc", "demos": demos, "frames": 30_000})
+    clone = clone_of(out, task, script, seed)
     options = task | {"frames": 100_000, "eval.every": 1, "eval.episodes": episodes}
     scratch = train(out, "scratch", seed, options)
     tuned = train(out, "tuned", seed, options | {"init_from": clone} | changes)
@@ -165,6 +169,18 @@ def navigation(out: Path, seed: int, changes: Options) -> None:
 
 def goal_swap(out: Path, seed: int, changes: Options) -> None:
     fine_tune(out, seed, changes, GOAL_SWAP, never_down, 512)
+
+
+def masac(out: Path, seed: int, changes: Options) -> None:
+    """MASAC from those clones, with its anchor and without."""
+    for task, script in (GOAL_SWAP, never_down), (NAVIGATION, timid):
+        folder = out / script.__name__
+        clone = clone_of(folder, task, script, seed)
+        options = task | {"algo": "masac", "activation": "tanh", "init_from": clone}
+        options |= {"frames": 20_000, "eval.every": 1500, "eval.episodes": 128}
+        for name, more in {"anchored": changes, "free": {"anchor_weight": 0}}.items():
+            first, *later = curve(train(folder, name, seed, options | more), "eval_return").values()
+            show(seed=seed, env=task["env"], run=name, clone=first, low=min(later), end=later[-1])
 
 
 def foraging(out: Path, seed: int, changes: Options) -> None:
@@ -196,7 +212,7 @@ def reading(out: Path, seed: int, changes: Options) -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {x.__name__: x for x in (talking, navigation, goal_swap, foraging, reading)}
+    benchmarks = {x.__name__: x for x in (talking, navigation, goal_swap, masac, foraging, reading)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=benchmarks)
     parser.add_argument("--out", type=Path, required=True)

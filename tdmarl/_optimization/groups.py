@@ -13,6 +13,7 @@ from torch.distributions import Distribution
 from tdmarl import _ranks as ranks
 from tdmarl._compile import Program, Speed
 from tdmarl._optimization.padding import longer
+from tdmarl._optimization.rewards import RewardStatistics
 from tdmarl._optimization.step import Optimization, Results, Rewrite, parameters_of
 from tdmarl._utils import to_device
 from tdmarl.comm_models import distributions
@@ -186,11 +187,17 @@ class TiedGroups:
         modules = nn.ModuleList(each.networks for each in self).modules()
         return [module for module in modules if hasattr(module, "update_normalization")]
 
+    @functools.cached_property
+    def _traced(self) -> dict[nn.Module, RewardStatistics]:
+        """Ranks must all trace at the same time, but their batches may differ in shape."""
+        modules = self._normalizers if self.optimization.speed.compile and ranks.size() == 1 else []
+        return {x: RewardStatistics(x) for x in modules if RewardStatistics.can_follow(x)}
+
     def update_normalization(self, batch: TensorDictBase) -> None:
         self.has_normalized = True
         for module in self._normalizers:
             if any(p.requires_grad for p in module.parameters()):  # no target network
-                module.update_normalization(batch)
+                self._traced.get(module, module).update_normalization(batch)
 
 
 def _reach(algorithm: Any) -> list[nn.Module]:

@@ -63,5 +63,7 @@ def _train_on(
         trained = windows.select(keys.WEIGHT, keys.REPLAY_INDEX, *own, strict=False)
         trained = trained[..., tied.first.burn_in if tied.sequence_length else 0 :]
         trained = trained.update({(group, keys.TD_ERROR): x for group, x in errors.items()})
-        places = to_device(np.flatnonzero(real), windows.device)
-        replay.update_priority(take(trained.flatten(0, 1), places), tied.groups)
+        trained = trained.flatten(0, 1)
+        if not real.all():
+            trained = take(trained, to_device(np.flatnonzero(real), windows.device))
+        replay.update_priority(trained, tied.groups)

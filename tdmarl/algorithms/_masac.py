@@ -23,11 +23,23 @@ class MASAC(OffPolicyAlgorithm):
         0.1, "The initial weight of the entropy. It is learned from there.", 1e-12, fixed=True
     )
     target_entropy: float | None = option(None, "The entropy that each agent should keep.")
+    anchor_weight: float = option(
+        2.0,
+        "If the run in init_from has no critic that fits, the weight of a loss that keeps the "
+        "policy near the actions in the replay buffer.",
+        0,
+    )
     critic_memory: Literal["none", "gru", "lstm"] = option(
         "none", "The critic's own recurrent state.", fixed=True
     )
 
     lean = True
+
+    def set_progress(self, progress: float) -> None:
+        super().set_progress(progress)
+        # A new critic knows little about the actions that a trained policy avoids.
+        if self.has_new_critic and isinstance(self.loss_module, SACLoss):
+            self.loss_module.is_anchored = True
 
     def build_critic(self) -> nn.Module:
         inputs = self.critic_input if self.central else "local"
@@ -43,5 +55,6 @@ class MASAC(OffPolicyAlgorithm):
             others=list(self.policy.actors.values()),
             alpha=self.alpha,
             target_entropy=self.target_entropy,
+            anchor_weight=self.anchor_weight,
             **options,
         )

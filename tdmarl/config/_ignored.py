@@ -75,7 +75,7 @@ def _why_ignored(name: str, options: GroupConfig, config: Config) -> str | None:
         return "on bc"
     if name in _OF_DEMOS and config.demos is None:
         return "without demos"
-    if name == "critic_warmup" and options.init_from is None:
+    if name in ("critic_warmup", "anchor_weight") and options.init_from is None:
         return "without init_from"
     if name in _OF_A_CHANNEL and options.comm == "none":
         return "without a channel in comm"

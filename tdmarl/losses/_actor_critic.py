@@ -12,6 +12,7 @@ from tdmarl import keys
 from tdmarl._utils import is_off
 from tdmarl.comm_models import Actor, DeterministicActor, with_memory, with_senders
 from tdmarl.errors import UsageError, check_range
+from tdmarl.losses._cloning import cloning_loss
 from tdmarl.losses._stock import as_actor, as_critic, group_of, policy_outputs
 from tdmarl.losses._td import TDLoss, Windows
 from tdmarl.masks import blank, masked_mean
@@ -128,8 +129,13 @@ class SACLoss(_ActorCriticLoss):
         target_entropy: the entropy that each agent should keep. For discrete actions, the default
             is a fifth of the entropy of a uniform choice among the legal actions. For continuous
             actions, it is -1 for each dimension, with the dimension's range scaled to [-1, 1].
+        anchor_weight: the weight of `loss_anchor`.
         group, gamma, n_steps, tau, loss_function, team_critic, team, td_lambda, standardize_reward:
             see `TDLoss`.
+
+    Attributes:
+        is_anchored: set this to get the term `loss_anchor`, the `cloning_loss` of the replayed
+            actions. It keeps a trained `Actor` from following untrained critics too far.
 
     Examples:
         >>> from tdmarl import make_env
@@ -148,6 +154,7 @@ class SACLoss(_ActorCriticLoss):
         others: Sequence[nn.Module] = (),
         alpha: float = 0.1,
         target_entropy: float | None = None,
+        anchor_weight: float = 2.0,
         group: str | None = None,
         gamma: float = 0.99,
         n_steps: int = 1,
@@ -162,6 +169,7 @@ class SACLoss(_ActorCriticLoss):
         if is_partial or not hasattr(actor, "get_dist"):
             raise UsageError("SAC needs a policy that samples all of its action; give it an Actor")
         check_range("alpha", alpha, 1e-12)
+        check_range("anchor_weight", anchor_weight, 0)
         super().__init__(
             actor,
             group=group,
@@ -175,7 +183,8 @@ class SACLoss(_ActorCriticLoss):
             standardize_reward=standardize_reward,
         )
         self._adopt(critics, others)
-        self.target_entropy = target_entropy
+        self.target_entropy, self.anchor_weight = target_entropy, anchor_weight
+        self.is_anchored = False
         self.log_alpha = nn.Parameter(self._critic_parameters[0].new_tensor(math.log(alpha)))
 
     def _soft_value(
@@ -204,6 +213,9 @@ class SACLoss(_ActorCriticLoss):
         )
         value, entropy, dist = self._soft_value(critics, rows, policy_outputs(self._actors, rows))
         excess = entropy.detach() - self._wanted_entropy(rows.get(self.group), dist)
+        if self.is_anchored and not is_off(self.anchor_weight):
+            anchor = cloning_loss(self.actor_network, rows, mask=mask, dist=dist)
+            terms["loss_anchor"] = self.anchor_weight * anchor
         return terms | {
             "loss_actor": -windows.mean(value + alpha * entropy, mask),
             "loss_alpha": self.log_alpha * windows.mean(excess, mask),

@@ -107,13 +107,14 @@ class RewardScale(nn.Module):
     def update(self, reward: Tensor, terminated: Tensor, mask: Tensor, gamma: float) -> None:
         """Update `horizon` first."""
         reward, ends = reward.double(), terminated.double()
+        discount = torch.ones_like(self.scale) * gamma  # in fp32, as a trace gets it
         terms = torch.ones_like(reward), reward, reward.square(), ends, ends * reward
         self.sums += pooling.pooled(
             blank(torch.stack(terms, -1), mask).reshape(-1, len(terms)).sum(0)
         )
         mean, square, share, at_ends = (self.sums[1:] / self.sums[0].clamp(min=1)).unbind()
-        level = mean / (1 - gamma * (1 - share)).clamp(min=1e-12)
-        per_end = blank(gamma * level, ~self.horizon.is_fixed())
+        level = mean / (1 - discount * (1 - share)).clamp(min=1e-12)
+        per_end = blank(discount * level, ~self.horizon.is_fixed())
         spread = share * (1 - share)
         variance = square - mean**2 - 2 * per_end * (at_ends - mean * share) + per_end**2 * spread
         self.per_step.copy_(mean - per_end * share)

@@ -168,10 +168,20 @@ class TDLoss(LossModule):
 
     def update_normalization(self, batch: TensorDictBase) -> None:
         """Add an `[envs, time]` batch to the statistics of `standardize_reward`."""
+        self.prepare_for(batch)
+        self.add_rewards(batch)
+
+    def prepare_for(self, batch: TensorDictBase) -> None:
+        """The first part of `update_normalization`, which can't be traced."""
         watch_rivals([self.actor_network], batch)
         if (scale := self.reward_scale) is not None:
+            scale.to(batch.device or flag(batch, keys.IDLE).device).horizon.make_room(batch)
+
+    def add_rewards(self, batch: TensorDictBase) -> None:
+        """The second part of `update_normalization`, which is a plain function of tensors."""
+        if (scale := self.reward_scale) is not None:
             batch = with_usual_keys(batch, self.tensor_keys, self.group)
-            scale.to(flag(batch, keys.IDLE).device).horizon.update(batch)
+            scale.horizon.update(batch)
             scale.update(*self._rewards_learnt(batch), self.gamma)
 
     def _rewards_learnt(self, batch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from tdmarl._utils import apply_changes, is_plugin, states_by_transform
-from tdmarl.algorithms import Algorithm, OffPolicyAlgorithm
+from tdmarl.algorithms import MASAC, Algorithm, OffPolicyAlgorithm
 from tdmarl.comm_models import Actor, QActor, SuperAgent
 from tdmarl.config import (
     AMOUNTS,
@@ -263,8 +263,8 @@ def _new_critic_note(algorithm: Algorithm, saved: Collection[str], cause: str) -
     note = f"group {algorithm.group!r} gets a new critic ({cause})"
     if algorithm.has_critic and algorithm.critic_warmup:
         note += f", which trains alone for {algorithm.critic_warmup} updates"
-    if isinstance(algorithm, OffPolicyAlgorithm):
-        note += "; off-policy updates may still undo the saved policy, so prefer mappo to fine-tune"
+    if isinstance(algorithm, OffPolicyAlgorithm) and not isinstance(algorithm, MASAC):
+        note += "; its updates may undo the saved policy, so prefer mappo or masac to fine-tune"
     return note
 
 

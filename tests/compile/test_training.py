@@ -9,11 +9,14 @@ from helpers import collect, logged, weights
 from tdmarl import make_env
 from tdmarl._compile import Step, code, speed
 from tdmarl._optimization import rounds
+from tdmarl._optimization.rewards import RewardStatistics
 from tdmarl._optimization.step import Optimization
 from tdmarl._utils import reads
+from tdmarl.algorithms import IQL, QMIX
 from tdmarl.cli import main
 from tdmarl.collectors import Budget, Collector
 from tdmarl.comm_models import Actor
+from tdmarl.losses import TDLoss
 from tdmarl.trainers import Config, ReplayConfig, resume, train
 from tdmarl.trainers._metrics import Metrics
 
@@ -60,6 +63,22 @@ def test_the_weights_are_those_of_an_eager_run(name, interpreted, eager_draws, t
         for run in ("compiled", "eager")
     )
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [IQL, QMIX])
+def test_traced_reward_statistics_equal_the_eager_ones_bit_for_bit(kind, monkeypatch):
+    env = make_env("tdmarl/traffic_junction", num_envs=4)
+    ours, theirs = (kind(env, "car").loss_module for _ in range(2))
+    traced, calls, add = RewardStatistics(ours), [], TDLoss.add_rewards
+    monkeypatch.setattr(TDLoss, "add_rewards", lambda loss, x: calls.append(loss) or add(loss, x))
+    for number, batch in enumerate(Collector(env, frames_per_batch=32, total_frames=256)):
+        ours.gamma = theirs.gamma = 0.97 - number / 100
+        batch = batch[:, :5] if number == 4 else batch
+        traced.update_normalization(batch)
+        theirs.update_normalization(batch)
+        got, wanted = (dict(x.reward_scale.named_buffers()) for x in (ours, theirs))
+        torch.testing.assert_close(got, wanted, atol=0, rtol=0)
+    assert calls.count(ours) == 3  # the first batch, the trace, and the short batch
 
 
 def test_a_round_of_replay_updates_is_the_same_as_single_ones(interpreted, tmp_path, monkeypatch):

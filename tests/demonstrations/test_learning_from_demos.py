@@ -253,8 +253,9 @@ def test_a_new_critic_trains_before_the_actor_moves(options, cars, tmp_path, mon
     lines = logged(tmp_path / "run")
     assert [line["car/warming_up"] for line in lines] == [1, 1, 1, 0, 0]
     assert all(line["car/grad_norm"] > 0 for line in lines)
+    assert all(("car/loss_anchor" in line) == ("algo" in options) for line in lines)
     last = train(Config(frames=32, init_from=tmp_path / "run", **options), tmp_path / "more")
-    assert "car/warming_up" not in last
+    assert not {"car/warming_up", "car/loss_anchor"} & last.keys()
 
 
 def test_a_run_from_before_the_warm_up_gets_none(tmp_path):

@@ -158,6 +158,16 @@ def test_a_saturated_action_is_pulled_back_unless_it_has_no_bound(bound, cost):
     assert actor.net.layers[-1].bias.grad.tolist() == [-5 * bool(cost), 0]
 
 
+def test_the_anchor_is_the_likelihood_of_the_replayed_actions():
+    env = make_env(Scripted, action_spaces=dict.fromkeys(FLOATS, spaces.Discrete(2)))
+    actor = constant(Actor(env, "a"), [0.0, math.log(3)])
+    loss, rows = SACLoss(actor, [QCritic(env, "a")]), collect(env, None, 2)[0, 1:]
+    assert "loss_anchor" not in loss(rows)
+    loss.is_anchored = True
+    rows["a", "action"].zero_()
+    assert loss(rows)["loss_anchor"].item() == pytest.approx(2 * math.log(4))
+
+
 def test_noise_is_clipped_and_stays_in_bounds():
     env = make_env(Scripted, action_spaces=FLOATS)
     actor, agents = DeterministicActor(env, "a"), env.reset()["a"].expand(500, 1, 2)
