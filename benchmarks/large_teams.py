@@ -38,14 +38,15 @@ def team(agents: int, **options) -> dict:
 
 
 FEW = {"num_envs": 4, "batch": Budget(size=64), "minibatch": 16}
+ATTENTION = {"comm": "attention", "comm_kwargs": {"heads": 2}}
 RUNS = {
     "100 agents": team(100),
-    "100 agents, attention": team(100, comm="attention"),
+    "100 agents, attention": team(100, **ATTENTION),
     "100 agents, graph": team(100, comm="graph"),
     "500 agents, graph": team(500, comm="graph", critic_input="pool", **FEW),
-    "500 agents, attention": team(500, comm="attention", **FEW),
+    "500 agents, attention": team(500, **FEW, **ATTENTION),
     "500 agents, range": team(500, comm="commnet", link={"range": 0.5, "loss": 0.2}, **FEW),
-    "30 agents, memory, delay": team(30, comm="attention", memory="gru", link={"delay": 2}),
+    "30 agents, memory, delay": team(30, memory="gru", link={"delay": 2}, **ATTENTION),
     "20 agents, large batches": team(20, batch=Budget(size=32768), minibatch=8192),
     "navigation": {"env": "vmas/navigation", "num_envs": 2048, "batch": Budget(size=65536)},
     "qmix, 50 agents": team(

@@ -49,6 +49,7 @@ def overhead(names: list[str]) -> None:
 
     def run(number: int, link: dict) -> None:
         own.number, options = number, {"comm": "attention", "compile": True, "progress": False}
+        options["comm_kwargs"] = {"heads": 2}
         wait()
         with tempfile.TemporaryDirectory() as out:
             train(

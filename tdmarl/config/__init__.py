@@ -36,6 +36,7 @@ from tdmarl.config._part_defaults import DEFAULTS_BY_VERSION as DEFAULTS_BY_VERS
 from tdmarl.config._part_defaults import PartDefaults as PartDefaults
 from tdmarl.config._policy import bits_each as bits_each
 from tdmarl.config._policy import build_policy as build_policy
+from tdmarl.config._policy import heads_of as heads_of
 from tdmarl.config._policy import heard_by as heard_by
 from tdmarl.config._policy import link_of as link_of
 from tdmarl.config._references import Reference as Reference

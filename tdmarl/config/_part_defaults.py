@@ -7,7 +7,9 @@ from torchrl.envs import EnvBase
 
 
 class PartDefaults:
-    """The default arguments of tdmarl's networks and losses. This class leaves them as they are."""
+    """The default arguments of tdmarl's networks and losses, for a run that begins now."""
+
+    attention_heads = 4  # of `comm="attention"`. With two, a crowded team often settles too early.
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
         """An algorithm and its actor are built within this."""

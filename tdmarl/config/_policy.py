@@ -186,4 +186,16 @@ def _channel(env: EnvBase, group: str, options: GroupConfig) -> nn.Module:
     given = defaults_of(options.defaults_version).channel_arguments(kind, given, env, group)
     if options.message_size is not None:
         given["size"] = options.message_size
+    if options.comm == "attention":
+        given["heads"] = heads_of(options)
     return construct(kind, "comm_kwargs", given)
+
+
+def heads_of(options: GroupConfig) -> int | None:
+    """Those of a built-in channel that has some. Small messages can't feed more than two."""
+    if options.comm not in ("attention", "graph"):
+        return None
+    is_sized = options.message_size is not None or "size" in options.comm_kwargs
+    is_plain = options.comm == "attention" and not is_sized
+    usual = defaults_of(options.defaults_version).attention_heads if is_plain else 2
+    return options.comm_kwargs.get("heads", usual)

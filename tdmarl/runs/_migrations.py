@@ -155,6 +155,8 @@ _ARGUMENTS_BEFORE_3: dict[Any, Mapping[str, object]] = {
 class _DefaultsBefore3(PartDefaults):
     """With these, a user's algorithm builds the same parts as when its run began."""
 
+    attention_heads = 2
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:

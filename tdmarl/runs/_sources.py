@@ -18,6 +18,7 @@ from tdmarl.config import (
     GroupConfig,
     build_policy,
     guest_lens,
+    heads_of,
     heard_by,
     is_run,
     link_of,
@@ -114,7 +115,7 @@ class _Source:
         return {"states": states_by_transform(self.state["env"]), "changes": changes}
 
     def check_layers(self, options: GroupConfig) -> None:
-        """Weights fit layers with any activation, but they then compute something else."""
+        """Weights fit layers with any activation or heads, but they then compute something else."""
         theirs = self.options if is_plugin(self.options.algo) else self.config.for_group(self.name)
         for name in ("activation", "layer_norm"):
             if (value := getattr(theirs, name)) not in (None, getattr(options, name)):
@@ -122,6 +123,11 @@ class _Source:
                     f"the policy of {self.path} was trained with another {name}, so its weights "
                     f"would act differently here; set {name} to {str(value).lower()}"
                 )
+        if (heads := heads_of(theirs)) and heads_of(options) not in (None, heads):
+            raise UsageError(
+                f"the channel of {self.path} was trained with {heads} heads, so its weights would "
+                f'act differently here; give "heads": {heads} in comm_kwargs'
+            )
 
     def weights_for(self, actor: Actor) -> dict[str, Any]:
         return self._by_link(self.state["actors"][self.name], actor)

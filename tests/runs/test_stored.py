@@ -17,7 +17,7 @@ from tdmarl.config import SelfPlayConfig, build_algorithms, build_env, build_pol
 from tdmarl.losses import QLoss
 from tdmarl.runs._folder import FORMAT_VERSION, RunFolder
 from tdmarl.runs._migrations import as_begun
-from tdmarl.trainers import Config, evaluate, load_run, resume
+from tdmarl.trainers import Config, evaluate, load_run, resume, train
 
 STORED = Path(__file__).parent / "stored"
 RETURNS = json.loads((STORED / "returns.json").read_text())
@@ -159,3 +159,19 @@ def test_a_sweep_takes_a_released_run_with_the_former_defaults_for_its_own():
     stored = Config(env="tdmarl/two_step", defaults_version=2, **former)
     assert as_begun(Config(env="tdmarl/two_step"), stored) == stored
     assert as_begun(Config(env="tdmarl/two_step", entropy_coeff=0.1), stored).entropy_coeff == 0.1
+
+
+def test_attention_keeps_the_heads_with_which_its_run_began(tmp_path):
+    def heads(run):
+        return load_run(run)[1].actors["agents"].links[0].channel.heads
+
+    options = {"env": "tdmarl/goal_swap", "comm": "attention", "num_envs": 2, "frames": 16}
+    options |= {"hidden": [8], "epochs": 1, "progress": False}
+    cases = {"new": {}, "old": {"defaults_version": 2}, "small": {"message_size": 2}}
+    for name, more in cases.items():
+        train(Config(**options, **more), tmp_path / name)
+    assert [heads(tmp_path / name) for name in cases] == [4, 2, 2]
+    with pytest.raises(UsageError, match='give "heads": 2 in comm_kwargs'):
+        train(Config(**options, init_from=tmp_path / "old"), tmp_path / "refused")
+    train(Config(**options, init_from=tmp_path / "old", comm_kwargs={"heads": 2}), tmp_path / "on")
+    assert heads(tmp_path / "on") == 2
