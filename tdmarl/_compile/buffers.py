@@ -10,6 +10,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ def with_kept_buffers(module: ModuleType) -> Callable[[], Call] | None:
     lines += [*(f"    {ast.unparse(statement)}" for statement in rest), "return call"]
     # Once glibc has freed a block this large, it keeps smaller ones and doesn't unmap them.
     torch.empty(_LARGE_BLOCK, dtype=torch.uint8, device="cpu")
-    scope = vars(module) | {"call_site": call_site}
+    scope: dict[str, Any] = vars(module) | {"call_site": call_site}
     exec("\n    ".join(["def allocate():", *lines]), scope)
     return scope["allocate"]
 

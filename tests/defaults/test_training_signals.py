@@ -108,8 +108,8 @@ def test_a_part_has_the_defaults_of_its_algorithm(part, algorithm):
     }
     given = {n: list(x) if isinstance(x, tuple) else x for n, x in given.items()}
     wanted = {name: options[name].default for name in given}
-    if "entropy_coeff" in wanted:  # its default is chosen once the actor is built
-        wanted["entropy_coeff"] = algorithm(make_env("tdmarl/two_step"), "agents").entropy_coeff
+    for name in wanted.keys() & {"entropy_coeff", "lmbda"}:  # chosen once the actor is built
+        wanted[name] = getattr(algorithm(make_env("tdmarl/two_step"), "agents"), name)
     assert given == wanted != {}
 
 
