@@ -2,19 +2,34 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from tdmarl import keys
+from tdmarl._utils import is_off
 from tdmarl.comm_models import Actor, QActor, with_senders
 from tdmarl.errors import UsageError, check_range
 from tdmarl.losses._gae import team_reward
 from tdmarl.losses._stock import as_actor, mixed, policy_outputs
 from tdmarl.losses._td import TDLoss, Windows
 from tdmarl.masks import acting, blank, flag, groups_in, life_ends, masked_mean, present
+
+
+class _Ahead(NamedTuple):
+    """What follows each step, as `[*B, T, N]`. The last two are only there with `cut_traces`.
+
+    Attributes:
+        values: those of the best actions.
+        strays: where the action that came next is too much worse than the best.
+        taken: the values of the actions that came next.
+    """
+
+    values: Tensor
+    strays: Tensor | None = None
+    taken: Tensor | None = None
 
 
 class QLoss(TDLoss):
@@ -32,7 +47,8 @@ class QLoss(TDLoss):
         cut_traces: a return of several steps ends before an action that the actor wouldn't take
             now, as in Watkins's Q(λ). Under a mixer, that is any agent's.
         trace_tolerance: with `cut_traces`, how much less than the best an action may be worth
-            without ending the return, in the units that the networks learn.
+            without ending the return, in the units that the networks learn. Under a mixer, the
+            team's value must stay within it too.
         group, gamma, n_steps, tau, loss_function, team_critic, team, td_lambda,
             standardize_reward: as for `TDLoss`. `n_steps` is 4 by default, and 1 with a mixer. A
             mixer needs no team critic.
@@ -106,8 +122,7 @@ class QLoss(TDLoss):
         return mixed(self.mixer_network, group, blank(value, mask), rows)
 
     @torch.no_grad()
-    def _next_values(self, windows: Windows) -> tuple[Tensor, Tensor | None]:
-        """`[*B, T, N]`; and with `cut_traces`, where the action that came next isn't the best."""
+    def _next_values(self, windows: Windows) -> _Ahead:
 
         def values(actor: Any) -> Tensor:
             return actor.values(policy_outputs([actor], windows.all, windows.following)[self.group])
@@ -120,13 +135,14 @@ class QLoss(TDLoss):
         scores = values(online) if self.double_q else worth
         best = parts.best(scores, agents)
         if not self.cut_traces or windows.all.shape[-1] == 1:
-            return parts.value(worth, best), None
+            return _Ahead(parts.value(worth, best))
         taken = windows.all.get(self.group)
         taken = taken.select(keys.ACTION, keys.MASK, keys.ALIVE, strict=False)
         taken = taken.apply(lambda x: x.roll(-1, windows.all.ndim - 1))
+        action, acts = taken.get(keys.ACTION), acting(taken)
         least = parts.value(scores, best) - self.trace_tolerance
-        is_worse = parts.value(scores, taken.get(keys.ACTION), acting(taken)) < least
-        return parts.value(worth, best), blank(is_worse, acting(agents))
+        strays = blank(parts.value(scores, action, acts) < least, acting(agents))
+        return _Ahead(parts.value(worth, best), strays, parts.value(worth, action, acts))
 
     def _staying(self, following: TensorDictBase) -> Tensor:
         stays, there = ~life_ends(following, self.group)[0], present(following.get(self.group))
@@ -142,7 +158,7 @@ class QLoss(TDLoss):
     @torch.no_grad()
     def _targets(self, windows: Windows) -> tuple[Tensor, Tensor]:
         """A group's return ends with the episode, or when none of its agents is left."""
-        values, strays = self._next_values(windows)
+        values, strays, taken = self._next_values(windows)
         if self.mixer_network is None:
             return self.agent_targets(windows, values, cuts=strays)
         following = windows.following
@@ -151,6 +167,10 @@ class QLoss(TDLoss):
         counted = stays if acts is None else stays & acts
         later = mixed(self._target_mixers[0], self.group, blank(values, counted), following)
         done = done if strays is None else done | (strays & counted).any(-1, keepdim=True)
+        if taken is not None and not is_off(self.trace_tolerance):
+            # A mixer can make much of a small difference between an agent's own values.
+            instead = mixed(self._target_mixers[0], self.group, blank(taken, counted), following)
+            done = done | (instead < later - self.trace_tolerance)
         over, decides = ~stays.any(-1, keepdim=True), counted.any(-1, keepdim=True)
         reward = self._scaled(team_reward(windows.all, self.team or groups_in(following)), over)
         target, found = self._n_step(windows, reward, later, over, done, decides)

@@ -64,6 +64,20 @@ def test_a_trace_is_cut_before_an_action_that_is_not_the_best(mixer):
     assert loss(n_steps=3, cut_traces=True) == loss(n_steps=3) != loss(n_steps=1)
 
 
+def test_a_mixer_that_makes_much_of_a_tolerated_action_cuts_the_trace():
+    env, rows = scripted_rows(8)
+
+    def loss(factor, **options):
+        mixer = VDN()
+        mixer.register_forward_hook(lambda module, inputs, total: factor * total)
+        return QLoss(table(env), mixer, gamma=0.5, **options)(rows)["loss_qvalue"].item()
+
+    # An agent's action is worth at most 4 less than its best, and at least 1 less.
+    tolerant = {"n_steps": 3, "trace_tolerance": 20}
+    assert loss(1, **tolerant) == loss(1, n_steps=3, cut_traces=False) != loss(1, n_steps=1)
+    assert loss(100, **tolerant) == loss(100, n_steps=1)
+
+
 def test_vdn_equals_a_hand_worked_value():
     env, rows = scripted_rows()
     rows.names = None
