@@ -11,9 +11,9 @@ from tdmarl.losses import TDLoss
 class RewardStatistics:
     """Stands in for a loss's `update_normalization`, which has over a hundred tiny operators.
 
-    A GPU replays them with one launch. Inductor isn't used, so the graph rounds as the loss does,
-    and it doesn't matter which batches take it. Those are the batches of the first shape that comes
-    twice in a row.
+    They are traced into one graph, which a GPU replays with one launch. The graph is for the first
+    shape of batch that comes twice in a row, and other batches go to the loss itself. Inductor
+    isn't used, so both ways round alike, and a resumed run stays exact.
     """
 
     def __init__(self, loss: TDLoss) -> None:

@@ -192,7 +192,10 @@ def _channel(env: EnvBase, group: str, options: GroupConfig) -> nn.Module:
 
 
 def heads_of(options: GroupConfig) -> int | None:
-    """Those of a built-in channel that has some. Small messages can't feed more than two."""
+    """The number of attention heads in the group's channel, or `None` for another kind of channel.
+
+    A message size that the user gives may be too small for four heads, so it gets two.
+    """
     if options.comm not in ("attention", "graph"):
         return None
     is_sized = options.message_size is not None or "size" in options.comm_kwargs

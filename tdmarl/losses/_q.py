@@ -19,12 +19,12 @@ from tdmarl.masks import acting, blank, flag, groups_in, life_ends, masked_mean,
 
 
 class _Ahead(NamedTuple):
-    """What follows each step, as `[*B, T, N]`. The last two are only there with `cut_traces`.
+    """What follows each step, as `[*B, T, N]`. `strays` is only there with `cut_traces`.
 
     Attributes:
         values: those of the best actions.
         strays: where the action that came next is too much worse than the best.
-        taken: the values of the actions that came next.
+        taken: the values of the actions that came next, if a mixer needs them for the tolerance.
     """
 
     values: Tensor
@@ -142,6 +142,8 @@ class QLoss(TDLoss):
         action, acts = taken.get(keys.ACTION), acting(taken)
         least = parts.value(scores, best) - self.trace_tolerance
         strays = blank(parts.value(scores, action, acts) < least, acting(agents))
+        if self.mixer_network is None or is_off(self.trace_tolerance):
+            return _Ahead(parts.value(worth, best), strays)
         return _Ahead(parts.value(worth, best), strays, parts.value(worth, action, acts))
 
     def _staying(self, following: TensorDictBase) -> Tensor:
@@ -167,7 +169,7 @@ class QLoss(TDLoss):
         counted = stays if acts is None else stays & acts
         later = mixed(self._target_mixers[0], self.group, blank(values, counted), following)
         done = done if strays is None else done | (strays & counted).any(-1, keepdim=True)
-        if taken is not None and not is_off(self.trace_tolerance):
+        if taken is not None:
             # A mixer can make much of a small difference between an agent's own values.
             instead = mixed(self._target_mixers[0], self.group, blank(taken, counted), following)
             done = done | (instead < later - self.trace_tolerance)

@@ -72,7 +72,7 @@ def test_a_mixer_that_makes_much_of_a_tolerated_action_cuts_the_trace():
         mixer.register_forward_hook(lambda module, inputs, total: factor * total)
         return QLoss(table(env), mixer, gamma=0.5, **options)(rows)["loss_qvalue"].item()
 
-    # An agent's action is worth at most 4 less than its best, and at least 1 less.
+    # Each agent's own action is within this tolerance, and so is their plain sum.
     tolerant = {"n_steps": 3, "trace_tolerance": 20}
     assert loss(1, **tolerant) == loss(1, n_steps=3, cut_traces=False) != loss(1, n_steps=1)
     assert loss(100, **tolerant) == loss(100, n_steps=1)
